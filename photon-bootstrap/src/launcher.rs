@@ -1,0 +1,152 @@
+//! What the environment says about who started this process.
+
+use photon_core::{Error, Result, error};
+
+/// Slurm numbers its own steps (batch, extern, interactive) from here up.
+const FIRST_SPECIAL_STEP: usize = 0xffff_fff0;
+
+/// The way to the launcher.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Launcher {
+    Absent,
+    Pmi,
+    Pmix,
+    /// One that started several ranks, and offers them neither protocol.
+    Mute(Claim),
+}
+
+/// A launcher's word that this process is one of several ranks.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Claim {
+    variable: &'static str,
+    value: usize,
+    remedy: &'static str,
+}
+
+type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// The value of a variable that is set and not blank.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then_some(value)
+}
+
+impl Launcher {
+    pub(crate) fn detect() -> Self {
+        Self::read(&variable)
+    }
+
+    fn read(env: Environment) -> Self {
+        // PMI comes first: Open MPI sets PMIx's variables for itself when it finds no launcher.
+        if env("PMI_FD").is_some() {
+            Self::Pmi
+        } else if env("PMIX_NAMESPACE").is_some() && env("PMIX_RANK").is_some() {
+            Self::Pmix
+        } else {
+            Claim::read(env).map_or(Self::Absent, Self::Mute)
+        }
+    }
+}
+
+impl Claim {
+    /// Asks the innermost launcher first: `mpirun` and `mpiexec` start their daemons with `srun`.
+    fn read(env: Environment) -> Option<Self> {
+        const PMI: &str = "Use a launcher that sets PMI_FD or offers PMIx (with PALS, set \
+                           PALS_PMI=pmix; with MPICH's mpiexec, leave out -pmi-port)";
+        const OPEN_MPI: &str = "Let the PMIX_* variables of mpirun through to the program";
+        const SLURM: &str = "Start it with `srun --mpi=pmix` or `srun --mpi=pmi2`";
+        let number = |name| env(name)?.parse::<usize>().ok();
+        let claim = |variable, remedy| Some(Self { variable, value: number(variable)?, remedy });
+
+        if let Some(size) = claim("PMI_SIZE", PMI).or(claim("OMPI_COMM_WORLD_SIZE", OPEN_MPI)) {
+            return Some(size).filter(|size| size.value > 1);
+        }
+        if env("PMI_PORT").is_some() {
+            return claim("PMI_ID", PMI);
+        }
+        // An allocation's shell has the job's size too, and sbatch even makes it task 0.
+        let step = number("SLURM_STEP_ID").or(number("SLURM_STEPID"));
+        let in_step = step
+            .map_or(env("SLURM_STEP_NUM_TASKS").is_some(), |id| id < FIRST_SPECIAL_STEP)
+            && env("SLURM_PTY_PORT").is_none();
+        let tasks = claim("SLURM_STEP_NUM_TASKS", SLURM).or(claim("SLURM_NTASKS", SLURM));
+        let ranks = [("SLURM_PROCID", SLURM), ("PMI_RANK", PMI), ("PALS_RANKID", PMI)];
+        tasks.filter(|tasks| in_step && tasks.value > 1).or_else(|| {
+            ranks
+                .iter()
+                .find_map(|&(name, remedy)| claim(name, remedy).filter(|rank| rank.value > 0))
+        })
+    }
+
+    pub(crate) fn unreachable(&self) -> Error {
+        let Self { variable, value, remedy } = self;
+        error!(
+            Bootstrap,
+            "{variable}={value} says that this process is one of several ranks, but its launcher \
+             offers neither PMI nor PMIx, so the ranks cannot find each other. {remedy}; on one \
+             host, `photon run -n N` works too"
+        )
+    }
+}
+
+/// Refuses an MPI that did not understand the launcher, and so believes that it runs alone.
+pub(crate) fn check_mpi_world(world_size: usize) -> Result<()> {
+    match Claim::read(&variable) {
+        Some(Claim { variable, value, .. }) if world_size == 1 => Err(error!(
+            Bootstrap,
+            "MPI_COMM_WORLD has 1 rank, but the launcher started several ({variable}={value}): \
+             the launcher does not match the MPI library. Start the program with the mpiexec of \
+             the MPI that it is linked to"
+        )),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &str) -> Launcher {
+        Launcher::read(&|name| {
+            let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
+            pairs.find(|pair| pair.0 == name).map(|pair| pair.1.to_owned())
+        })
+    }
+
+    #[test]
+    fn a_shell_that_holds_an_allocation_is_no_launcher() {
+        for shell in [
+            "",
+            "SLURM_JOB_ID=7 SLURM_NTASKS=4",
+            "SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_PROCID=0",
+            "SLURM_NTASKS=4 SLURM_PROCID=0 SLURM_STEP_ID=4294967290",
+            "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_PTY_PORT=4000",
+            "SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0 SLURM_STEP_ID=2",
+            "PMI_RANK=0 PMI_SIZE=1",
+        ] {
+            assert_eq!(read(shell), Launcher::Absent, "{shell}");
+        }
+    }
+
+    #[test]
+    fn several_ranks_without_a_protocol_are_explained() {
+        for (variables, remedy) in [
+            ("SLURM_STEP_ID=0 SLURM_NTASKS=2 SLURM_PROCID=0", "--mpi=pmix"),
+            ("SLURM_STEP_NUM_TASKS=2", "--mpi=pmix"),
+            ("SLURM_NTASKS=2 SLURM_PROCID=1", "--mpi=pmix"),
+            ("PMI_RANK=0 PMI_SIZE=2", "PALS_PMI=pmix"),
+            ("PMI_PORT=host:1 PMI_ID=0", "-pmi-port"),
+            ("OMPI_COMM_WORLD_SIZE=2", "PMIX_*"),
+        ] {
+            let Launcher::Mute(claim) = read(variables) else { panic!("{variables}") };
+            assert!(claim.unreachable().to_string().contains(remedy), "{variables}");
+        }
+    }
+
+    #[test]
+    fn pmi_goes_before_pmix_and_both_before_slurm() {
+        let pmix = "SLURM_STEP_NUM_TASKS=8 PMIX_NAMESPACE=job PMIX_RANK=0";
+        assert_eq!(read(pmix), Launcher::Pmix);
+        assert_eq!(read(&format!("{pmix} PMI_FD=5")), Launcher::Pmi);
+    }
+}

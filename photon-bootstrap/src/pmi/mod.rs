@@ -1,0 +1,147 @@
+//! PMI-1 on the wire, which MPICH's `mpiexec`, `srun --mpi=pmi2` and `photon run` serve.
+
+pub mod line;
+mod link;
+
+use std::time::Duration;
+
+use photon_core::{Error, Result, error};
+
+use crate::collective::loaded::mpi_is_running;
+use crate::{check_place, launcher, never_arrived, session};
+use line::{Line, PHOTON_RUN};
+use link::{Link, expect};
+
+/// Bytes in one value. In hex, with its key, this fits the 1024-byte lines of Slurm's server.
+const CHUNK: usize = 400;
+/// Room in a value for the block's length, a colon and the server's terminator.
+const VALUE_OVERHEAD: usize = 10;
+/// How long a courtesy, such as a goodbye, may hold the process up.
+const COURTESY: Duration = Duration::from_secs(2);
+
+pub(crate) struct Client {
+    link: Link,
+    rank: usize,
+    size: usize,
+    space: String,
+    chunk: usize,
+}
+
+fn number<T: std::str::FromStr>(name: &str) -> Result<T> {
+    let value = launcher::variable(name).unwrap_or_default();
+    value.parse().map_err(|_| {
+        error!(Bootstrap, "{name} is \"{value}\", but a PMI launcher sets it to a number")
+    })
+}
+
+fn damaged(rank: usize) -> Error {
+    error!(Bootstrap, "the launcher returned damaged data for rank {rank}").with_peer(rank)
+}
+
+fn decode(line: &Line, rank: usize) -> Result<Vec<u8>> {
+    line.get("value").and_then(|digits| hex::decode(digits).ok()).ok_or_else(|| damaged(rank))
+}
+
+impl Client {
+    /// One request and one answer, where the standard commands need a round trip per rank.
+    fn gather_at_once(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.link.send(&format!("cmd=allgather value={}", hex::encode(mine)))?;
+        let mut blocks = Vec::with_capacity(self.size);
+        for rank in 0..self.size {
+            let Some(line) = self.link.receive()? else { return Err(self.name_the_absent()) };
+            if let Some(gone) = line.get("gone").and_then(|rank| rank.parse().ok()) {
+                let error = error!(
+                    PeerLost,
+                    "rank {gone} has exited, and never arrived at an init or exchange that needs \
+                     every rank"
+                );
+                return Err(error.with_peer(gone));
+            }
+            blocks.push(decode(&expect(line, "block")?, rank)?);
+        }
+        Ok(blocks)
+    }
+
+    fn name_the_absent(&mut self) -> Error {
+        let timeout = std::mem::replace(&mut self.link.timeout, COURTESY);
+        let reply = self.link.ask("cmd=get_absent", "absent").ok();
+        let absent = match reply.as_ref().and_then(|line| line.get("ranks")) {
+            Some(ranks) if ranks.contains(',') => format!("ranks {}", ranks.replace(',', ", ")),
+            Some(rank) if !rank.is_empty() => format!("rank {rank}"),
+            _ => "another rank".to_owned(),
+        };
+        never_arrived(self.rank, self.size, &absent, timeout)
+    }
+
+    /// Requests go one at a time: Slurm's server takes whatever one read returns for one command.
+    fn gather_by_keys(&mut self, round: u64, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let Self { link, space, .. } = self;
+        let key = |rank, part| format!("kvsname={space} key=photon-{round}-{rank}-{part}");
+        let mut chunks = mine.chunks(self.chunk).map(hex::encode);
+        let first = format!("{}:{}", mine.len(), chunks.next().unwrap_or_default());
+        for (part, value) in std::iter::once(first).chain(chunks).enumerate() {
+            link.ask(&format!("cmd=put {} value={value}", key(self.rank, part)), "put_result")?;
+        }
+
+        link.send("cmd=barrier_in")?;
+        let timeout = link.timeout;
+        let late = || never_arrived(self.rank, self.size, "another rank", timeout);
+        expect(link.receive()?.ok_or_else(late)?, "barrier_out")?;
+
+        let mut fetch = |rank| {
+            let mut get = |part| link.ask(&format!("cmd=get {}", key(rank, part)), "get_result");
+            let first = get(0)?.get("value").and_then(line::first_chunk);
+            let (len, mut block) = first.ok_or_else(|| damaged(rank))?;
+            for part in 1..len.div_ceil(self.chunk) {
+                block.extend(decode(&get(part)?, rank)?);
+            }
+            if block.len() == len { Ok(block) } else { Err(damaged(rank)) }
+        };
+        (0..self.size)
+            .map(|rank| if rank == self.rank { Ok(mine.to_vec()) } else { fetch(rank) })
+            .collect()
+    }
+}
+
+impl session::Client for Client {
+    const NAME: &str = "pmi";
+
+    fn session() -> &'static session::Slot<Self> {
+        static SESSION: session::Slot<Client> = session::Slot::new(None);
+        &SESSION
+    }
+
+    fn connect(timeout: Duration) -> Result<Self> {
+        let (rank, size) = (number("PMI_RANK")?, number("PMI_SIZE")?);
+        check_place(rank, size)?;
+        let mut link = Link::open(number("PMI_FD")?, timeout)?;
+        link.ask("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init")?;
+        let maxes = link.ask("cmd=get_maxes", "maxes")?;
+        let longest = maxes.get("vallen_max").and_then(|text| text.parse::<usize>().ok());
+        let chunk = longest.map_or(CHUNK, |len| len.saturating_sub(VALUE_OVERHEAD) / 2);
+        let name = link.ask("cmd=get_my_kvsname", "my_kvsname")?;
+        let space = name.get("kvsname").unwrap_or_default().to_owned();
+        Ok(Self { link, rank, size, space, chunk: chunk.clamp(1, CHUNK) })
+    }
+
+    fn place(&self) -> (usize, usize) {
+        (self.rank, self.size)
+    }
+
+    fn allgather(&mut self, round: u64, mine: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
+        self.link.timeout = timeout;
+        if self.space.starts_with(PHOTON_RUN) {
+            self.gather_at_once(mine)
+        } else {
+            self.gather_by_keys(round, mine)
+        }
+    }
+
+    fn sign_off(&mut self) {
+        // An MPI that started after Photon signs off for both, and the link is then closed.
+        if !mpi_is_running() {
+            self.link.timeout = COURTESY;
+            let _ = self.link.ask("cmd=finalize", "finalize_ack");
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The process's one conversation with its launcher.
+//!
+//! A launcher takes one greeting from a rank, ends the whole job if the rank exits without a
+//! goodbye, and listens no more after it. Photon or MPI may be initialised again after a bootstrap
+//! is dropped, so every init shares one client, and the goodbye waits until the process exits.
+
+use std::marker::PhantomData;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use photon_core::bootstrap::Bootstrap;
+use photon_core::{Result, error};
+
+use crate::{check_block, out_of_step};
+
+/// One launcher protocol.
+pub(crate) trait Client: Send + Sized + 'static {
+    const NAME: &str;
+
+    fn session() -> &'static Slot<Self>;
+
+    fn connect(timeout: Duration) -> Result<Self>;
+
+    /// The rank and the size.
+    fn place(&self) -> (usize, usize);
+
+    /// `round` counts this process's exchanges, as launchers keep a key's first value for good.
+    fn allgather(&mut self, round: u64, mine: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>>;
+
+    fn sign_off(&mut self);
+}
+
+pub(crate) type Slot<C> = Mutex<Option<Session<C>>>;
+
+pub(crate) struct Session<C> {
+    client: C,
+    /// The process that connected, as opposed to a forked child.
+    owner: u32,
+    rounds: u64,
+    /// False once an exchange has broken off.
+    in_step: bool,
+}
+
+pub(crate) fn join<C: Client>(timeout: Duration) -> Result<Box<dyn Bootstrap>> {
+    let mut slot = C::session().lock().unwrap_or_else(PoisonError::into_inner);
+    let session = match &mut *slot {
+        Some(session) => session,
+        None => {
+            let client = C::connect(timeout)?;
+            // SAFETY: the C library calls the handler before it unloads this code.
+            unsafe { libc::atexit(sign_off::<C>) };
+            slot.insert(Session { client, owner: std::process::id(), rounds: 0, in_step: true })
+        }
+    };
+    let (rank, size) = session.client.place();
+    Ok(Box::new(Member::<C> { rank, size, timeout, client: PhantomData }))
+}
+
+/// After a broken exchange there is no goodbye, so that the launcher ends the ranks left waiting.
+extern "C" fn sign_off<C: Client>() {
+    if let Ok(mut slot) = C::session().try_lock()
+        && let Some(session) = &mut *slot
+        && session.owner == std::process::id()
+        && std::mem::take(&mut session.in_step)
+    {
+        session.client.sign_off();
+    }
+}
+
+struct Member<C> {
+    rank: usize,
+    size: usize,
+    timeout: Duration,
+    client: PhantomData<C>,
+}
+
+impl<C: Client> Bootstrap for Member<C> {
+    fn name(&self) -> &'static str {
+        C::NAME
+    }
+
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn allgather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        check_block(mine)?;
+        let mut slot = C::session().lock().unwrap_or_else(PoisonError::into_inner);
+        let session = slot.as_mut().filter(|session| session.in_step).ok_or_else(out_of_step)?;
+        if session.owner != std::process::id() {
+            return Err(error!(Bootstrap, "a forked child of rank {} is not a rank", self.rank));
+        }
+        session.rounds += 1;
+        let blocks = session.client.allgather(session.rounds, mine, self.timeout);
+        session.in_step = blocks.is_ok();
+        blocks
+    }
+}
