@@ -8,8 +8,12 @@ mod allowance;
 mod device;
 mod domain;
 mod identity;
+#[cfg(test)]
+mod layout;
 mod port;
 mod sys;
+#[cfg(test)]
+mod tests;
 
 use photon_core::Result;
 use photon_core::backend::{Atomics, Attribute, Backend, Capabilities, Context, Device, Immediate};
