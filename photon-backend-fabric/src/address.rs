@@ -1,0 +1,50 @@
+//! What a port tells its peers about itself.
+
+use std::hash::{DefaultHasher, Hasher};
+
+use photon_core::backend::RemotePlace;
+
+use crate::library::socket_address;
+use crate::provider::Provider;
+
+/// The contents of one entry of the directory.
+pub struct Address<'a> {
+    /// Tells providers apart, which cannot talk to each other.
+    pub provider: u64,
+    /// A word that peers may read, to learn that all before the read has passed.
+    pub beacon: RemotePlace,
+    /// The provider's own address.
+    pub name: &'a [u8],
+}
+
+impl<'a> Address<'a> {
+    pub fn fingerprint(provider: &Provider) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        hasher.write(provider.name.as_bytes());
+        hasher.finish()
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let words = [self.provider, self.beacon.address, self.beacon.key[0]];
+        [words.map(u64::to_le_bytes).as_flattened(), self.name].concat()
+    }
+
+    pub fn decode(bytes: &'a [u8]) -> Option<Self> {
+        let (head, name) = bytes.split_at_checked(24).filter(|(_, name)| !name.is_empty())?;
+        let word = |index: usize| u64::from_le_bytes(head.as_chunks().0[index]);
+        let beacon = RemotePlace { address: word(1), key: [word(2), 0] };
+        Some(Self { provider: word(0), beacon, name })
+    }
+
+    /// The provider's address with zeros after it: libfabric's calls take no length, and read as
+    /// much as the format needs.
+    pub fn padded_name(&self) -> Vec<u8> {
+        [self.name, &[0; 256]].concat()
+    }
+
+    /// The provider's address, for an error message.
+    pub fn text(&self) -> String {
+        let hex = || self.name.iter().map(|byte| format!("{byte:02x}")).collect();
+        socket_address(self.name).map_or_else(hex, |address| address.to_string())
+    }
+}

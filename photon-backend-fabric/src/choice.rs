@@ -1,0 +1,223 @@
+//! Chooses a provider and a device, and lists the others.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use photon_core::backend::{Attribute, Capabilities, Device};
+use photon_core::settings::{Settings, wrong};
+use photon_core::{Result, error};
+
+use crate::ffi::*;
+use crate::interface::{self, Merit};
+use crate::library::{Info, Library, Query};
+use crate::provider::Provider;
+use crate::{INTERFACE, LIBRARY, PORTS, PROVIDER};
+
+/// A provider on one device.
+#[derive(Clone)]
+pub struct Choice {
+    pub library: &'static Library,
+    pub provider: Provider,
+    pub domain: String,
+    pub ip: Option<IpAddr>,
+    pub capabilities: Capabilities,
+}
+
+impl Choice {
+    /// What the settings ask for, or else the best that there is.
+    pub fn make(settings: &Settings, one_host: bool) -> Result<Self> {
+        let library = load(settings)?;
+        let named = settings.text(&PROVIDER);
+        let providers: Vec<_> = match named {
+            Some(name) => vec![Provider::named(name, library.version)],
+            None => {
+                let hint = settings.hint(&PROVIDER).map(|n| Provider::named(n, library.version));
+                hint.into_iter().chain(Provider::by_preference(library.version)).collect()
+            }
+        };
+        let mut passed_over = Vec::new();
+        for provider in providers {
+            let devices = Self::all_of(library, &provider);
+            if let Some(best) = best(&devices, settings, one_host) {
+                return Ok(best.clone());
+            }
+            passed_over.extend(devices.iter().map(Self::place));
+        }
+        passed_over.sort();
+        passed_over.dedup();
+        let places = passed_over.join(", ");
+        Err(match settings.text(&INTERFACE) {
+            _ if places.is_empty() => no_provider(library, named),
+            Some(wanted) => wrong(&INTERFACE, wanted, format_args!("one of {places}")),
+            None => error!(
+                Unavailable,
+                "libfabric has no interface that {}, only {places}. Bring one up, or name one in {}",
+                if one_host { "is loopback" } else { "reaches other hosts" },
+                INTERFACE.name
+            ),
+        })
+    }
+
+    fn all_of(library: &'static Library, provider: &Provider) -> Vec<Self> {
+        // libfabric's own shared memory leaves files behind and takes over signals.
+        if ["shm", "sm2"].contains(&provider.name.as_str()) {
+            return Vec::new();
+        }
+        let mut all: Vec<Self> = Vec::new();
+        for info in provider.offers(library) {
+            if !all.iter().any(|known| known.is(&info)) {
+                let (domain, ip) = (info.domain(), info.ip());
+                let capabilities = provider.capabilities(&info);
+                all.push(Self { library, provider: provider.clone(), domain, ip, capabilities });
+            }
+        }
+        all
+    }
+
+    fn is(&self, info: &Info) -> bool {
+        info.domain() == self.domain && info.ip() == self.ip
+    }
+
+    /// A fresh description from which to open the device.
+    pub fn info(&self) -> Result<Info> {
+        let found = self.provider.offers(self.library).into_iter().find(|info| self.is(info));
+        found.ok_or_else(|| error!(Unavailable, "libfabric no longer offers {}", self.place()))
+    }
+
+    /// The device or interface, with its address.
+    pub fn place(&self) -> String {
+        self.ip.map_or_else(|| self.domain.clone(), |ip| format!("{} ({ip})", self.domain))
+    }
+
+    fn merit(&self) -> Option<Merit> {
+        Some(Merit::of(&self.domain, self.ip.filter(|_| self.provider.is_software())?))
+    }
+
+    pub fn attributes(&self) -> Vec<Attribute> {
+        let (major, minor) = self.library.version;
+        vec![
+            Attribute::fixed("provider", &self.provider.name),
+            Attribute::fixed("interface", self.place()),
+            Attribute::fixed("libfabric_version", format_args!("{major}.{minor}")),
+        ]
+    }
+}
+
+fn load(settings: &Settings) -> Result<&'static Library> {
+    Library::load(settings.text(&LIBRARY).unwrap_or(LIBRARY.default))
+}
+
+/// The device of one provider to use, if any will do.
+fn best<'a>(devices: &'a [Choice], settings: &Settings, one_host: bool) -> Option<&'a Choice> {
+    let is = |wanted, device: &Choice| interface::matches(wanted, &device.domain, device.ip);
+    let mut fit: Vec<_> = devices.iter().collect();
+    let software = devices.first()?.provider.is_software();
+    if let Some(wanted) = settings.text(&INTERFACE) {
+        fit.retain(|device| is(wanted, device));
+        fit.first()?;
+    } else if !one_host {
+        fit.retain(|device| device.merit().is_none_or(Merit::leaves_the_host));
+    }
+    if one_host && software {
+        // A setting that is meant for a cluster does not open a job on one host to the network.
+        let loopback = devices.iter().filter(|d| d.ip.is_some_and(|ip| ip.is_loopback()));
+        return loopback.min_by_key(|device| device.ip);
+    }
+    let hint = settings.hint(&INTERFACE);
+    // Of equals `max_by_key` takes the last, and libfabric lists its favourite first.
+    fit.into_iter().rev().max_by_key(|device| (hint.is_some_and(|h| is(h, device)), device.merit()))
+}
+
+fn no_provider(library: &'static Library, named: Option<&str>) -> photon_core::Error {
+    let (major, minor) = library.version;
+    let usable: Vec<_> = providers(library).into_iter().map(|provider| provider.name).collect();
+    let usable = if usable.is_empty() { "none".to_owned() } else { usable.join(", ") };
+    let filter = std::env::var("FI_PROVIDER")
+        .map_or(String::new(), |filter| format!(" (FI_PROVIDER={filter} hides all others)"));
+    let subject = named.map_or("no provider is".to_owned(), |name| {
+        format!("{} is \"{name}\", but that provider is not", PROVIDER.name)
+    });
+    error!(
+        Unavailable,
+        "{subject} usable in libfabric {major}.{minor} on this host. Usable: {usable}{filter}. \
+         Another needs its device, and a libfabric that was built for it: the package libfabric1 \
+         or libfabric, or the network vendor's"
+    )
+}
+
+/// Every provider that has a device here, the preferred ones first.
+fn providers(library: &'static Library) -> Vec<Provider> {
+    let any = Query {
+        provider: None,
+        endpoint_type: FI_EP_RDM,
+        caps: FI_RMA,
+        mode: FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA,
+        mr_mode: FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT,
+        order: 0,
+    };
+    let mut all: Vec<_> = Provider::by_preference(library.version).collect();
+    for info in library.offers(&any) {
+        let provider = Provider { name: info.provider() };
+        if !all.contains(&provider) {
+            all.push(provider);
+        }
+    }
+    all.retain(|provider| !Choice::all_of(library, provider).is_empty());
+    all
+}
+
+/// One entry per provider, on the device that a job across hosts would use. The chosen is first.
+pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
+    ports(settings)?;
+    let library = load(settings)?;
+    let chosen = Choice::make(settings, false)
+        .or_else(|why| Choice::make(settings, true).map_err(|_| why))?;
+    let others = providers(library).into_iter().filter(|provider| *provider != chosen.provider);
+    let describe = |provider: Provider| {
+        let devices = Choice::all_of(library, &provider);
+        let best = best(&devices, settings, false).or_else(|| best(&devices, settings, true));
+        let places: Vec<_> = devices.iter().map(Choice::place).collect();
+        let mut attributes = best.map(Choice::attributes).unwrap_or_default();
+        attributes.push(Attribute::fixed("interfaces", places.join(", ")));
+        Device {
+            problem: best.is_none().then(|| format!("{} excludes its devices", INTERFACE.name)),
+            rdma: !provider.is_software(),
+            capabilities: best.map(|best| best.capabilities),
+            name: provider.name,
+            attributes,
+        }
+    };
+    Ok([chosen.provider.clone()].into_iter().chain(others).map(describe).collect())
+}
+
+/// The TCP ports that may be listened on, if the settings limit them.
+pub fn ports(settings: &Settings) -> Result<Option<RangeInclusive<u16>>> {
+    let Some(text) = settings.text(&PORTS) else { return Ok(None) };
+    let split = ["..=", "..", "-", ":", "–"].iter().find_map(|dash| text.split_once(dash));
+    let (low, high) = split.unwrap_or((text, text));
+    match (low.trim().parse(), high.trim().parse()) {
+        (Ok(low @ 1..), Ok(high)) if low <= high => Ok(Some(low..=high)),
+        _ => Err(wrong(&PORTS, text, "a range of ports from 1 to 65535, such as 50000-50100")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn port_ranges_are_read_as_people_type_them() {
+        let read = |text| {
+            let mut settings = Settings::default();
+            settings.set(PORTS.name, text);
+            ports(&settings)
+        };
+        for text in ["5000-5010", "5000:5010", " 5000 - 5010", "5000..5010"] {
+            assert_eq!(read(text), Ok(Some(5000..=5010)), "{text}");
+        }
+        assert_eq!(read("5000"), Ok(Some(5000..=5000)));
+        for text in ["0-10", "9-8", "1-65536", "many", "5000-"] {
+            assert!(read(text).unwrap_err().to_string().contains(PORTS.name), "{text}");
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! One connection per peer, for the TCP provider.
+//!
+//! The provider could hide the connections itself, but then it would accept strangers, keep quiet
+//! about a peer's death, and hold on to buffers for a peer that is cut off.
+//!
+//! A pair shares one connection, so that TCP's acknowledgements ride on replies. When both ranks
+//! dial at once, the lower rank's call stands: the higher rank hangs up and accepts, and the lower
+//! leaves the other call unanswered until its own is through.
+
+use std::collections::HashMap;
+use std::ffi::c_int;
+use std::mem::zeroed;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::ffi::*;
+use crate::library::Info;
+use crate::object::{Object, Queue, call, status};
+
+/// The job's number and the caller's rank.
+type Greeting = [u8; 16];
+
+/// What happened to the connection to a rank.
+pub enum Change {
+    Up(usize, *mut fid_ep),
+    /// With the error number, unless the peer closed it.
+    Down(usize, Option<c_int>),
+}
+
+/// An event about a connection, with room for the most data that a caller can attach.
+#[repr(C)]
+struct Event {
+    entry: fi_eq_cm_entry,
+    data: [u8; 256],
+}
+
+#[derive(Default)]
+struct Connection {
+    /// `None` once it has been cut.
+    endpoint: Option<Object<fid_ep>>,
+    /// Whether this side dialled and has no answer yet.
+    dialling: bool,
+    /// The peer's own call, which crossed ours.
+    crossed: Option<Info>,
+}
+
+/// A port's listener and connections. The fields are in closing order.
+pub struct Connections {
+    by_rank: HashMap<usize, Connection>,
+    /// The accepting end of this rank's connection to itself.
+    looped: Option<Object<fid_ep>>,
+    listener: Object<fid_pep>,
+    /// Its descriptor also covers the data on every connection.
+    pub events: Object<fid_eq>,
+    queue: Arc<Queue>,
+    info: Info,
+    /// The rank behind each endpoint's address.
+    ranks: HashMap<usize, usize>,
+    job: u64,
+    rank: usize,
+    size: usize,
+    /// Whether the descriptor may still be readable because of events that have been read.
+    signalled: bool,
+}
+
+impl Connections {
+    pub fn listen(
+        queue: &Arc<Queue>,
+        mut info: Info,
+        job: u64,
+        rank: usize,
+        size: usize,
+    ) -> Result<Self, c_int> {
+        let fabric = &queue.domain.fabric;
+        // SAFETY: zero is the default of every attribute, and both calls store a new object.
+        let (events, listener) = unsafe {
+            let mut wanted = fi_eq_attr { wait_obj: FI_WAIT_FD, ..zeroed() };
+            (
+                Object::open(|out| call!(fabric, ops.eq_open(&mut wanted, out, null_mut())))?,
+                Object::open(|out| call!(fabric, ops.passive_ep(info.raw(), out, null_mut())))?,
+            )
+        };
+        info.set_port(0);
+        let connections = Self {
+            by_rank: HashMap::new(),
+            looped: None,
+            listener,
+            events,
+            queue: queue.clone(),
+            info,
+            ranks: HashMap::new(),
+            job,
+            rank,
+            size,
+            signalled: false,
+        };
+        connections.listener.bind(&connections.events, 0)?;
+        // SAFETY: the listener is open and has its event queue.
+        status(unsafe { call!(connections.listener, cm.listen()) })?;
+        Ok(connections)
+    }
+
+    pub fn name(&self) -> Result<Vec<u8>, c_int> {
+        self.listener.name()
+    }
+
+    fn endpoint(&self, info: &Info) -> Result<Object<fid_ep>, c_int> {
+        let endpoint = self.queue.domain.endpoint(info, &self.queue)?;
+        endpoint.bind(&self.events, 0)?;
+        endpoint.enable()?;
+        Ok(endpoint)
+    }
+
+    /// Starts connecting to `peer` at the padded `name`, unless it has called first.
+    pub fn dial(&mut self, peer: usize, name: &[u8]) -> Result<(), c_int> {
+        if self.by_rank.contains_key(&peer) {
+            return Ok(());
+        }
+        let endpoint = self.endpoint(&self.info)?;
+        let greeting = [self.job, self.rank as u64].map(u64::to_le_bytes);
+        let (greeting, len) = (greeting.as_flattened().as_ptr(), size_of::<Greeting>());
+        // SAFETY: `name` is longer than any address, and the greeting has the stated length.
+        status(unsafe { call!(endpoint, cm.connect(name.as_ptr(), greeting, len)) })?;
+        self.keep(peer, endpoint, true);
+        Ok(())
+    }
+
+    fn keep(&mut self, peer: usize, endpoint: Object<fid_ep>, dialling: bool) {
+        self.ranks.insert(endpoint.raw().addr(), peer);
+        self.by_rank.insert(peer, Connection { endpoint: Some(endpoint), dialling, crossed: None });
+    }
+
+    /// Closes the connection to `peer`, and refuses any other from it.
+    pub fn cut(&mut self, peer: usize) {
+        let connection = std::mem::take(self.by_rank.entry(peer).or_default());
+        if let Some(endpoint) = connection.endpoint {
+            self.ranks.remove(&endpoint.raw().addr());
+        }
+        self.refuse(connection.crossed);
+        if peer == self.rank {
+            self.looped = None;
+        }
+    }
+
+    fn refuse(&self, request: Option<Info>) {
+        if let Some(request) = request {
+            // SAFETY: the request came to this listener, and has not been accepted.
+            unsafe { call!(self.listener, cm.reject(request.top().handle, null(), 0)) };
+        }
+    }
+
+    /// Answers calls, and appends what became of connections. It also moves data, as reading the
+    /// completion queue does.
+    pub fn serve(&mut self, changes: &mut Vec<Change>) {
+        // Bounded, however fast strangers call.
+        for _ in 0..64 {
+            if !self.next(None, changes) {
+                break;
+            }
+        }
+    }
+
+    /// Handles one event, waiting `milliseconds` for it, and says whether there was one.
+    fn next(&mut self, milliseconds: Option<c_int>, changes: &mut Vec<Change>) -> bool {
+        // SAFETY: all-zero entries are valid.
+        let (mut event, mut failure): (Event, fi_eq_err_entry) = unsafe { zeroed() };
+        let (mut kind, place, room) = (0, (&raw mut event).cast(), size_of::<Event>());
+        // SAFETY: `place` has `room` bytes.
+        let len = unsafe {
+            match milliseconds {
+                None => call!(self.events, ops.read(&mut kind, place, room, 0)),
+                Some(time) => call!(self.events, ops.sread(&mut kind, place, room, time, 0)),
+            }
+        };
+        if len == -FI_EAVAIL as isize
+            // SAFETY: the entry asks for no copy of the provider's details.
+            && unsafe { call!(self.events, ops.readerr(&mut failure, 0)) } > 0
+        {
+            let peer = self.ranks.get(&failure.fid.addr());
+            changes.extend(peer.map(|&peer| Change::Down(peer, Some(failure.err.abs()))));
+        } else if len < size_of::<fi_eq_cm_entry>() as isize {
+            return false;
+        } else if kind == FI_CONNREQ {
+            let greeting = event.data.get(..len as usize - size_of::<fi_eq_cm_entry>());
+            if let Some(request) =
+                // SAFETY: the reader of the event owns its description.
+                unsafe { Info::adopt(self.queue.domain.library, event.entry.info) }
+            {
+                match greeting.and_then(|greeting| self.caller(greeting)) {
+                    Some(peer) => self.answer(peer, request, changes),
+                    None => self.refuse(Some(request)),
+                }
+            }
+        } else if let Some(&peer) = self.ranks.get(&event.entry.fid.addr()) {
+            if kind == FI_CONNECTED {
+                let connection = self.by_rank.entry(peer).or_default();
+                connection.dialling = false;
+                let crossed = connection.crossed.take();
+                self.refuse(crossed);
+                changes.push(Change::Up(peer, event.entry.fid.cast()));
+            } else {
+                changes.push(Change::Down(peer, None));
+            }
+        }
+        self.signalled = true;
+        true
+    }
+
+    /// The rank that sent `greeting`, if it is one of this job.
+    fn caller(&self, greeting: &[u8]) -> Option<usize> {
+        let ([job, rank], []) = greeting.as_chunks() else { return None };
+        let rank = usize::try_from(u64::from_le_bytes(*rank)).ok()?;
+        (u64::from_le_bytes(*job) == self.job && rank < self.size).then_some(rank)
+    }
+
+    fn answer(&mut self, peer: usize, request: Info, changes: &mut Vec<Change>) {
+        match self.by_rank.get_mut(&peer) {
+            None => {}
+            Some(own) if own.dialling && peer > self.rank => {
+                let earlier = own.crossed.replace(request);
+                return self.refuse(earlier);
+            }
+            Some(own) if own.dialling && peer < self.rank => self.cut(peer),
+            Some(own) if own.dialling && self.looped.is_none() => {}
+            Some(_) => return self.refuse(Some(request)),
+        }
+        let accepted = self.endpoint(&request).and_then(|endpoint| {
+            // SAFETY: the endpoint was made from the request.
+            status(unsafe { call!(endpoint, cm.accept(null(), 0)) }).map(|()| endpoint)
+        });
+        match accepted {
+            Ok(endpoint) if peer == self.rank => self.looped = Some(endpoint),
+            Ok(endpoint) => self.keep(peer, endpoint, false),
+            Err(code) => changes.push(Change::Down(peer, Some(code))),
+        }
+    }
+
+    /// Serves the connections, and says whether the descriptor may be slept on.
+    pub fn arm(&mut self, changes: &mut Vec<Change>) -> bool {
+        self.serve(changes);
+        if !self.queue.domain.may_sleep(&self.events) {
+            return false;
+        }
+        // In 1.17 only a read that really waits clears the wake-up of an earlier event.
+        if self.signalled && self.is_readable() {
+            self.next(Some(1), changes);
+            return false;
+        }
+        self.signalled = false;
+        true
+    }
+
+    fn is_readable(&self) -> bool {
+        self.events.descriptor().is_some_and(|descriptor| {
+            let mut watched = [PollFd::new(&descriptor, PollFlags::IN)];
+            poll(&mut watched, Some(&Timespec::default())) != Ok(0)
+        })
+    }
+}
+
+impl Drop for Connections {
+    fn drop(&mut self) {
+        if !self.listener.is_inherited() {
+            let peers: Vec<_> = self.by_rank.keys().copied().collect();
+            peers.into_iter().for_each(|peer| self.cut(peer));
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Judges network interfaces, so that a job does not listen on a bridge that leads nowhere.
+
+use std::ffi::c_char;
+use std::net::IpAddr;
+use std::os::fd::AsRawFd;
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+/// How likely an interface is to reach other hosts, and quickly. The greatest is the best.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Merit {
+    reach: Reach,
+    megabits: u32,
+    default_route: bool,
+    ipv4: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Reach {
+    /// Loopback, or a link-local IPv6 address, whose scope means nothing on another host.
+    #[default]
+    Never,
+    /// No carrier.
+    Down,
+    /// A bridge, a dummy or a tunnel.
+    Doubtful,
+    /// Some other virtual interface: a veth, a VLAN, a bond.
+    Possible,
+    /// A card, or the way out by default.
+    Likely,
+}
+
+impl Merit {
+    /// The merit of address `ip` on the interface `name`.
+    pub fn of(name: &str, ip: IpAddr) -> Self {
+        if ip.is_loopback() || matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
+            return Self::default();
+        }
+        let routes = std::fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
+        let default_route = has_default_route(&routes, name);
+        let (running, driver, bus) = inspect(name).unwrap_or((true, String::new(), String::new()));
+        let card = !["", "N/A", "tun", "tap"].contains(&bus.as_str()) && driver != "bonding";
+        let reach = match driver.as_str() {
+            _ if !running => Reach::Down,
+            _ if card || default_route => Reach::Likely,
+            "bridge" | "dummy" | "tun" | "ifb" | "openvswitch" => Reach::Doubtful,
+            _ => Reach::Possible,
+        };
+        // Virtual interfaces make up their speed.
+        let speed = (card || driver == "bonding")
+            .then(|| std::fs::read_to_string(format!("/sys/class/net/{name}/speed")).ok());
+        let megabits = speed.flatten().and_then(|text| text.trim().parse().ok()).unwrap_or(0);
+        Self { reach, megabits, default_route, ipv4: ip.is_ipv4() }
+    }
+
+    /// Whether another host could use the address at all.
+    pub fn leaves_the_host(self) -> bool {
+        self.reach > Reach::Never
+    }
+}
+
+/// Whether the kernel's table of `routes` sends everything else through `name`.
+fn has_default_route(routes: &str, name: &str) -> bool {
+    routes.lines().any(|line| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        fields.first() == Some(&name) && fields.get(7) == Some(&"00000000")
+    })
+}
+
+/// Whether the interface has a carrier, its driver, and its place on a bus. The kernel is asked,
+/// because `/sys` may show another network namespace.
+fn inspect(name: &str) -> Option<(bool, String, String)> {
+    const ETHTOOL_GDRVINFO: u32 = 3;
+    const SIZE: usize = 196;
+    const DRIVER: usize = 4;
+    const BUS: usize = 100;
+
+    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+    let socket = socket.ok()?;
+    let mut answer = [0; SIZE];
+    answer[..4].copy_from_slice(&ETHTOOL_GDRVINFO.to_ne_bytes());
+    // SAFETY: an all-zero request is valid, its name keeps a final zero, and `answer` is as large
+    // as `struct ethtool_drvinfo`.
+    let running = unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        for (to, from) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
+            *to = from as c_char;
+        }
+        if libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFFLAGS as _, &mut request) != 0 {
+            return None;
+        }
+        let running = i32::from(request.ifr_ifru.ifru_flags) & libc::IFF_RUNNING != 0;
+        request.ifr_ifru.ifru_data = answer.as_mut_ptr().cast();
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request);
+        running
+    };
+    let field = |at: usize| {
+        answer[at..at + 32].iter().take_while(|&&b| b != 0).map(|&b| char::from(b)).collect()
+    };
+    Some((running, field(DRIVER), field(BUS)))
+}
+
+/// Whether `wanted`, which is a name, an address or a subnet, means `ip` on the interface `name`.
+pub fn matches(wanted: &str, name: &str, ip: Option<IpAddr>) -> bool {
+    let (address, bits) = wanted.split_once('/').unwrap_or((wanted, ""));
+    let (difference, width) = match (address.trim().parse(), ip) {
+        (Ok(IpAddr::V4(a)), Some(IpAddr::V4(b))) => (u128::from(a.to_bits() ^ b.to_bits()), 32),
+        (Ok(IpAddr::V6(a)), Some(IpAddr::V6(b))) => (a.to_bits() ^ b.to_bits(), 128),
+        _ => return wanted.eq_ignore_ascii_case(name),
+    };
+    let bits: u32 = if bits.is_empty() { width } else { bits.trim().parse().unwrap_or(u32::MAX) };
+    bits <= width && difference.checked_shr(width - bits).unwrap_or(0) == 0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interface_is_chosen_by_name_address_or_subnet() {
+        let ip = "10.1.2.3".parse().ok();
+        for wanted in ["ib0", "IB0", "10.1.2.3", "10.1.0.0/16", "0.0.0.0/0"] {
+            assert!(matches(wanted, "ib0", ip), "{wanted}");
+        }
+        for wanted in ["ib", "10.1.2.4", "10.2.0.0/16", "10.1.2.3/33", "10.1.2.3/x", "::/0"] {
+            assert!(!matches(wanted, "ib0", ip), "{wanted}");
+        }
+        assert!(matches("::/0", "ib0", "fd00::1".parse().ok()));
+    }
+
+    #[test]
+    fn only_a_route_with_an_empty_mask_is_the_default() {
+        let routes = "eth0\t00000000\t0100000A\t0003\t0\t0\t0\t00000000\t0\t0\t0\n\
+                      br0\t000011AC\t00000000\t0001\t0\t0\t0\t0000FFFF\t0\t0\t0\n";
+        assert!(has_default_route(routes, "eth0"));
+        assert!(!has_default_route(routes, "br0"));
+    }
+}

@@ -1,0 +1,144 @@
+//! The lock around one port's domain, which the port shares with whoever registers memory.
+
+use std::cell::Cell;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Mutex, MutexGuard, TryLockError};
+
+use crate::lock;
+use crate::memory::Registrar;
+use crate::traffic::Traffic;
+
+thread_local! {
+    /// The lane whose lock this thread holds.
+    static HELD: Cell<*const Lane> = const { Cell::new(std::ptr::null()) };
+}
+
+/// Held by the one thread that may use parked lanes.
+static INTERRUPTION: Mutex<()> = Mutex::new(());
+
+/// One port's share of the backend.
+pub struct Lane {
+    /// `None` once the port is dropped.
+    traffic: Mutex<Option<Traffic>>,
+    pub registrar: Registrar,
+    /// An eventfd that is readable while there is news that the provider will not signal.
+    pub bell: OwnedFd,
+    /// How many threads want the lock to register or release. A polling port gives way to them.
+    guests: AtomicUsize,
+    /// Whether the lock's holder was interrupted by an allocator's hook, and waits for or holds
+    /// [`INTERRUPTION`].
+    parked: AtomicBool,
+}
+
+/// A held lane.
+pub struct Guard<'a>(MutexGuard<'a, Option<Traffic>>);
+
+impl Lane {
+    pub fn new(traffic: Traffic, registrar: Registrar, bell: OwnedFd) -> Self {
+        let traffic = Mutex::new(Some(traffic));
+        Self {
+            traffic,
+            registrar,
+            bell,
+            guests: AtomicUsize::new(0),
+            parked: AtomicBool::new(false),
+        }
+    }
+
+    /// Whether this thread is inside a call of some port, and got here through an allocator.
+    pub fn is_interrupted() -> bool {
+        !HELD.get().is_null()
+    }
+
+    /// Takes the lock for the port.
+    #[inline]
+    pub fn enter(&self) -> Guard<'_> {
+        // Relaxed: only a hint. The mutex is unfair, and a poller would keep it for ever.
+        while self.guests.load(Relaxed) != 0 {
+            std::thread::yield_now();
+        }
+        self.hold()
+    }
+
+    /// Takes the lock for anybody else. The thread must not be interrupted.
+    pub fn visit(&self) -> Guard<'_> {
+        self.guests.fetch_add(1, Relaxed);
+        let guard = self.hold();
+        self.guests.fetch_sub(1, Relaxed);
+        guard
+    }
+
+    #[inline]
+    fn hold(&self) -> Guard<'_> {
+        let guard = Guard(lock(&self.traffic));
+        HELD.set(self);
+        guard
+    }
+
+    /// Runs `work`, which registers or releases, while no other thread runs in the domain.
+    ///
+    /// An interrupted thread cannot wait for a lock: it may be its own, or that of a thread that is
+    /// interrupted too and wants this one's. So it lends out its lane, and borrows what others lend.
+    pub fn with_domain<T>(&self, work: impl FnOnce() -> T) -> T {
+        // SAFETY: the guard that set the pointer borrows the lane, and is further up this stack.
+        let Some(own) = (unsafe { HELD.get().as_ref() }) else {
+            let _guard = self.visit();
+            return work();
+        };
+        // Release: pairs with the Acquire below, so a borrower sees the domain as it was left.
+        let again = own.parked.swap(true, Release);
+        let turn = (!again).then(|| lock(&INTERRUPTION));
+        self.guests.fetch_add(1, Relaxed);
+        let _guard = loop {
+            match self.traffic.try_lock() {
+                Ok(guard) => break Some(guard),
+                Err(TryLockError::Poisoned(poisoned)) => break Some(poisoned.into_inner()),
+                // Its holder cannot go on before it has had its own turn.
+                Err(TryLockError::WouldBlock) if self.parked.load(Acquire) => break None,
+                Err(TryLockError::WouldBlock) => std::thread::yield_now(),
+            }
+        };
+        self.guests.fetch_sub(1, Relaxed);
+        let was_parked = self.parked.swap(true, Relaxed);
+        let result = work();
+        // Relaxed: the mutexes order these.
+        self.parked.store(was_parked, Relaxed);
+        own.parked.store(again, Relaxed);
+        drop(turn);
+        result
+    }
+
+    pub fn ring(&self) {
+        // It fails only when the counter is full, which is readable too.
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+
+    pub fn silence(&self) {
+        // It fails only when the bell is silent already.
+        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+    }
+}
+
+impl Deref for Guard<'_> {
+    type Target = Option<Traffic>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl DerefMut for Guard<'_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+impl Drop for Guard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        HELD.set(std::ptr::null());
+    }
+}

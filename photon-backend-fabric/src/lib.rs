@@ -1,0 +1,175 @@
+//! Photon's backend on libfabric: TCP, Slingshot, EFA, Omni-Path and verbs.
+//!
+//! This crate is internal: its interface changes without notice. Programs use `photon-rdma`.
+//!
+//! The library is loaded when [`open`] or [`survey`] is first called. Each port has a fabric and a
+//! domain of its own, so ports share no lock, and memory is registered with each.
+
+mod address;
+mod choice;
+mod connections;
+mod datagrams;
+mod ffi;
+mod interface;
+mod lane;
+mod library;
+mod memory;
+mod object;
+mod operations;
+mod peers;
+mod port;
+mod provider;
+mod registration;
+mod signals;
+mod traffic;
+mod transfer;
+mod wire;
+
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use photon_core::backend::{
+    Access, Atomics, Attribute, Backend, Capabilities, Context, Device, Port, Registration,
+};
+use photon_core::settings::{Kind, Setting, Settings, size_text};
+use photon_core::{Result, error};
+
+use crate::choice::Choice;
+use crate::lane::Lane;
+use crate::memory::pinning_failure;
+use crate::object::Domain;
+use crate::port::FabricPort;
+use crate::registration::FabricRegistration;
+use crate::signals::shielded;
+use crate::traffic::{Counters, PEER_DEPTH};
+
+const PROVIDER: Setting = Setting {
+    name: "PHOTON_FABRIC_PROVIDER",
+    default: "",
+    kind: Kind::Text,
+    help: "libfabric's provider, such as cxi, efa, verbs or tcp; unset, the fastest that is there",
+};
+const INTERFACE: Setting = Setting {
+    name: "PHOTON_FABRIC_INTERFACE",
+    default: "",
+    kind: Kind::Text,
+    help: "The device or network interface between hosts, by name, address or subnet",
+};
+const PORTS: Setting = Setting {
+    name: "PHOTON_FABRIC_PORTS",
+    default: "",
+    kind: Kind::Text,
+    help: "The TCP ports to listen on, such as 50000-50100; unset, any",
+};
+const LIBRARY: Setting = Setting {
+    name: "PHOTON_FABRIC_LIBRARY",
+    default: "libfabric.so.1",
+    kind: Kind::Text,
+    help: "The name or path of the libfabric to load",
+};
+
+/// The variables that this backend reads. The first two may also be hinted.
+pub const SETTINGS: &[Setting] = &[PROVIDER, INTERFACE, PORTS, LIBRARY];
+
+/// Loads libfabric and chooses a provider and a device.
+pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
+    choice::ports(&context.settings)?;
+    let choice = shielded(|| {
+        let mut choice = Choice::make(&context.settings, context.one_host)?;
+        if choice.capabilities.atomics != Atomics::None {
+            let domain = Domain::open(choice.library, &choice.info()?);
+            let domain = domain.map_err(|code| pinning_failure(&choice, "open a domain", code))?;
+            if !domain.has_atomics() {
+                choice.capabilities.atomics = Atomics::None;
+            }
+        }
+        Ok(choice)
+    })?;
+    tracing::info!("libfabric: {} on {}", choice.provider.name, choice.place());
+    let lanes = (0..context.endpoints).map(|_| OnceLock::new()).collect();
+    Ok(Box::new(Fabric { choice, context: context.clone(), lanes }))
+}
+
+/// Loads libfabric and lists its usable providers, first the one that [`open`] would choose.
+pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
+    shielded(|| choice::survey(settings))
+}
+
+/// Locks a mutex whose contents stay sound if a holder panics.
+#[inline]
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct Fabric {
+    choice: Choice,
+    context: Context,
+    /// By port.
+    lanes: Box<[OnceLock<Arc<Lane>>]>,
+}
+
+impl Fabric {
+    fn lanes(&self) -> impl Iterator<Item = &Arc<Lane>> {
+        self.lanes.iter().map_while(OnceLock::get)
+    }
+}
+
+impl Backend for Fabric {
+    fn name(&self) -> &'static str {
+        "fabric"
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.choice.capabilities
+    }
+
+    fn open_port(&self, index: usize) -> Result<Box<dyn Port>> {
+        let port = shielded(|| FabricPort::open(&self.choice, &self.context))?;
+        match self.lanes.get(index).map(|lane| lane.set(port.lane.clone())) {
+            Some(Ok(())) => Ok(Box::new(port)),
+            _ => Err(error!(InvalidArgument, "port {index} is open already, or beyond the last")),
+        }
+    }
+
+    unsafe fn register(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Result<Box<dyn Registration>> {
+        let parts = Vec::with_capacity(self.lanes.len());
+        let owner = rustix::process::getpid();
+        let mut registration = Box::new(FabricRegistration { parts, patience: None, owner });
+        for lane in self.lanes() {
+            // SAFETY: the caller vouches for the memory.
+            let enrolment =
+                lane.with_domain(|| unsafe { lane.registrar.register(start, len, access) });
+            let enrolment = enrolment.map_err(|code| {
+                pinning_failure(&self.choice, &format!("register {}", size_text(len as u64)), code)
+            })?;
+            registration.parts.push((lane.clone(), enrolment));
+        }
+        if access == Access::Remote && self.choice.provider.is_software() {
+            registration.patience = Some(self.context.timeout);
+        }
+        Ok(registration)
+    }
+
+    fn attributes(&self) -> Vec<Attribute> {
+        let read = |lane: &Arc<Lane>| lane.visit().as_ref().map(|traffic| traffic.counters);
+        let counters: Vec<_> = self.lanes().filter_map(read).collect();
+        let sum = |name, field: fn(&Counters) -> u64| {
+            Attribute::fixed(name, counters.iter().map(field).sum::<u64>())
+        };
+        let mut attributes = self.choice.attributes();
+        attributes.extend([
+            Attribute::fixed("peer_depth", PEER_DEPTH),
+            sum("writes", |counters| counters.writes),
+            sum("reads", |counters| counters.reads),
+            sum("atomics", |counters| counters.atomics),
+            sum("immediates", |counters| counters.immediates),
+            sum("lost_peers", |counters| counters.lost_peers),
+        ]);
+        attributes
+    }
+}

@@ -1,0 +1,124 @@
+//! Registers memory with one port's domain, in whichever mode the provider wants.
+
+use std::ffi::c_int;
+use std::hash::{BuildHasher, RandomState};
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+
+use photon_core::backend::{Access, DeviceKey, RemotePlace};
+use photon_core::settings::size_text;
+use photon_core::{Error, error};
+use rustix::process::{Resource, getrlimit};
+
+use crate::choice::Choice;
+use crate::datagrams::Datagrams;
+use crate::ffi::*;
+use crate::library::Info;
+use crate::object::{Domain, Object, call};
+
+/// How one domain registers memory.
+#[derive(Clone)]
+pub struct Registrar {
+    domain: Arc<Domain>,
+    /// The endpoint to bind to, under `FI_MR_ENDPOINT`.
+    endpoint: Option<Arc<Datagrams>>,
+    mode: c_int,
+    key_mask: u64,
+    flags: u64,
+    software: bool,
+}
+
+/// Memory that one domain knows. Make and drop it under the lane's lock.
+pub struct Enrolment {
+    _region: Option<Object<fid_mr>>,
+    _endpoint: Option<Arc<Datagrams>>,
+    _domain: Arc<Domain>,
+    pub local: DeviceKey,
+    pub remote: RemotePlace,
+}
+
+impl Registrar {
+    pub fn new(
+        choice: &Choice,
+        info: &Info,
+        domain: &Arc<Domain>,
+        endpoint: Option<&Arc<Datagrams>>,
+    ) -> Self {
+        let attributes = info.attributes().3;
+        Self {
+            domain: domain.clone(),
+            endpoint: endpoint.filter(|_| attributes.mr_mode & FI_MR_ENDPOINT != 0).cloned(),
+            mode: attributes.mr_mode,
+            key_mask: match attributes.mr_key_size {
+                bytes @ 1..8 => (1 << (8 * bytes)) - 1,
+                _ => u64::MAX >> 1,
+            },
+            flags: choice.provider.registration_flags(),
+            software: choice.provider.is_software(),
+        }
+    }
+
+    /// # Safety
+    /// The memory stays mapped and writable until the result is dropped.
+    pub unsafe fn register(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Result<Enrolment, c_int> {
+        let mut enrolment = Enrolment {
+            _region: None,
+            _endpoint: self.endpoint.clone(),
+            _domain: self.domain.clone(),
+            local: DeviceKey::default(),
+            remote: RemotePlace::default(),
+        };
+        let rights = match access {
+            Access::Local if self.software && self.mode & FI_MR_LOCAL == 0 => return Ok(enrolment),
+            Access::Local => FI_READ | FI_WRITE,
+            Access::Remote => FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE,
+        };
+        let attempt = |_| {
+            // Where the key is ours to choose it is random, so that no stranger can guess it and
+            // a released one does not come back.
+            let key = RandomState::new().hash_one(start) & self.key_mask;
+            let (domain, start, flags) = (&self.domain.domain, start.as_ptr().cast(), self.flags);
+            // SAFETY: the caller vouches for the memory, and the call stores a new object.
+            unsafe {
+                Object::open(|out| {
+                    call!(domain, mr.reg(start, len, rights, 0, key, flags, out, null_mut()))
+                })
+            }
+        };
+        let is_taken = |result: &Result<_, _>| matches!(result, Err(FI_ENOKEY));
+        let region = (0..16).map(attempt).find(|r| !is_taken(r)).unwrap_or(Err(FI_ENOKEY))?;
+        if let Some(datagrams) = &self.endpoint {
+            region.bind(&datagrams.endpoint, 0)?;
+            region.enable()?;
+        }
+        // SAFETY: the region is open, and enabled if it has to be, so its key is final.
+        let (descriptor, key) = unsafe { ((*region.raw()).mem_desc, (*region.raw()).key) };
+        let virtual_addresses = self.mode & FI_MR_VIRT_ADDR != 0;
+        let address = if virtual_addresses { start.addr().get() as u64 } else { 0 };
+        enrolment.local = [descriptor.expose_provenance() as u64, 0];
+        enrolment.remote = RemotePlace { address, key: [key, 0] };
+        enrolment._region = Some(region);
+        Ok(enrolment)
+    }
+}
+
+/// The error for a failure to `act` on the chosen device, which may be for want of pinned memory.
+#[cold]
+pub fn pinning_failure(choice: &Choice, act: &str, code: c_int) -> Error {
+    let pins = !choice.provider.is_software();
+    let limit = getrlimit(Resource::Memlock).current.filter(|_| pins);
+    let what = format!("{act} on {} {}", choice.provider.name, choice.place());
+    match limit {
+        Some(limit) if [libc::ENOMEM, libc::EPERM, libc::EAGAIN].contains(&code) => error!(
+            Exhausted,
+            "cannot {what}: the locked-memory limit is {}. Raise it with `ulimit -l unlimited`",
+            size_text(limit)
+        ),
+        _ => choice.library.failure(&what, code),
+    }
+}

@@ -1,0 +1,223 @@
+//! The [`Port`] of the contract.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use photon_core::backend::{
+    Access, Atomic, Atomics, Capabilities, Context, Directory, Port, PortEvent, Read, Refusal,
+    Report, Write,
+};
+use photon_core::{Result, error};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::process::{Pid, getpid};
+
+use crate::PROVIDER;
+use crate::address::Address;
+use crate::choice::Choice;
+use crate::ffi::*;
+use crate::lane::Lane;
+use crate::memory::pinning_failure;
+use crate::operations::Waiter;
+use crate::provider::Provider;
+use crate::signals::shielded;
+use crate::traffic::{Beacon, Traffic};
+use crate::transfer::{self, Transfer};
+use crate::wire::Wire;
+
+/// How long a dropped port waits for posted operations.
+const LINGER: Duration = Duration::from_millis(250);
+
+pub struct FabricPort {
+    pub lane: Arc<Lane>,
+    address: Vec<u8>,
+    descriptor: Option<OwnedFd>,
+    provider: Provider,
+    capabilities: Capabilities,
+    /// The flag for a write of which nobody needs to know that it was delivered.
+    undelivered: u64,
+    /// Whether somebody may be asleep who would not notice what a call adds to the news.
+    armed: bool,
+    owner: Pid,
+}
+
+impl FabricPort {
+    pub fn open(choice: &Choice, context: &Context) -> Result<Self> {
+        let (wire, registrar) = Wire::open(choice, context)?;
+        let system = |error: std::io::Error| {
+            choice.library.failure("open a port", error.raw_os_error().unwrap_or(libc::EIO))
+        };
+        let descriptor = wire.descriptor().map_err(system)?;
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let bell = bell.map_err(|error| system(error.into()))?;
+        let words: Box<[_; 2]> = Box::default();
+        // SAFETY: the beacon drops the enrolment before the words, which are atomics.
+        let enrolment = unsafe {
+            registrar.register(NonNull::from(&*words).cast(), size_of_val(&*words), Access::Remote)
+        };
+        let enrolment =
+            enrolment.map_err(|code| pinning_failure(choice, "register a page", code))?;
+        let beacon = Beacon { enrolment, words };
+        let traffic = Traffic::new(wire, beacon, choice.clone(), context.timeout);
+        // A provider that reconnects would carry on after losing a write that it called complete.
+        let reconnects = choice.provider.reconnects();
+        Ok(Self {
+            address: traffic.address(),
+            lane: Arc::new(Lane::new(traffic, registrar, bell)),
+            descriptor,
+            provider: choice.provider.clone(),
+            capabilities: choice.capabilities,
+            undelivered: if reconnects { FI_TRANSMIT_COMPLETE } else { FI_INJECT_COMPLETE },
+            armed: false,
+            owner: getpid(),
+        })
+    }
+
+    #[inline]
+    fn with<T>(&self, work: impl FnOnce(&mut Traffic) -> T) -> T {
+        work(self.lane.enter().as_mut().expect("only dropping the port takes its traffic"))
+    }
+
+    /// Wakes a sleeper after a call that may have ended an operation on the spot, or left work for
+    /// `tend`: the provider's descriptor shows neither.
+    #[inline]
+    fn disarm(&mut self) {
+        if std::mem::take(&mut self.armed) {
+            self.lane.ring();
+        }
+    }
+
+    #[inline]
+    fn posted(&mut self, result: Result<(), Refusal>) -> Result<(), Refusal> {
+        if result.is_err() {
+            self.disarm();
+        }
+        result
+    }
+}
+
+impl Port for FabricPort {
+    fn address(&self) -> Vec<u8> {
+        self.address.clone()
+    }
+
+    fn start(&mut self, directory: Directory) -> Result<()> {
+        let ours = Address::fingerprint(&self.provider);
+        let differs = |bytes: &[u8]| Address::decode(bytes).is_some_and(|a| a.provider != ours);
+        if let Some(rank) = directory.iter().position(|bytes| differs(bytes)) {
+            return Err(error!(
+                Setting,
+                "this rank uses libfabric's provider {}, but rank {rank} another. Name one that \
+                 all hosts have in {}",
+                self.provider.name,
+                PROVIDER.name
+            ));
+        }
+        self.with(|traffic| traffic.directory = directory);
+        Ok(())
+    }
+
+    fn connect(&mut self, peer: usize) -> Result<()> {
+        let result = self.with(|traffic| traffic.connect(peer));
+        self.lane.ring();
+        result
+    }
+
+    fn disconnect(&mut self, peer: usize) {
+        self.with(|traffic| traffic.disconnect(peer));
+        self.lane.ring();
+    }
+
+    unsafe fn write(&mut self, write: &Write) -> Result<(), Refusal> {
+        let (waiter, mut flags) = match write.report {
+            Report::Never => (Waiter::Nobody, self.undelivered),
+            Report::SourceFree(token) => (Waiter::Token(token), self.undelivered),
+            Report::Delivered(token) => (Waiter::Token(token), FI_DELIVERY_COMPLETE),
+        };
+        if write.len <= self.capabilities.inline {
+            flags |= FI_INJECT;
+        }
+        let transfer = Transfer { local: write.from, remote: write.to, len: write.len };
+        // SAFETY: the caller keeps the source for as long as these flags need it.
+        let post = |route| unsafe { transfer.write(route, write.immediate, flags) };
+        let result = self.with(|traffic| {
+            traffic.post(write.peer, waiter, post).inspect(|()| traffic.counters.writes += 1)
+        });
+        if matches!(write.report, Report::SourceFree(_)) {
+            self.disarm();
+        }
+        self.posted(result)
+    }
+
+    unsafe fn read(&mut self, read: &Read) -> Result<(), Refusal> {
+        let transfer = Transfer { local: read.to, remote: read.from, len: read.len };
+        // SAFETY: the caller keeps the destination registered.
+        let post = |route| unsafe { transfer.read(route) };
+        let result = self.with(|traffic| {
+            let posted = traffic.post(read.peer, Waiter::Token(read.token), post);
+            posted.inspect(|()| traffic.counters.reads += 1)
+        });
+        self.posted(result)
+    }
+
+    unsafe fn atomic(&mut self, atomic: &Atomic) -> Result<(), Refusal> {
+        if self.capabilities.atomics == Atomics::None {
+            let error = error!(Unavailable, "the provider {} has no atomics", self.provider.name);
+            return Err(Refusal::Failed(error));
+        }
+        // SAFETY: the provider has atomics, and the caller keeps the result registered.
+        let post = |route| unsafe { transfer::atomic(route, atomic) };
+        let result = self.with(|traffic| {
+            let posted = traffic.post(atomic.peer, Waiter::Token(atomic.token), post);
+            posted.inspect(|()| traffic.counters.atomics += 1)
+        });
+        self.posted(result)
+    }
+
+    fn poll(&mut self, events: &mut Vec<PortEvent>) {
+        self.armed = false;
+        self.with(|traffic| {
+            traffic.poll();
+            events.append(&mut traffic.news);
+        });
+    }
+
+    fn tend(&mut self, events: &mut Vec<PortEvent>) -> bool {
+        self.lane.silence();
+        self.with(|traffic| {
+            traffic.tend();
+            let more = !traffic.read_queue() || traffic.is_waiting();
+            events.append(&mut traffic.news);
+            more
+        })
+    }
+
+    fn arm(&mut self) -> bool {
+        self.armed = self.with(|traffic| traffic.arm(self.descriptor.is_some()));
+        self.armed
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.descriptor.as_ref().map(AsFd::as_fd)
+    }
+
+    fn slow_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.lane.bell.as_fd())
+    }
+}
+
+impl Drop for FabricPort {
+    fn drop(&mut self) {
+        if self.owner != getpid() {
+            return std::mem::forget(self.lane.clone());
+        }
+        let start = Instant::now();
+        while self.with(|traffic| !traffic.poll() || traffic.operations.open() > 0)
+            && start.elapsed() < LINGER
+        {
+            std::thread::yield_now();
+        }
+        shielded(|| *self.lane.enter() = None);
+    }
+}

@@ -1,0 +1,381 @@
+//! One port's state: its peers, its open operations, and the events that it has yet to hand over.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::time::{Duration, Instant};
+
+use photon_core::backend::{
+    DeviceEvent, DeviceEventKind, Directory, LocalPlace, PortEvent, Refusal,
+};
+use photon_core::{Error, Result, error};
+
+use crate::INTERFACE;
+use crate::address::Address;
+use crate::choice::Choice;
+use crate::connections::Change;
+use crate::ffi::*;
+use crate::memory::Enrolment;
+use crate::object::Completion;
+use crate::operations::{Operation, Operations, Waiter};
+use crate::peers::Peers;
+use crate::wire::{Links, Wire};
+
+/// How often a busy port looks for new and broken connections, which costs two system calls.
+const TEND_INTERVAL: Duration = Duration::from_micros(200);
+/// How long a provider may try to make a broken connection anew.
+const RECONNECT_TIME: Duration = Duration::from_secs(1);
+/// The most operations that are open to one peer, so that a stalled one leaves room for others.
+pub const PEER_DEPTH: usize = 128;
+
+/// What a port has done so far.
+#[derive(Clone, Copy, Default)]
+pub struct Counters {
+    pub writes: u64,
+    pub reads: u64,
+    pub atomics: u64,
+    pub immediates: u64,
+    pub lost_peers: u64,
+}
+
+/// Where to post one operation, and its context.
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub endpoint: *mut fid_ep,
+    pub number: u64,
+    pub context: Ptr,
+}
+
+/// Two registered words: peers read the first, and what this port reads goes to the second.
+pub struct Beacon {
+    pub enrolment: Enrolment,
+    pub words: Box<[std::sync::atomic::AtomicU64; 2]>,
+}
+
+/// The fields are in closing order: the provider lets go of contexts and memory first.
+pub struct Traffic {
+    pub wire: Wire,
+    pub operations: Operations,
+    beacon: Beacon,
+    pub peers: Peers,
+    pub directory: Directory,
+    /// Events for the core, oldest first.
+    pub news: Vec<PortEvent>,
+    pub counters: Counters,
+    /// Peers whose loss is announced once the completion queue is empty, so that the core first
+    /// learns of all that they wrote.
+    losses: Vec<(usize, Error)>,
+    changes: Vec<Change>,
+    choice: Choice,
+    timeout: Duration,
+    tended: Instant,
+    broken: bool,
+}
+
+// SAFETY: `changes` points only at this port's own endpoints, and is empty between calls.
+unsafe impl Send for Traffic {}
+
+impl Traffic {
+    pub fn new(wire: Wire, beacon: Beacon, choice: Choice, timeout: Duration) -> Self {
+        Self {
+            wire,
+            operations: Operations::default(),
+            beacon,
+            peers: Peers::default(),
+            directory: Directory::default(),
+            news: Vec::new(),
+            counters: Counters::default(),
+            losses: Vec::new(),
+            changes: Vec::new(),
+            choice,
+            timeout,
+            tended: Instant::now(),
+            broken: false,
+        }
+    }
+
+    pub fn address(&self) -> Vec<u8> {
+        let provider = Address::fingerprint(&self.choice.provider);
+        Address { provider, beacon: self.beacon.enrolment.remote, name: &self.wire.name }.encode()
+    }
+
+    pub fn address_of(&self, peer: usize) -> Option<Address<'_>> {
+        Address::decode(self.directory.get(peer)?)
+    }
+
+    /// Where a read of a peer's beacon goes.
+    pub fn scratch(&self) -> LocalPlace {
+        LocalPlace {
+            address: self.beacon.words[1].as_ptr().cast(),
+            key: self.beacon.enrolment.local,
+        }
+    }
+
+    pub fn connect(&mut self, peer: usize) -> Result<()> {
+        let Some(name) = self.address_of(peer).map(|address| address.padded_name()) else {
+            return Err(error!(InvalidArgument, "rank {peer} has no libfabric address"));
+        };
+        if self.peers.get(peer).is_some() {
+            return Ok(());
+        }
+        let started = match &mut self.wire.links {
+            Links::Connections(connections) => connections.dial(peer, &name).map(|()| {
+                self.peers.entry(peer);
+                self.peers.start_waiting(peer);
+            }),
+            Links::Datagrams(datagrams, _) => datagrams.insert(&name).map(|number| {
+                let entry = self.peers.entry(peer);
+                (entry.endpoint, entry.number) = (datagrams.endpoint.raw(), number);
+            }),
+        };
+        match started {
+            Err(code @ (libc::EMFILE | libc::ENFILE | libc::ENOMEM)) => {
+                let what = format!("connect to rank {peer}");
+                return Err(self.choice.library.failure(&what, code).with_peer(peer));
+            }
+            Err(code) => self.lose(peer, &self.choice.library.explain(code)),
+            Ok(()) => {}
+        }
+        Ok(())
+    }
+
+    /// Runs `post`, which hands one operation to the provider and returns its result.
+    #[inline]
+    pub fn post(
+        &mut self,
+        peer: usize,
+        waiter: Waiter,
+        post: impl FnOnce(Route) -> isize,
+    ) -> Result<(), Refusal> {
+        let Some(entry) = self.peers.get(peer) else { return Err(unconnected(peer)) };
+        // A lost peer is refused in this way too: the core is about to hear why.
+        if entry.endpoint.is_null()
+            || entry.open >= PEER_DEPTH.min(self.wire.depth.div_ceil(4))
+            || self.operations.open() >= self.wire.depth
+        {
+            return Err(Refusal::Again);
+        }
+        let context = self.operations.begin(Operation { peer, waiter });
+        let code = post(Route { endpoint: entry.endpoint, number: entry.number, context });
+        if code == 0 {
+            entry.open += 1;
+            entry.reached = true;
+            self.peers.stop_waiting(peer);
+            return Ok(());
+        }
+        let idle = entry.open == 0;
+        // SAFETY: the provider did not take the context.
+        unsafe { self.operations.end(context) };
+        Err(self.refusal(peer, -code as c_int, idle))
+    }
+
+    #[cold]
+    fn refusal(&mut self, peer: usize, code: c_int, idle: bool) -> Refusal {
+        match code {
+            // With nothing open to the peer, what is lacking is the connection.
+            FI_EAGAIN if idle => self.peers.start_waiting(peer),
+            FI_EAGAIN | libc::EINTR => {}
+            libc::EINVAL | libc::ENOMEM | libc::ENOSYS | libc::EMSGSIZE | libc::EOPNOTSUPP => {
+                let what = format!("post to rank {peer}");
+                return Refusal::Failed(self.choice.library.failure(&what, code).with_peer(peer));
+            }
+            _ => self.lose(peer, &self.choice.library.explain(code)),
+        }
+        Refusal::Again
+    }
+
+    /// Makes progress, and adds what it finds to the news. Returns whether the queue was empty.
+    #[inline]
+    pub fn poll(&mut self) -> bool {
+        let empty = self.read_queue();
+        if self.tended.elapsed() >= TEND_INTERVAL {
+            self.tend();
+            return false;
+        }
+        empty
+    }
+
+    #[inline]
+    pub fn read_queue(&mut self) -> bool {
+        let Self { wire: Wire { queue, links, .. }, operations, peers, news, counters, .. } = self;
+        let mut failures = Vec::new();
+        let count = queue.read(|Completion { context, immediate, outcome }| {
+            if let Some(immediate) = immediate {
+                counters.immediates += 1;
+                news.push(PortEvent::Immediate(immediate));
+            }
+            match links {
+                Links::Datagrams(datagrams, idle) if datagrams.is_receive(context) => {
+                    return idle.push(context.expose_provenance());
+                }
+                _ if immediate.is_some() => return,
+                _ => {}
+            }
+            // SAFETY: the provider reports each context once.
+            let Some(operation) = (unsafe { operations.end(context) }) else { return };
+            peers.entry(operation.peer).open -= 1;
+            match (outcome, operation.waiter) {
+                (Ok(()), Waiter::Token(token)) => news.push(PortEvent::Done(token, Ok(()))),
+                (Ok(()), _) => {}
+                (Err(code), _) => failures.push((operation, code)),
+            }
+        });
+        if let Links::Datagrams(datagrams, idle) = links {
+            datagrams.replenish(idle);
+        }
+        for (operation, code) in failures {
+            self.fail(operation, code);
+        }
+        let empty = count.unwrap_or_else(|code| self.break_down(code)) == 0;
+        if empty && !self.losses.is_empty() {
+            self.news.extend(self.losses.drain(..).map(|(peer, why)| PortEvent::Lost(peer, why)));
+        }
+        empty
+    }
+
+    #[cold]
+    fn fail(&mut self, Operation { peer, waiter }: Operation, code: c_int) {
+        let why = match code {
+            libc::ECANCELED | libc::ENOTCONN => "the connection was closed".to_owned(),
+            _ => self.choice.library.explain(code),
+        };
+        if let Waiter::Token(token) = waiter {
+            let error = self.loss(peer, &why);
+            self.news.push(PortEvent::Done(token, Err(error)));
+        }
+        match self.wire.links {
+            // The socket may still hold what the peer wrote; its end is reported after that.
+            Links::Connections(_) if [libc::EPIPE, libc::ECONNRESET].contains(&code) => {
+                self.peers.entry(peer).endpoint = null_mut();
+            }
+            _ => self.lose(peer, &why),
+        }
+    }
+
+    /// Gives up on all peers, because the completion queue failed. Returns no entries.
+    #[cold]
+    fn break_down(&mut self, code: c_int) -> usize {
+        let why = format!("the completion queue failed: {}", self.choice.library.explain(code));
+        if !std::mem::replace(&mut self.broken, true) {
+            let event = DeviceEvent::new(DeviceEventKind::CompletionQueueError, code as u32, &why);
+            self.news.push(PortEvent::Device(event));
+        }
+        self.peers.known.clone().into_iter().for_each(|peer| self.lose(peer, &why));
+        0
+    }
+
+    /// Looks after connections.
+    pub fn tend(&mut self) {
+        self.tended = Instant::now();
+        if let Links::Connections(connections) = &mut self.wire.links {
+            connections.serve(&mut self.changes);
+            self.apply_changes();
+        }
+        while let Some((peer, waited)) = self.overdue() {
+            let hint = format!("check the firewall, or choose the network with {}", INTERFACE.name);
+            self.lose(peer, &format!("no answer in {waited:.1?}; {hint}"));
+        }
+    }
+
+    /// Whether a connection is being made, which has a time limit.
+    pub fn is_waiting(&self) -> bool {
+        !self.peers.awaited.is_empty()
+    }
+
+    /// A peer whose connection has taken too long.
+    fn overdue(&mut self) -> Option<(usize, Duration)> {
+        (0..self.peers.awaited.len()).find_map(|index| {
+            let (peer, since) = self.peers.awaited[index];
+            let broke = self.choice.provider.reconnects() && self.peers.entry(peer).reached;
+            // A little before the core's own limit, which could not name the address.
+            let limit =
+                self.timeout.mul_f32(0.9).min(if broke { RECONNECT_TIME } else { self.timeout });
+            (since.elapsed() >= limit).then_some((peer, limit))
+        })
+    }
+
+    fn apply_changes(&mut self) {
+        for change in std::mem::take(&mut self.changes) {
+            match change {
+                Change::Up(peer, endpoint) => {
+                    self.peers.stop_waiting(peer);
+                    let entry = self.peers.entry(peer);
+                    if !entry.lost {
+                        (entry.endpoint, entry.reached) = (endpoint, true);
+                    }
+                }
+                Change::Down(peer, None) => self.lose(peer, "the connection was closed"),
+                Change::Down(peer, Some(code)) => {
+                    self.lose(peer, &self.choice.library.explain(code))
+                }
+            }
+        }
+    }
+
+    /// Prepares for sleep, and says whether nothing is left to do first.
+    pub fn arm(&mut self, has_descriptor: bool) -> bool {
+        let quiet = match &mut self.wire.links {
+            Links::Connections(connections) => {
+                let quiet = connections.arm(&mut self.changes) && self.changes.is_empty();
+                self.apply_changes();
+                quiet && self.read_queue()
+            }
+            Links::Datagrams(..) => {
+                // An immediate may arrive inside either call, so the one that can tell comes last.
+                self.read_queue()
+                    && (!has_descriptor || self.wire.queue.domain.may_sleep(&self.wire.queue.queue))
+            }
+        };
+        quiet && self.news.is_empty()
+    }
+
+    fn loss(&mut self, peer: usize, why: &str) -> Error {
+        let verb = if self.peers.entry(peer).reached { "lost" } else { "cannot reach" };
+        let address = self.address_of(peer).map(|address| address.text()).unwrap_or_default();
+        let (provider, place) = (&self.choice.provider.name, self.choice.place());
+        error!(PeerLost, "{verb} rank {peer} at {address}, over {provider} on {place}: {why}")
+            .with_peer(peer)
+    }
+
+    /// Posts nothing more to `peer`, and tells the core, once.
+    #[cold]
+    pub fn lose(&mut self, peer: usize, why: &str) {
+        if self.bar(peer) {
+            self.counters.lost_peers += 1;
+            let error = self.loss(peer, why);
+            self.losses.push((peer, error));
+        }
+    }
+
+    /// Posts nothing more to `peer`, and returns whether that is new.
+    fn bar(&mut self, peer: usize) -> bool {
+        self.peers.stop_waiting(peer);
+        let entry = self.peers.entry(peer);
+        entry.endpoint = null_mut();
+        !std::mem::replace(&mut entry.lost, true)
+    }
+
+    /// Closes the way to `peer`, and ends all that is open to it.
+    pub fn disconnect(&mut self, peer: usize) {
+        self.bar(peer);
+        if let Links::Connections(connections) = &mut self.wire.links {
+            connections.cut(peer);
+        }
+        // What has already succeeded is reported so.
+        for _ in 0..PEER_DEPTH {
+            if self.peers.entry(peer).open == 0 || self.read_queue() {
+                break;
+            }
+        }
+        self.peers.entry(peer).open = 0;
+        let error = self.loss(peer, "it was given up with this operation unfinished");
+        let tokens = self.operations.give_up(peer).into_iter();
+        self.news.extend(tokens.map(|token| PortEvent::Done(token, Err(error.clone()))));
+    }
+}
+
+#[cold]
+fn unconnected(peer: usize) -> Refusal {
+    Refusal::Failed(
+        error!(InvalidArgument, "no connection to rank {peer} was begun").with_peer(peer),
+    )
+}
