@@ -1,0 +1,209 @@
+//! The bootstrap under real launchers. Each rank is this test program, following a plan.
+
+use std::ffi::{c_int, c_void};
+use std::io::Write;
+use std::process::Command;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use photon_core::Result;
+
+use crate::support::{Outcome, PHOTON, command, finish, installed, photon};
+
+const MPICH: &str = "libmpich.so.12";
+const OPEN_MPI: &str = "libmpi.so.40";
+const AS_RANK: &str = "--exact bootstrap::rank --ignored --nocapture --test-threads=1 -q";
+
+fn hydra(ranks: usize) -> Option<Command> {
+    let words = format!("-launcher fork -iface lo -n {ranks}");
+    installed("mpiexec.mpich").then(|| command("mpiexec.mpich", &words))
+}
+
+fn mpirun(ranks: usize) -> Option<Command> {
+    let words = format!("--oversubscribe --allow-run-as-root -n {ranks}");
+    installed("mpirun.openmpi").then(|| command("mpirun.openmpi", &words))
+}
+
+fn own(ranks: usize) -> Option<Command> {
+    Some(photon(&format!("run -n {ranks}")))
+}
+
+fn follow(launcher: &mut Command, plan: &str, mpi: &str) -> Outcome {
+    launcher.arg(std::env::current_exe().unwrap()).args(AS_RANK.split(' '));
+    launcher.envs([("PLAN", plan), ("MPI", mpi), ("OMPI_MCA_oob_tcp_if_include", "lo")]);
+    finish(launcher.envs([("OMPI_MCA_btl", "self,vader"), ("OMPI_MCA_pml", "ob1")]))
+}
+
+#[track_caller]
+fn assert_joined(outcome: Outcome, how: &str, times: usize) {
+    let output = outcome.success();
+    assert_eq!(output.matches(&format!("joined {how}\n")).count(), times, "{output}");
+}
+
+#[test]
+#[ignore = "the other tests start it as a rank"]
+fn rank() {
+    let plan = std::env::var("PLAN").unwrap_or_default();
+    if let Err(error) = plan.split_whitespace().try_for_each(step) {
+        std::io::stderr().write_all(format!("{error:?}\n").as_bytes()).unwrap();
+        std::process::exit(9);
+    }
+}
+
+fn step(step: &str) -> Result<()> {
+    let second =
+        ["PMI_RANK", "PMIX_RANK"].iter().any(|name| std::env::var(name).is_ok_and(|r| r == "1"));
+    let patient = Duration::from_secs(60);
+    match step {
+        "join" => join(patient, &[|_| 200, |_| 200, |rank| rank % 3 * 20])?,
+        "bulk" => join(patient, &[|_| 0, |rank| 399 + rank, |rank| rank * 150_000])?,
+        "hurry" => join(Duration::from_secs(1), &[|_| 1])?,
+        "stall" if second => std::thread::sleep(patient),
+        "leave" if second => std::process::exit(0),
+        "stall" | "leave" => {}
+        "dawdle" => std::thread::sleep(Duration::from_millis(300) * u32::from(second)),
+        // SAFETY: the child only exits, by way of the handlers that are under test.
+        "fork" => unsafe {
+            match libc::fork() {
+                0 => libc::exit(0),
+                child => assert_eq!(libc::waitpid(child, null_mut(), 0), child),
+            }
+        },
+        // SAFETY: `MPI_Init` takes two pointers, which may be null, and `MPI_Finalize` ignores them.
+        call => unsafe {
+            let mpi = Library::open(std::env::var_os("MPI"), RTLD_NOW | RTLD_GLOBAL).unwrap();
+            type Call = unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int;
+            assert_eq!(mpi.get::<Call>(call.as_bytes()).unwrap()(null_mut(), null_mut()), 0);
+            mpi.into_raw();
+        },
+    }
+    Ok(())
+}
+
+/// Gathers once for each of `lengths`, which gives a rank's length, and checks every byte.
+fn join(timeout: Duration, lengths: &[fn(usize) -> usize]) -> Result<()> {
+    let mut job = photon_bootstrap::from_launcher(timeout)?;
+    for (round, len) in lengths.iter().enumerate() {
+        let block = |rank| (0..len(rank)).map(|at| (at + rank + round) as u8).collect::<Vec<_>>();
+        assert!(job.allgather(&block(job.rank()))?.into_iter().eq((0..job.size()).map(block)));
+    }
+    println!("joined {} {}", job.name(), job.size());
+    Ok(())
+}
+
+#[test]
+fn every_launcher_serves_a_process_that_joins_again_forks_and_outlives_its_peers() {
+    for (launcher, how) in [(own(3), "pmi 3"), (hydra(3), "pmi 3"), (mpirun(3), "pmix 3")] {
+        let Some(mut launcher) = launcher else { continue };
+        let plan =
+            if how == "pmi 3" { "join fork bulk join dawdle" } else { "join bulk join dawdle" };
+        assert_joined(follow(&mut launcher, plan, ""), how, 9);
+    }
+}
+
+#[test]
+fn without_a_launcher_the_job_has_one_rank() {
+    let allocation = "SLURM_JOB_ID=1 SLURM_NTASKS=4 SLURM_PROCID=0";
+    assert_joined(follow(&mut command("env", allocation), "join", ""), "none 1", 1);
+}
+
+#[test]
+fn a_launcher_that_cannot_be_reached_is_explained() {
+    for (variables, message) in [
+        ("SLURM_STEP_ID=0 SLURM_NTASKS=4 SLURM_PROCID=0", "srun --mpi=pmix"),
+        ("PMI_FD=999 PMI_RANK=0 PMI_SIZE=2", "PMI_FD=999 is not an open socket"),
+        ("PMI_FD=-1 PMI_RANK=0 PMI_SIZE=2", "PMI_FD=-1 is not an open socket"),
+        ("PMI_FD=1 PMI_RANK=0 PMI_SIZE=2", "PMI_FD=1 is not an open socket"),
+        ("PMI_FD=1 PMI_RANK=2 PMI_SIZE=2", "no rank 2"),
+        ("PMI_FD=1 PMI_RANK=0 PMI_SIZE=many", "PMI_SIZE is \"many\""),
+    ] {
+        follow(&mut command("env", variables), "join", "").fails(9, message);
+    }
+}
+
+#[test]
+fn photon_run_hides_an_outer_launcher() {
+    let mut launcher = own(2).unwrap();
+    launcher.envs(
+        ["PMI_FD", "PMI_SIZE", "PMIX_RANK", "PMIX_NAMESPACE", "SLURM_STEP_NUM_TASKS"]
+            .map(|name| (name, "77")),
+    );
+    assert_joined(follow(&mut launcher, "join", ""), "pmi 2", 2);
+}
+
+#[test]
+fn a_script_may_run_one_program_after_another() {
+    let mut launcher = own(2).unwrap();
+    launcher.args(["sh", "-c", r#""$0" "$@" && "$0" "$@""#]);
+    assert_joined(follow(&mut launcher, "join", ""), "pmi 2", 4);
+}
+
+#[test]
+fn a_job_of_128_ranks_fits_256_descriptors() {
+    let mut launcher = command("sh", "-c");
+    launcher.args([r#"ulimit -n 256; exec "$0" run -n 128 "$@""#, PHOTON]);
+    assert_joined(follow(&mut launcher, "join", ""), "pmi 128", 128);
+}
+
+#[test]
+fn a_rank_that_never_arrives_is_a_timeout_that_says_so() {
+    for (launcher, who) in
+        [(own(2), "rank 1"), (hydra(2), "another rank"), (mpirun(2), "another rank")]
+    {
+        let Some(mut launcher) = launcher else { continue };
+        let outcome = follow(&mut launcher, "stall hurry", "");
+        let message = format!("rank 0 of 2 timed out after 1s: {who} never arrived");
+        assert!(outcome.code != Some(0) && outcome.err.contains(&message), "{outcome:#?}");
+    }
+}
+
+#[test]
+fn a_rank_that_has_exited_is_named_without_a_wait() {
+    follow(&mut own(3).unwrap(), "leave join", "").fails(9, "rank 1 has exited");
+}
+
+#[test]
+fn mpi_works_through_to_its_end_whichever_starts_first() {
+    let own_for_mpich = hydra(2).and(own(2));
+    let pairs = [
+        (hydra(2), MPICH, "pmi 2"),
+        (own_for_mpich, MPICH, "pmi 2"),
+        (mpirun(2), OPEN_MPI, "pmix 2"),
+    ];
+    for (launcher, mpi, alone) in pairs {
+        let Some(launcher) = launcher else { continue };
+        let fresh = || {
+            let mut fresh = command(launcher.get_program().to_str().unwrap(), "");
+            fresh.args(launcher.get_args());
+            fresh
+        };
+        assert_joined(
+            follow(&mut fresh(), "MPI_Init join bulk MPI_Finalize dawdle", mpi),
+            "mpi 2",
+            4,
+        );
+        assert_joined(
+            follow(&mut fresh(), "join MPI_Init join MPI_Finalize dawdle", mpi),
+            alone,
+            2,
+        );
+    }
+}
+
+#[test]
+fn a_rank_that_stays_away_under_mpi_is_a_timeout_too() {
+    let Some(mut launcher) = hydra(2) else { return };
+    let outcome = follow(&mut launcher, "MPI_Init stall hurry", MPICH);
+    assert!(outcome.err.contains("never arrived"), "{outcome:#?}");
+}
+
+#[test]
+fn the_other_mpis_launcher_is_explained() {
+    let (Some(hydra), Some(mpirun)) = (hydra(2), mpirun(2)) else { return };
+    for (mut launcher, mpi) in [(hydra, OPEN_MPI), (mpirun, MPICH)] {
+        launcher.env("OMPI_MCA_ess_singleton_isolated", "1");
+        let outcome = follow(&mut launcher, "MPI_Init join", mpi);
+        assert!(outcome.err.contains("does not match the MPI library"), "{outcome:#?}");
+    }
+}
