@@ -16,7 +16,8 @@ fn writes_land_with_their_immediates_and_reads_fetch_them_back() {
         for peer in [1, 0] {
             let mut job = Job::new(provider, 2);
             let source = job.0[0].memory(1..=200_000);
-            let (target, back) = (job.0[peer].memory([0; 200_000]), job.0[0].memory([0; 200_000]));
+            let (target, back) =
+                (job.0[peer].memory(vec![0; 200_000]), job.0[0].memory(vec![0; 200_000]));
             assert_eq!(job.0[0].backend.capabilities().immediate, Immediate::Bits64);
             job.0[0].port.connect(peer).unwrap();
             for words in [1, 8, 33, 200_000] {
