@@ -5,6 +5,7 @@
 pub mod backend;
 pub mod bootstrap;
 mod error;
+pub mod send_queue;
 pub mod settings;
 
 pub use error::{Error, ErrorKind, Result};
