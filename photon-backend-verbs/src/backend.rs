@@ -1,0 +1,452 @@
+//! Finding and opening a device, and what all its ports share.
+
+use std::io;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use ibverbs_sys::{IBV_ATOMIC_GLOB, IBV_ATOMIC_HCA, IBV_LINK_LAYER_ETHERNET, ibv_port_state};
+use photon_core::backend::{
+    Access, Atomics, Attribute, Backend, Capabilities, Context, Device, Immediate, Port,
+    Registration,
+};
+use photon_core::settings::{Setting, Settings, size_text, wrong};
+use photon_core::{Error, Result, error};
+use rustix::process::{Resource, getrlimit};
+
+use crate::choice::{Candidate, Gid, choose};
+use crate::counters::{Counters, NotReady};
+use crate::handshake::Address;
+use crate::ibv::{
+    self, CompletionQueue, Domain, Memory, Path, PortFacts, QueuePair, ReceiveQueue, Timers,
+};
+use crate::options::{self, *};
+use crate::port::VerbsPort;
+
+const SOFT_ROCE: u32 = 0xff_ffff;
+/// Vendors whose drivers post through the kernel: Soft-RoCE, and Omni-Path with its forerunner.
+const KERNEL_POSTERS: [u32; 2] = [SOFT_ROCE, 0x1175];
+/// `IBV_QPF_GRH_REQUIRED`, among a port's flags.
+const GLOBAL_HEADER_REQUIRED: u8 = 1;
+/// The attributes that can be changed, and the settings that they start from.
+const TUNABLE: [(&str, Setting); 4] = [
+    ("signal_interval", SIGNAL_INTERVAL),
+    ("ack_timeout", ACK_TIMEOUT),
+    ("retry_count", RETRY_COUNT),
+    ("rnr_timer", RNR_TIMER),
+];
+
+/// A port of this machine, with its device's place in [`Machine::devices`] if that opened.
+type Found = (Candidate, Option<(usize, PortFacts)>);
+
+struct Machine {
+    devices: Vec<ibv::Context>,
+    ports: Vec<Found>,
+}
+
+fn scan() -> Result<Machine> {
+    let none = |why: &str| {
+        error!(
+            Unavailable,
+            "libibverbs finds no RDMA device{why}. `ibv_devices` must list one: load its driver, \
+             install ibverbs-providers, and give a container /dev/infiniband"
+        )
+    };
+    let mut machine = Machine { devices: Vec::new(), ports: Vec::new() };
+    let broken = |device, port, problem| {
+        (Candidate { device, port, problem: Some(problem), ..Candidate::default() }, None)
+    };
+    for opened in ibv::Context::open_all().map_err(|error| none(&format!(" ({error})")))? {
+        match opened {
+            Ok(device) => {
+                let place = machine.devices.len();
+                machine.ports.extend((1..=device.limits.phys_port_cnt).map(|port| {
+                    match device.port(port) {
+                        Ok(facts) => (candidate(&device, port, &facts), Some((place, facts))),
+                        Err(error) => broken(
+                            device.name.clone(),
+                            port,
+                            format!("it cannot be queried: {error}"),
+                        ),
+                    }
+                }));
+                machine.devices.push(device);
+            }
+            Err((name, error)) => {
+                let problem = format!(
+                    "it cannot be opened: {error}. Check access to /dev/infiniband, and `ulimit -l`"
+                );
+                machine.ports.push(broken(name, 1, problem));
+            }
+        }
+    }
+    if machine.ports.is_empty() { Err(none("")) } else { Ok(machine) }
+}
+
+fn candidate(device: &ibv::Context, port: u8, facts: &PortFacts) -> Candidate {
+    let gids = device.gids(port, facts);
+    let problem = match facts.state {
+        _ if !device.infiniband_transport || device.limits.max_srq == 0 => Some(
+            "it lacks InfiniBand's transport or shared receive queues. Use PHOTON_BACKEND=fabric",
+        ),
+        ibv_port_state::IBV_PORT_ACTIVE if gids.is_empty() => {
+            Some("it has no GID. Give its network interface an address")
+        }
+        ibv_port_state::IBV_PORT_ACTIVE => None,
+        ibv_port_state::IBV_PORT_INIT | ibv_port_state::IBV_PORT_ARMED => {
+            Some("it is not active yet. Start a subnet manager")
+        }
+        _ => Some("it is down. Check its cable and its network interface"),
+    };
+    // Both fields have one bit set, whose place says which.
+    let pick =
+        |bits: u8, table: &[u32]| table.get(bits.trailing_zeros() as usize).copied().unwrap_or(0);
+    let lanes = pick(facts.active_width, &[1, 4, 8, 12, 2]);
+    Candidate {
+        device: device.name.clone(),
+        port,
+        problem: problem.map(str::to_owned),
+        software: device.limits.vendor_id == SOFT_ROCE,
+        ethernet: u32::from(facts.link_layer) == IBV_LINK_LAYER_ETHERNET,
+        gigabits: lanes * pick(facts.active_speed, &[2, 5, 10, 10, 14, 25, 50, 100]),
+        gids,
+    }
+}
+
+fn describe(device: &ibv::Context, port: &Candidate, gid: Option<Gid>, mtu: u32) -> Vec<Attribute> {
+    let mut attributes = vec![
+        Attribute::fixed("link_layer", if port.ethernet { "Ethernet" } else { "InfiniBand" }),
+        Attribute::fixed("gigabits_per_second", port.gigabits),
+        Attribute::fixed("mtu", 128 << mtu),
+        Attribute::fixed("max_queue_pairs", device.limits.max_qp),
+        Attribute::fixed("max_completions", device.limits.max_cqe),
+        Attribute::fixed("max_registrations", device.limits.max_mr),
+        Attribute::fixed(
+            "locked_memory_limit",
+            getrlimit(Resource::Memlock).current.map_or("unlimited".into(), size_text),
+        ),
+    ];
+    if let Some(gid) = gid {
+        attributes.push(Attribute::fixed("gid_index", gid.index));
+        attributes.push(Attribute::fixed("gid", gid.address.to_canonical()));
+    }
+    attributes
+}
+
+/// Lists every port of every device.
+pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
+    let Machine { devices, ports } = scan()?;
+    let report = |(port, found): Found| {
+        let mut attributes = found.map_or(Vec::new(), |(device, facts)| {
+            describe(&devices[device], &port, port.gid(settings).ok(), facts.active_mtu)
+        });
+        let table: Vec<_> = port.gids.iter().map(Gid::to_string).collect();
+        attributes.push(Attribute::fixed("gid_table", table.join(", ")));
+        Device {
+            name: port.name(),
+            rdma: port.problem.is_none(),
+            problem: port.problem,
+            capabilities: None,
+            attributes,
+        }
+    };
+    Ok(ports.into_iter().map(report).collect())
+}
+
+/// The error for a call that failed while trying to `what`, on `device`.
+pub(crate) fn failure(what: &str, device: &str, error: &io::Error) -> Error {
+    let start = format!("cannot {what} on {device}");
+    match (error.raw_os_error(), getrlimit(Resource::Memlock).current) {
+        (Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN), Some(limit)) => error!(
+            Exhausted,
+            "{start}: the locked-memory limit is {}. Raise it with `ulimit -l unlimited`",
+            size_text(limit)
+        ),
+        (Some(libc::ENOMEM), None) => {
+            error!(Exhausted, "{start}: the device or the host is out of memory")
+        }
+        (Some(libc::EMFILE), _) => {
+            error!(Exhausted, "{start}: {error}. Raise the limit with `ulimit -n`")
+        }
+        (Some(libc::EFAULT), _) => {
+            error!(InvalidArgument, "{start}: the memory is not mapped, or not writable")
+        }
+        _ => error!(Transport, "{start}: {error}"),
+    }
+}
+
+/// The depths of a port's queues. Its completion queue has room for all that they hold.
+#[derive(Clone, Copy)]
+pub(crate) struct Depths {
+    /// Requests to one peer.
+    pub send: u32,
+    /// Requests to all peers together.
+    pub all_sends: u32,
+    pub receive: u32,
+    /// Datagrams, in each direction.
+    pub datagram: u32,
+}
+
+impl Depths {
+    fn new(device: &ibv::Context, context: &Context) -> Result<Self> {
+        let (limits, ranks) = (&device.limits, context.size as u32);
+        let (room, requests) = (limits.max_cqe as u32, limits.max_qp_wr as u32);
+        let send = (number(&context.settings, &SEND_DEPTH)? as u32).min(requests).min(room / 4);
+        let receive = number(&context.settings, &RECEIVE_DEPTH)? as u32;
+        Ok(Self {
+            send,
+            all_sends: (2 * send).saturating_mul(ranks).min(8192.max(2 * send)).min(room / 2),
+            // Some drivers keep one entry of a shared queue for themselves.
+            receive: receive.min(limits.max_srq_wr as u32 - 1).min(room / 4),
+            datagram: (4 * ranks).clamp(16, 512).min(requests).min(room / 8),
+        })
+    }
+
+    pub fn completions(&self) -> u32 {
+        self.all_sends + self.receive + 2 * self.datagram
+    }
+}
+
+/// What the ports have in common.
+pub(crate) struct Shared {
+    pub domain: Arc<Domain>,
+    /// The device and its port, as in `mlx5_0:1`.
+    pub name: String,
+    pub context: Context,
+    pub path: Path,
+    pub depths: Depths,
+    pub inline: u32,
+    /// The values of [`TUNABLE`].
+    tunable: [AtomicU32; TUNABLE.len()],
+}
+
+impl Shared {
+    #[inline]
+    pub fn signal_interval(&self) -> u32 {
+        self.tunable[0].load(Relaxed)
+    }
+
+    pub fn timers(&self) -> Timers {
+        let [_, ack_timeout, retry_count, rnr_timer] =
+            self.tunable.each_ref().map(|value| value.load(Relaxed) as u8);
+        Timers { ack_timeout, retry_count, rnr_timer }
+    }
+}
+
+/// The value of a setting that has a default.
+fn number(settings: &Settings, setting: &Setting) -> Result<u64> {
+    Ok(settings.number(setting)?.unwrap_or_default())
+}
+
+/// The index and the value of the partition key to use. The top bit, full membership, is preferred.
+fn partition(
+    device: &ibv::Context,
+    port: &Candidate,
+    facts: &PortFacts,
+    settings: &Settings,
+) -> Result<(u16, u16)> {
+    let mut keys = device.partition_keys(port.port, facts);
+    let Some(wanted) = settings.number(&PKEY)? else { return Ok(keys.next().unwrap_or((0, 0))) };
+    let keys: Vec<_> = keys.collect();
+    let same = keys.iter().filter(|(_, key)| (key ^ wanted as u16) & 0x7fff == 0);
+    same.max_by_key(|(_, key)| key).copied().ok_or_else(|| {
+        let keys: Vec<_> = keys.iter().map(|(_, key)| format!("{key:#x}")).collect();
+        wrong(
+            &PKEY,
+            &format!("{wanted:#x}"),
+            format_args!("a key of {}: {}", port.name(), keys.join(", ")),
+        )
+    })
+}
+
+/// The `ibv_mtu` to use.
+fn mtu(port: &Candidate, facts: &PortFacts, settings: &Settings) -> Result<u32> {
+    let Some(bytes) = settings.number(&MTU)? else { return Ok(facts.active_mtu) };
+    (1..=facts.active_mtu).find(|code| 128 << code == bytes).ok_or_else(|| {
+        let most = 128 << facts.active_mtu;
+        wrong(
+            &MTU,
+            &bytes.to_string(),
+            format_args!("a power of two from 256 to {most} on {}", port.name()),
+        )
+    })
+}
+
+/// The inline size, up to `wanted`, that the device grants. It can be learnt only by trying.
+fn inline_size(domain: &Arc<Domain>, depth: u32, mut wanted: u32) -> io::Result<u32> {
+    let completions = CompletionQueue::new(domain, 1, 0)?;
+    let receives = ReceiveQueue::new(domain, 1, 0)?;
+    loop {
+        match QueuePair::reliable(&completions, &receives, 0, depth, wanted) {
+            Ok(_) => return Ok(wanted),
+            Err(_) if wanted > 0 => wanted = (wanted - 1) / 32 * 32,
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+/// Opens the port that the settings name, or else the best.
+pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
+    let settings = &context.settings;
+    let Machine { mut devices, ports } = scan()?;
+    let (mut ports, found): (Vec<_>, Vec<_>) = ports.into_iter().unzip();
+    #[cfg(feature = "hwloc")]
+    let chosen = choose(&ports, settings, crate::nearness::distances())?;
+    #[cfg(not(feature = "hwloc"))]
+    let chosen = choose(&ports, settings, |_| 0)?;
+    let port = ports.swap_remove(chosen);
+    let name = port.name();
+    let (device, facts) =
+        found[chosen].ok_or_else(|| error!(Unavailable, "{name} cannot be opened"))?;
+    let device = devices.swap_remove(device);
+    let limits = device.limits;
+
+    let (gid, mtu) = (port.gid(settings)?, mtu(&port, &facts, settings)?);
+    let (pkey_index, pkey) = partition(&device, &port, &facts, settings)?;
+    let path = Path {
+        own: Address {
+            gid: gid.address.octets(),
+            queue_pair: [0; 4],
+            lid: facts.lid.to_le_bytes(),
+            mtu: mtu as u8,
+            responder_depth: limits.max_qp_rd_atom.min(16) as u8,
+            ethernet: port.ethernet.into(),
+        },
+        port: port.port,
+        gid_index: gid.index,
+        pkey_index,
+        service_level: number(settings, &SERVICE_LEVEL)? as u8,
+        traffic_class: number(settings, &TRAFFIC_CLASS)? as u8,
+        always_global: port.ethernet || facts.flags & GLOBAL_HEADER_REQUIRED != 0,
+        initiator_depth: limits.max_qp_init_rd_atom.min(16) as u8,
+        secret: context.job as u32,
+    };
+    let depths = Depths::new(&device, context)?;
+    let retries = number(settings, &RETRY_COUNT)?;
+    let unaided = options::ack_timeout(context.timeout, context.one_host, retries);
+    let tunable = [
+        number(settings, &SIGNAL_INTERVAL)?,
+        settings.number(&ACK_TIMEOUT)?.unwrap_or(unaided),
+        retries,
+        number(settings, &RNR_TIMER)?,
+    ];
+
+    let mut fixed = vec![Attribute::fixed("device", &name)];
+    fixed.extend(describe(&device, &port, Some(gid), mtu));
+    let not_ready = NotReady::start(&device.folder, port.port);
+    let domain =
+        Domain::new(device).map_err(|error| failure("make a protection domain", &name, &error))?;
+    let inline = inline_size(&domain, depths.send, number(settings, &INLINE)? as u32)
+        .map_err(|error| failure("make a queue pair", &name, &error))?;
+    let capabilities = Capabilities {
+        immediate: Immediate::Bits32,
+        inline: inline as usize,
+        max_transfer: facts.max_msg_sz.min(1 << 30) as usize,
+        ordered_writes: true,
+        read_alignment: 1,
+        atomics: match limits.atomic_cap {
+            IBV_ATOMIC_GLOB => Atomics::Coherent,
+            IBV_ATOMIC_HCA => Atomics::Device,
+            _ => Atomics::None,
+        },
+        costly_posts: settings
+            .switch(&GATHER)?
+            .unwrap_or(KERNEL_POSTERS.contains(&limits.vendor_id)),
+    };
+    fixed.extend([
+        Attribute::fixed("lid", facts.lid),
+        Attribute::fixed("pkey", format_args!("{pkey:#x}")),
+        Attribute::fixed("service_level", path.service_level),
+        Attribute::fixed("traffic_class", path.traffic_class),
+        Attribute::fixed("inline_size", inline),
+        Attribute::fixed("max_transfer", capabilities.max_transfer),
+        Attribute::fixed("send_depth", depths.send),
+        Attribute::fixed("receive_depth", depths.receive),
+        Attribute::fixed("completion_depth", depths.completions()),
+        Attribute::fixed("read_depth", path.initiator_depth),
+    ]);
+    tracing::info!("verbs uses {name}, GID {gid}");
+    let tunable = tunable.map(|value| AtomicU32::new(value as u32));
+    let shared =
+        Arc::new(Shared { domain, name, context: context.clone(), path, depths, inline, tunable });
+    Ok(Box::new(Verbs { shared, capabilities, fixed, not_ready, counters: Mutex::default() }))
+}
+
+struct Verbs {
+    shared: Arc<Shared>,
+    capabilities: Capabilities,
+    fixed: Vec<Attribute>,
+    not_ready: NotReady,
+    counters: Mutex<Vec<Arc<Counters>>>,
+}
+
+impl Backend for Verbs {
+    fn name(&self) -> &'static str {
+        "verbs"
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    fn open_port(&self, index: usize) -> Result<Box<dyn Port>> {
+        let counters = Arc::<Counters>::default();
+        let port = VerbsPort::new(&self.shared, index, counters.clone()).map_err(|error| {
+            // A completion and a receive each take up to 64 bytes.
+            let bytes =
+                u64::from(self.shared.depths.completions() + self.shared.depths.receive) * 64;
+            let what = format!(
+                "make an endpoint's queues, of about {},",
+                size_text(bytes.next_multiple_of(1024))
+            );
+            failure(&what, &self.shared.name, &error)
+        })?;
+        self.counters.lock().unwrap_or_else(PoisonError::into_inner).push(counters);
+        Ok(Box::new(port))
+    }
+
+    unsafe fn register(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Result<Box<dyn Registration>> {
+        // SAFETY: our caller makes the same promise.
+        match unsafe {
+            Memory::new(&self.shared.domain, start.as_ptr(), len, access == Access::Remote)
+        } {
+            Ok(memory) => Ok(Box::new(memory)),
+            Err(error) => Err(failure(
+                &format!("register {}", size_text(len as u64)),
+                &self.shared.name,
+                &error,
+            )),
+        }
+    }
+
+    fn attributes(&self) -> Vec<Attribute> {
+        let mut attributes = self.fixed.clone();
+        let tunable = TUNABLE.iter().zip(&self.shared.tunable);
+        attributes.extend(
+            tunable.map(|((name, _), value)| Attribute::settable(name, value.load(Relaxed))),
+        );
+        attributes.extend(Counters::totals(
+            &self.counters.lock().unwrap_or_else(PoisonError::into_inner),
+        ));
+        attributes.push(self.not_ready.attribute());
+        attributes
+    }
+
+    fn set_attribute(&self, name: &str, value: &str) -> Result<()> {
+        let Some(place) = TUNABLE.iter().position(|(known, _)| *known == name) else {
+            return Err(error!(Setting, "the attribute {name} of verbs cannot be set"));
+        };
+        let setting = Setting { name: TUNABLE[place].0, default: "", ..TUNABLE[place].1 };
+        let mut given = Settings::default();
+        given.set(name, value);
+        let number = given.number(&setting)?.ok_or_else(|| wrong(&setting, value, "a number"))?;
+        self.shared.tunable[place].store(number as u32, Relaxed);
+        Ok(())
+    }
+}

@@ -1,0 +1,285 @@
+//! Making and ending a port's connections.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use ibverbs_sys::ibv_wc;
+use photon_core::backend::{PortEvent, Refusal};
+use photon_core::send_queue::SendQueue;
+use photon_core::{Error, Result, error};
+use rustix::time::{Itimerspec, TimerfdTimerFlags, Timespec, timerfd_settime};
+
+use super::{BATCH, VerbsPort};
+use crate::backend::failure;
+use crate::counters::Count;
+use crate::handshake::{Address, Hello, Stage};
+use crate::ibv::{QueuePair, Route};
+
+/// An unanswered datagram is repeated after half the time that it has been waited for, within
+/// these bounds.
+const PAUSE: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(500));
+
+enum State {
+    Open(Stage),
+    /// Ended for good, for this reason.
+    Closed(Error),
+}
+
+/// This side's wait for an answer.
+struct Call {
+    since: Instant,
+    repeat_at: Instant,
+}
+
+/// The connection with one peer.
+pub(super) struct Link {
+    state: State,
+    /// Gone once the link is closed and its completions have been taken.
+    pub pair: Option<QueuePair>,
+    pub sends: SendQueue,
+    route: Option<Route>,
+    call: Option<Call>,
+    /// The last thing that went wrong while connecting.
+    hitch: Option<io::Error>,
+}
+
+impl Link {
+    fn new(state: State, pair: Option<QueuePair>, depth: u32) -> Box<Self> {
+        Box::new(Self {
+            state,
+            pair,
+            sends: SendQueue::new(depth),
+            route: None,
+            call: None,
+            hitch: None,
+        })
+    }
+
+    #[inline]
+    pub fn is_up(&self) -> bool {
+        matches!(self.state, State::Open(Stage::Up))
+    }
+}
+
+impl VerbsPort {
+    fn address_of(&self, peer: usize) -> Address {
+        // `start` has checked the lengths.
+        bytemuck::pod_read_unaligned(&self.directory[peer])
+    }
+
+    /// The link to `peer`, which is made if there is none.
+    fn link(&mut self, peer: usize) -> Result<&mut Link> {
+        let shared = &self.shared;
+        let (depth, size) = (shared.depths.send, self.directory.len());
+        match self.links[..size].get_mut(peer) {
+            None => Err(error!(InvalidArgument, "there is no rank {peer} among {size}")),
+            Some(Some(link)) => Ok(link),
+            Some(none) => match QueuePair::reliable(
+                &self.completions,
+                &self.receives,
+                peer,
+                depth,
+                shared.inline,
+            ) {
+                Ok(pair) => {
+                    Ok(none.insert(Link::new(State::Open(Stage::Created), Some(pair), depth)))
+                }
+                Err(error) => Err(failure(
+                    &format!("make a queue pair for rank {peer}"),
+                    &shared.name,
+                    &error,
+                )
+                .with_peer(peer)),
+            },
+        }
+    }
+
+    /// Why nothing can be posted to `peer`.
+    #[cold]
+    pub(super) fn refusal(&self, peer: usize) -> Refusal {
+        match self.links.get(peer).and_then(Option::as_ref).map(|link| &link.state) {
+            Some(State::Open(_)) => Refusal::Again,
+            Some(State::Closed(error)) => Refusal::Failed(error.clone()),
+            None => Refusal::Failed(error!(InvalidArgument, "rank {peer} is not connected")),
+        }
+    }
+
+    pub(super) fn call(&mut self, peer: usize) -> Result<()> {
+        let link = self.link(peer)?;
+        match &link.state {
+            State::Open(Stage::Up) => return Ok(()),
+            State::Closed(error) => return Err(error.clone()),
+            State::Open(_) => {}
+        }
+        let now = Instant::now();
+        link.call = Some(Call { since: now, repeat_at: now + PAUSE.0 });
+        self.calling.push(peer);
+        self.greet(peer);
+        self.set_timer(Some(PAUSE.0));
+        Ok(())
+    }
+
+    /// Tells `peer` how far this side has come.
+    fn greet(&mut self, peer: usize) {
+        let address = self.address_of(peer);
+        let (shared, Some(link)) = (&self.shared, &mut self.links[peer]) else { return };
+        let (&State::Open(stage), Some(pair)) = (&link.state, &link.pair) else { return };
+        let hello = Hello::new(shared.context.job, shared.context.rank, pair.number(), stage);
+        if peer == shared.context.rank {
+            // Datagrams need not come back to their own queue pair, so we answer ourselves.
+            return self.hear(peer, Hello::new(0, peer, hello.queue_pair(), Stage::Up));
+        }
+        let route = link
+            .route
+            .take()
+            .map_or_else(|| Route::new(&shared.domain, &shared.path, &address), Ok);
+        if let Err(error) =
+            route.and_then(|route| self.datagrams.send(link.route.insert(route), hello))
+        {
+            link.hitch = Some(error);
+        }
+    }
+
+    #[cold]
+    pub(super) fn take_datagram(&mut self, completion: &ibv_wc) {
+        match self.datagrams.complete(completion) {
+            Ok(Some(hello)) => match hello.sender(self.shared.context.job, self.directory.len()) {
+                Some(peer) => self.hear(peer, hello),
+                None => tracing::debug!("ignored a datagram from outside the job"),
+            },
+            Ok(None) => {}
+            Err(error) => tracing::warn!("{} may be unable to connect: {error}", self.shared.name),
+        }
+    }
+
+    fn hear(&mut self, peer: usize, hello: Hello) {
+        let (address, path, timers) =
+            (self.address_of(peer), self.shared.path, self.shared.timers());
+        let link = match self.link(peer) {
+            Ok(link) => link,
+            Err(error) => return self.lose(peer, error),
+        };
+        let (&State::Open(stage), Some(pair)) = (&link.state, &link.pair) else { return };
+        if stage == Stage::Created
+            && let Err(error) = pair.join(&path, timers, &address, hello.queue_pair())
+        {
+            link.hitch = Some(error);
+            return;
+        }
+        let (next, answers) = hello.advance(stage);
+        link.state = State::Open(next);
+        self.counters.add(Count::Connections, (stage == Stage::Created).into());
+        if answers {
+            self.greet(peer);
+        }
+    }
+
+    /// Repeats the datagrams that are due, and gives up on peers that have stayed silent.
+    pub(super) fn call_again(&mut self) {
+        if self.calling.is_empty() {
+            return;
+        }
+        let (now, timeout) = (Instant::now(), self.shared.context.timeout);
+        let mut calling = std::mem::take(&mut self.calling);
+        let mut soonest = PAUSE.1;
+        calling.retain(|&peer| {
+            let address = self.address_of(peer);
+            let Some(link) = &mut self.links[peer] else { return false };
+            let (State::Open(Stage::Created | Stage::Joined), Some(call)) = (&link.state, &mut link.call) else {
+                return false;
+            };
+            let waited = now - call.since;
+            if waited >= timeout {
+                let hitch = link.hitch.as_ref().map_or(String::new(), |hitch| format!(" ({hitch})"));
+                let error = error!(
+                    PeerLost,
+                    "rank {peer} at {address} did not answer {} within {timeout:?}{hitch}. If it is \
+                     running, check PHOTON_VERBS_DEVICE and PHOTON_VERBS_GID_INDEX on both hosts",
+                    self.shared.name
+                );
+                self.lose(peer, error);
+                return false;
+            }
+            let due = call.repeat_at <= now;
+            if due {
+                call.repeat_at = now + (waited / 2).clamp(PAUSE.0, PAUSE.1).min(timeout - waited);
+            }
+            soonest = soonest.min(call.repeat_at - now);
+            if due {
+                self.counters.add(Count::ConnectRetries, 1);
+                self.greet(peer);
+            }
+            true
+        });
+        self.set_timer((!calling.is_empty()).then_some(soonest));
+        self.calling = calling;
+    }
+
+    /// Sets the timer to less than a second, or stops it. Either way it is no longer readable.
+    fn set_timer(&self, after: Option<Duration>) {
+        let nanos = |tv_nsec| Timespec { tv_sec: 0, tv_nsec };
+        let it_value = nanos(after.map_or(0, |after| after.subsec_nanos().max(1).into()));
+        let setting = Itimerspec { it_interval: nanos(0), it_value };
+        if let Err(error) = timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting) {
+            tracing::warn!("cannot set the timer for connections: {error}");
+        }
+    }
+
+    /// Halts the link to `peer`, and says whether it was still open.
+    pub(super) fn close(&mut self, peer: usize, reason: Error) -> bool {
+        let Some(slot) = self.links.get_mut(peer) else { return false };
+        let link = slot.get_or_insert_with(|| Link::new(State::Open(Stage::Created), None, 0));
+        if matches!(link.state, State::Closed(_)) {
+            return false;
+        }
+        link.state = State::Closed(reason);
+        if self.chained == peer {
+            self.chain.clear();
+        }
+        if let Some(pair) = &link.pair {
+            if let Err(error) = pair.halt() {
+                tracing::debug!("cannot halt the queue pair to rank {peer}: {error}");
+            }
+            self.closing.push((peer, self.shared.depths.completions().div_ceil(BATCH as u32)));
+        }
+        true
+    }
+
+    #[cold]
+    pub(super) fn lose(&mut self, peer: usize, error: Error) {
+        let error = error.with_peer(peer);
+        if self.close(peer, error.clone()) {
+            self.unreported.push(PortEvent::Lost(peer, error));
+        }
+    }
+
+    /// Gives up on every connection, because the port itself could not `what`.
+    #[cold]
+    pub(super) fn lose_all(&mut self, what: &str, error: &io::Error) {
+        for peer in 0..self.links.len() {
+            if self.links[peer].is_some() {
+                self.lose(
+                    peer,
+                    failure(&format!("{what} for rank {peer}"), &self.shared.name, error),
+                );
+            }
+        }
+    }
+
+    /// Ends the first `halted` closing links, which were halted before the last poll, if the
+    /// completion queue holds no more of their immediates: destroying a queue pair deletes those.
+    #[cold]
+    pub(super) fn finish_closing(&mut self, halted: usize, drained: bool) {
+        for (_, polls) in &mut self.closing[..halted] {
+            *polls = if drained { 0 } else { *polls - 1 };
+        }
+        for (peer, _) in self.closing.extract_if(.., |(_, polls)| *polls == 0) {
+            if let Some(link) = &mut self.links[peer]
+                && let State::Closed(error) = &link.state
+            {
+                link.pair = None;
+                link.sends.fail(&mut self.budget, error, &mut self.unreported);
+            }
+        }
+    }
+}
