@@ -1,0 +1,382 @@
+//! Choosing and opening an adapter, and what all its ports share.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use photon_core::backend::{
+    Access, Atomics, Attribute, Backend, Capabilities, Context, Device, Immediate, Port,
+    Registration,
+};
+use photon_core::settings::{Kind, Setting, Settings, size_text, wrong};
+use photon_core::{Error, Result, error};
+use rustix::process::{Resource, getrlimit};
+
+use crate::dat::{self, Adapter, Failure, Memory, abi};
+use crate::names;
+use crate::port::DaplPort;
+
+const ADAPTER: Setting = Setting {
+    name: "PHOTON_DAPL_ADAPTER",
+    default: "",
+    kind: Kind::Text,
+    help: "The entry of dat.conf to use; the first that opens if unset",
+};
+const EXTENSIONS: Setting = Setting {
+    name: "PHOTON_DAPL_EXTENSIONS",
+    default: "yes",
+    kind: Kind::Switch,
+    help: "Whether to use the provider's IB extensions: immediates and atomics",
+};
+const SHARED_RECEIVES: Setting = Setting {
+    name: "PHOTON_DAPL_SHARED_RECEIVES",
+    default: "",
+    kind: Kind::Switch,
+    help: "Whether all connections share one receive queue; if unset, only in a large job",
+};
+const SEND_DEPTH: Setting = Setting {
+    name: "PHOTON_DAPL_SEND_DEPTH",
+    default: "256",
+    kind: Kind::Number(2, 1 << 14),
+    help: "Transfers in flight to one peer, rounded down to a power of two",
+};
+
+/// The variables that this backend reads.
+pub const SETTINGS: &[Setting] = &[ADAPTER, EXTENSIONS, SHARED_RECEIVES, SEND_DEPTH];
+
+/// The error for a call that failed while trying to `what`.
+pub(crate) fn failure(what: &str, adapter: &str, failure: Failure) -> Error {
+    if !failure.is(abi::INSUFFICIENT_RESOURCES) {
+        return error!(Transport, "cannot {what} on {adapter}: {failure}");
+    }
+    let remedy = getrlimit(Resource::Memlock).current.map_or(
+        "Check the free memory and `ulimit -n`".into(),
+        |limit| {
+            format!(
+                "The locked-memory limit is {}. Raise it with `ulimit -l unlimited`",
+                size_text(limit)
+            )
+        },
+    );
+    error!(Exhausted, "cannot {what} on {adapter}: {failure}. {remedy}")
+}
+
+/// The entries of `dat.conf`, of which there is at least one.
+fn entries() -> Result<Vec<(String, bool)>> {
+    let entries = dat::adapter_names(dat::load()?);
+    if entries.is_empty() {
+        return Err(error!(
+            Unavailable,
+            "dat.conf names no uDAPL 2 adapter. Add one, or name another file in DAT_OVERRIDE"
+        ));
+    }
+    Ok(entries)
+}
+
+/// Providers complain on standard output when they find no device, so they are not asked then.
+fn need_a_device() -> Result<()> {
+    match std::fs::read_dir("/sys/class/infiniband").ok().and_then(|mut devices| devices.next()) {
+        Some(_) => Ok(()),
+        None => Err(error!(
+            Unavailable,
+            "uDAPL needs an RDMA device, and this machine has none. Load its driver"
+        )),
+    }
+}
+
+fn open_entry((name, thread_safe): &(String, bool)) -> Result<Arc<Adapter>> {
+    Adapter::open(dat::load()?, name, *thread_safe).map_err(|cause| match failure("open the adapter", name, cause) {
+        error if cause.is(abi::INSUFFICIENT_RESOURCES) => error,
+        _ => error!(Unavailable, "cannot open {name}: {cause}. Check the device and the library that dat.conf gives for it"),
+    })
+}
+
+/// The entries to try, in order: the one that is set, or else the hinted one and then the rest.
+fn candidates(
+    mut entries: Vec<(String, bool)>,
+    settings: &Settings,
+) -> Result<Vec<(String, bool)>> {
+    let Some(wanted) = settings.text(&ADAPTER) else {
+        entries.sort_by_key(|(name, _)| {
+            !settings.hint(&ADAPTER).is_some_and(|hint| hint.eq_ignore_ascii_case(name))
+        });
+        return Ok(entries);
+    };
+    match entries.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted)) {
+        Some(entry) => Ok(vec![entry.clone()]),
+        None => {
+            let names: Vec<_> = entries.into_iter().map(|(name, _)| name).collect();
+            Err(wrong(
+                &ADAPTER,
+                wanted,
+                format_args!("an adapter of dat.conf: {}", names.join(", ")),
+            ))
+        }
+    }
+}
+
+/// How a target learns of a write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Notice {
+    /// It does not: the core looks at its memory.
+    None,
+    /// Through the write's immediate, which takes a receive of that connection.
+    Immediate,
+    /// Through a message behind the write, which takes a receive of the shared queue.
+    Message,
+}
+
+/// How a port's queues are used, and their depths. Its dispatcher has room for all that they hold.
+#[derive(Clone, Copy)]
+pub(crate) struct Plan {
+    pub notice: Notice,
+    pub atomics: bool,
+    /// Posts to one peer.
+    pub send: u32,
+    /// Posts to all peers together.
+    pub all_sends: u32,
+    /// Receives in the shared queue, or else on each connection.
+    pub receive: u32,
+    pub events: u32,
+}
+
+impl Plan {
+    fn new(adapter: &Adapter, settings: &Settings, ranks: u32) -> Result<Self> {
+        let (limits, extended) = (&adapter.limits, settings.switch(&EXTENSIONS)? == Some(true));
+        let has = |name| extended && adapter.has(name);
+        let (room, requests) =
+            (limits.max_events.clamp(64, 1 << 16) as u32, limits.max_requests.max(4) as u32);
+        let each = (room / 2 / ranks).min(256).min(requests);
+        let shared = settings.switch(&SHARED_RECEIVES)?;
+        if shared == Some(true) && !adapter.shared_queues {
+            return Err(wrong(
+                &SHARED_RECEIVES,
+                "yes",
+                format_args!("no, as {} has no shared receive queues", adapter.name),
+            ));
+        }
+        let (notice, receive, all_receives) = if shared
+            .unwrap_or(each < 32 && adapter.shared_queues)
+        {
+            let depth = (room / 4).min(4096).min(limits.max_shared_receives.max(4) as u32 / 2 - 1);
+            (Notice::Message, depth, depth)
+        } else if has("DAT_IB_IMMED_DATA") && each > 0 {
+            (Notice::Immediate, each, each * ranks)
+        } else {
+            (Notice::None, 0, 0)
+        };
+        // A post may be a write and a message.
+        let wanted = settings.number(&SEND_DEPTH)?.unwrap_or_default() as u32;
+        let send = 1u32 << wanted.min(requests / 2).min(room / 8).ilog2();
+        let all_sends = (2 * send).saturating_mul(ranks).min(room / 4);
+        let atomics = has("DAT_IB_FETCH_AND_ADD") && has("DAT_IB_CMP_AND_SWAP");
+        Ok(Self { notice, atomics, send, all_sends, receive, events: 2 * all_sends + all_receives })
+    }
+
+    fn capabilities(&self, adapter: &Adapter) -> Capabilities {
+        Capabilities {
+            immediate: if self.notice == Notice::None {
+                Immediate::None
+            } else {
+                Immediate::Bits32
+            },
+            inline: 0,
+            max_transfer: adapter.limits.max_transfer.min(adapter.limits.max_message).min(1 << 30)
+                as usize,
+            ordered_writes: true,
+            read_alignment: 1,
+            atomics: if self.atomics { Atomics::Device } else { Atomics::None },
+            // DAT cannot chain posts, and takes locks for each.
+            costly_posts: true,
+        }
+    }
+}
+
+fn describe(adapter: &Adapter) -> Vec<Attribute> {
+    let limits = &adapter.limits;
+    let mut attributes = vec![
+        Attribute::fixed("provider", &adapter.provider),
+        Attribute::fixed("address", adapter.address.ip()),
+        Attribute::fixed("extension_version", limits.extension_version),
+        Attribute::fixed("max_endpoints", limits.max_endpoints),
+        Attribute::fixed("max_events", limits.max_events),
+    ];
+    attributes.extend(
+        adapter
+            .traits
+            .iter()
+            .map(|(name, value)| Attribute::fixed(&name.to_ascii_lowercase(), value)),
+    );
+    attributes
+}
+
+/// Lists the adapters of `dat.conf`, or only the one that is set, and tries each.
+pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
+    let entries = candidates(entries()?, settings)?;
+    need_a_device()?;
+    let report = |entry: (String, bool)| {
+        let opened = open_entry(&entry);
+        let adapter = opened.as_ref().ok();
+        Device {
+            name: entry.0,
+            rdma: opened.is_ok(),
+            capabilities: adapter.and_then(|adapter| {
+                Some(Plan::new(adapter, settings, 1).ok()?.capabilities(adapter))
+            }),
+            attributes: adapter.map_or(Vec::new(), |adapter| describe(adapter)),
+            problem: opened.err().map(|error| error.to_string()),
+        }
+    };
+    Ok(entries.into_iter().map(report).collect())
+}
+
+/// Opens the adapter that the settings name, or else the first that works.
+pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
+    let entries = candidates(entries()?, &context.settings)?;
+    need_a_device()?;
+    let mut errors = Vec::new();
+    let Some(adapter) =
+        entries.iter().find_map(|entry| open_entry(entry).map_err(|error| errors.push(error)).ok())
+    else {
+        return Err(match errors.swap_remove(0) {
+            only if errors.is_empty() => only,
+            first => error!(
+                Unavailable,
+                "none of the {} adapters of dat.conf opens. The first: {first}",
+                entries.len()
+            ),
+        });
+    };
+    let plan = Plan::new(&adapter, &context.settings, context.size as u32)?;
+    tracing::info!("uDAPL uses {}", adapter.name);
+    let counters = (0..context.endpoints).map(|_| Counters::default()).collect();
+    Ok(Box::new(Dapl(Arc::new(Shared { adapter, context: context.clone(), plan, counters }))))
+}
+
+/// What one port has counted.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Counters {
+    pub work_requests: AtomicU64,
+    pub signalled_requests: AtomicU64,
+    pub immediates_received: AtomicU64,
+    pub connections: AtomicU64,
+}
+
+/// What the ports have in common.
+pub(crate) struct Shared {
+    pub adapter: Arc<Adapter>,
+    pub context: Context,
+    pub plan: Plan,
+    /// By port.
+    pub counters: Vec<Counters>,
+}
+
+struct Dapl(Arc<Shared>);
+
+impl Backend for Dapl {
+    fn name(&self) -> &'static str {
+        "dapl"
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.0.plan.capabilities(&self.0.adapter)
+    }
+
+    fn open_port(&self, index: usize) -> Result<Box<dyn Port>> {
+        if index >= self.0.counters.len() {
+            return Err(error!(InvalidArgument, "there is no endpoint {index}"));
+        }
+        let port = DaplPort::new(&self.0, index);
+        Ok(Box::new(
+            port.map_err(|cause| {
+                failure("make an endpoint's queues", &self.0.adapter.name, cause)
+            })?,
+        ))
+    }
+
+    unsafe fn register(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Result<Box<dyn Registration>> {
+        let Shared { adapter, plan, .. } = &*self.0;
+        let access = match access {
+            Access::Local => abi::LOCAL_ACCESS,
+            Access::Remote if plan.atomics => abi::REMOTE_ACCESS | abi::ATOMIC_ACCESS,
+            Access::Remote => abi::REMOTE_ACCESS,
+        };
+        // SAFETY: our caller makes the same promise.
+        let memory = unsafe { Memory::new(adapter, start.as_ptr(), len, access) };
+        Ok(Box::new(memory.map_err(|cause| {
+            failure(&format!("register {}", size_text(len as u64)), &adapter.name, cause)
+        })?))
+    }
+
+    fn attributes(&self) -> Vec<Attribute> {
+        let Shared { adapter, plan, counters, .. } = &*self.0;
+        let total = |name, counter: fn(&Counters) -> &AtomicU64| {
+            Attribute::fixed(
+                name,
+                counters.iter().map(|port| counter(port).load(Relaxed)).sum::<u64>(),
+            )
+        };
+        let mut attributes = vec![
+            Attribute::fixed("adapter", &adapter.name),
+            Attribute::fixed("notice", format!("{:?}", plan.notice).to_ascii_lowercase()),
+            Attribute::fixed("send_depth", plan.send),
+            Attribute::fixed("receive_depth", plan.receive),
+            Attribute::fixed("completion_depth", plan.events),
+            total("work_requests", |port| &port.work_requests),
+            total("signalled_requests", |port| &port.signalled_requests),
+            total("immediates_received", |port| &port.immediates_received),
+            total("connections", |port| &port.connections),
+        ];
+        attributes.extend(describe(adapter));
+        for (name, number) in names::counters() {
+            match adapter.counter(number as usize) {
+                Ok(value) => attributes.push(Attribute::fixed(
+                    &format!("adapter_{}", name.to_ascii_lowercase()),
+                    value,
+                )),
+                Err(cause) => {
+                    attributes.push(Attribute::fixed(
+                        "adapter_counters",
+                        format!("not available: {cause}"),
+                    ));
+                    break;
+                }
+            }
+        }
+        attributes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn order(set: &str, hint: &str) -> Result<String> {
+        let mut settings = Settings::default();
+        settings.set(ADAPTER.name, set);
+        settings.set_hint(ADAPTER.name, hint);
+        let entries = ["a", "b", "c"].map(|name| (name.to_owned(), false)).to_vec();
+        Ok(candidates(entries, &settings)?.into_iter().map(|(name, _)| name).collect())
+    }
+
+    #[test]
+    fn a_set_adapter_is_the_only_one_tried_and_a_hinted_one_the_first() {
+        let orders = [("", ""), ("", "c"), ("", "x"), ("B", "c")]
+            .map(|(set, hint)| order(set, hint).unwrap());
+        assert_eq!(orders, ["abc", "cab", "abc", "b"]);
+    }
+
+    #[test]
+    fn an_unknown_adapter_is_refused_with_the_choices() {
+        assert!(
+            order("x", "").unwrap_err().to_string().ends_with("an adapter of dat.conf: a, b, c")
+        );
+    }
+}
