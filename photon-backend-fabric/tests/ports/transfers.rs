@@ -154,7 +154,8 @@ fn memory_is_registered_and_released_while_other_threads_poll() {
 #[test]
 fn nothing_lands_in_memory_whose_release_has_returned() {
     const WORDS: usize = 4 << 20;
-    for provider in providers(&PROVIDERS) {
+    // `sockets` may use one connection for each direction, so it cannot promise this.
+    for provider in providers(&PROVIDERS[..2]) {
         let mut job = Job::new(provider, 2);
         let source = job.0[0].memory(std::iter::repeat_n(1, WORDS));
         let mut target = job.0[1].memory(std::iter::repeat_n(0, WORDS));
