@@ -96,9 +96,7 @@ fn join(timeout: Duration, lengths: &[fn(usize) -> usize]) -> Result<()> {
 fn every_launcher_serves_a_process_that_joins_again_forks_and_outlives_its_peers() {
     for (launcher, how) in [(own(3), "pmi 3"), (hydra(3), "pmi 3"), (mpirun(3), "pmix 3")] {
         let Some(mut launcher) = launcher else { continue };
-        let plan =
-            if how == "pmi 3" { "join fork bulk join dawdle" } else { "join bulk join dawdle" };
-        assert_joined(follow(&mut launcher, plan, ""), how, 9);
+        assert_joined(follow(&mut launcher, "join fork bulk join dawdle", ""), how, 9);
     }
 }
 
