@@ -81,12 +81,11 @@ impl fmt::Display for Failure {
 /// # Safety
 /// `string` is null or a C string.
 unsafe fn text(string: *const c_char) -> String {
-    // SAFETY: as the caller says.
     if string.is_null() {
-        String::new()
-    } else {
-        unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
+        return String::new();
     }
+    // SAFETY: as the caller says.
+    unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
 }
 
 /// Runs `call` with all signals blocked. Threads that a provider starts then never take the
@@ -144,8 +143,9 @@ impl Owned {
 impl Drop for Owned {
     fn drop(&mut self) {
         // SAFETY: the object is ours, and its children are gone.
+        let free = || unsafe { (self.free)(self.handle) };
         if !self.is_inherited()
-            && let Err(failure) = check(without_signals(|| unsafe { (self.free)(self.handle) }))
+            && let Err(failure) = check(without_signals(free))
         {
             tracing::warn!("cannot free a uDAPL object: {failure}");
         }
