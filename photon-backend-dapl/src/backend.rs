@@ -13,7 +13,7 @@ use photon_core::settings::{Kind, Setting, Settings, size_text, wrong};
 use photon_core::{Error, Result, error};
 use rustix::process::{Resource, getrlimit};
 
-use crate::dat::{self, Adapter, Failure, Memory, abi};
+use crate::dat::{self, Adapter, Failure, Inbox, Memory, abi};
 use crate::names;
 use crate::port::DaplPort;
 
@@ -142,24 +142,22 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    fn new(adapter: &Adapter, settings: &Settings, ranks: u32) -> Result<Self> {
+    fn new(adapter: &Arc<Adapter>, settings: &Settings, ranks: u32) -> Result<Self> {
         let (limits, extended) = (&adapter.limits, settings.switch(&EXTENSIONS)? == Some(true));
         let has = |name| extended && adapter.has(name);
         let (room, requests) =
             (limits.max_events.clamp(64, 1 << 16) as u32, limits.max_requests.max(4) as u32);
         let each = (room / 2 / ranks).min(256).min(requests);
-        let shared = settings.switch(&SHARED_RECEIVES)?;
-        if shared == Some(true) && !adapter.shared_queues {
-            return Err(wrong(
-                &SHARED_RECEIVES,
-                "yes",
-                format_args!("no, as {} has no shared receive queues", adapter.name),
-            ));
-        }
-        let (notice, receive, all_receives) = if shared
-            .unwrap_or(each < 32 && adapter.shared_queues)
-        {
-            let depth = (room / 4).min(4096).min(limits.max_shared_receives.max(4) as u32 / 2 - 1);
+        let (asked, depth) = (settings.switch(&SHARED_RECEIVES)?, (room / 4).min(2048));
+        // The providers deny having shared queues even where those work, so we try one.
+        let shared = asked.unwrap_or(each < 32)
+            && match Inbox::new(adapter, depth, 0) {
+                Err(cause) if asked.is_some() => {
+                    return Err(failure("make a shared receive queue", &adapter.name, cause));
+                }
+                trial => trial.is_ok(),
+            };
+        let (notice, receive, all_receives) = if shared {
             (Notice::Message, depth, depth)
         } else if has("DAT_IB_IMMED_DATA") && each > 0 {
             (Notice::Immediate, each, each * ranks)

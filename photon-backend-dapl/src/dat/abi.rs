@@ -100,19 +100,14 @@ structures! {
         max_transfer: u32 = "max_rdma_size",
         _max_windows: i32,
         _max_window_address: u64,
-        max_shared_queues: i32 = "max_srqs",
-        _max_sharers: i32,
-        max_shared_receives: i32 = "max_recv_per_srq",
-        _reads: [i32; 7],
+        _more_limits: [i32; 10],
         extension: u32 = "extension_supported",
         extension_version: i32 = "extension_version",
         _attributes: [u64; 4],
     }
     ProviderFacts = "DAT_PROVIDER_ATTR" {
         name: [u8; 256] = "provider_name",
-        _traits: [u32; 14 + 36],
-        shared_queues: u32 = "srq_supported",
-        _more_traits: [u32; 12],
+        _traits: [u32; 63],
         attribute_count: i32 = "num_provider_specific_attr",
         attributes: *const NamedAttribute = "provider_specific_attr",
     }

@@ -59,7 +59,6 @@ pub(crate) struct Adapter {
     pub provider: String,
     pub address: SocketAddress,
     pub limits: AdapterFacts,
-    pub shared_queues: bool,
     /// What the provider says of itself, as names and values.
     pub traits: Vec<(String, String)>,
 }
@@ -106,7 +105,6 @@ impl Adapter {
             Ok(Arc::new(Self {
                 zone: Owned::new(dat.pz_free, |place| (dat.pz_create)(raw.handle, place))?,
                 traits: traits.map(|named| (text(named.name), text(named.value))).collect(),
-                shared_queues: provider.shared_queues != 0 && limits.max_shared_queues > 0,
                 provider: c_text(&provider.name),
                 name: name.to_owned(),
                 bells: Mutex::default(),
