@@ -356,8 +356,8 @@ impl Drop for VerbsPort {
         let mut peers: Vec<_> = (0..self.links.len()).collect();
         let (start, mut events) = (Instant::now(), Vec::new());
         while !self.budget.is_idle() && start.elapsed() < LINGER.min(self.shared.context.timeout) {
-            // SAFETY: the request names no memory.
             peers.retain(|&peer| {
+                // SAFETY: the request names no memory.
                 unsignalled(self, peer) && unsafe { self.post(peer, &last, None, 1) }.is_err()
             });
             events.clear();
