@@ -1,14 +1,19 @@
 //! The lock around one port's domain, which the port shares with whoever registers memory.
 
 use std::cell::Cell;
+use std::ffi::c_int;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Mutex, MutexGuard, TryLockError};
 
+use photon_core::backend::Access;
+
 use crate::lock;
-use crate::memory::Registrar;
+use crate::memory::{Enrolment, Registrar};
 use crate::traffic::Traffic;
 
 thread_local! {
@@ -19,11 +24,27 @@ thread_local! {
 /// Held by the one thread that may use parked lanes.
 static INTERRUPTION: Mutex<()> = Mutex::new(());
 
+/// What an allocator's hook leaves for the lock's next holder. The hook may have interrupted the
+/// provider under a lock of its own, which registering would take again.
+enum Chore {
+    Register(Enrolment, NonNull<u8>, usize),
+    Release(Enrolment),
+}
+
+// SAFETY: the pointer is only handed to the provider.
+unsafe impl Send for Chore {}
+
+struct Inside {
+    /// `None` once the port is dropped.
+    traffic: Option<Traffic>,
+    chores: Receiver<Chore>,
+}
+
 /// One port's share of the backend.
 pub struct Lane {
-    /// `None` once the port is dropped.
-    traffic: Mutex<Option<Traffic>>,
-    pub registrar: Registrar,
+    inside: Mutex<Inside>,
+    chores: Sender<Chore>,
+    registrar: Registrar,
     /// An eventfd that is readable while there is news that the provider will not signal.
     pub bell: OwnedFd,
     /// How many threads want the lock to register or release. A polling port gives way to them.
@@ -34,13 +55,14 @@ pub struct Lane {
 }
 
 /// A held lane.
-pub struct Guard<'a>(MutexGuard<'a, Option<Traffic>>);
+pub struct Guard<'a>(MutexGuard<'a, Inside>);
 
 impl Lane {
     pub fn new(traffic: Traffic, registrar: Registrar, bell: OwnedFd) -> Self {
-        let traffic = Mutex::new(Some(traffic));
+        let (sender, chores) = channel();
         Self {
-            traffic,
+            inside: Mutex::new(Inside { traffic: Some(traffic), chores }),
+            chores: sender,
             registrar,
             bell,
             guests: AtomicUsize::new(0),
@@ -73,16 +95,66 @@ impl Lane {
 
     #[inline]
     fn hold(&self) -> Guard<'_> {
-        let guard = Guard(lock(&self.traffic));
+        let guard = Guard(lock(&self.inside));
         HELD.set(self);
+        while let Ok(chore) = guard.0.chores.try_recv() {
+            self.attend_to(chore);
+        }
         guard
+    }
+
+    #[cold]
+    fn attend_to(&self, chore: Chore) {
+        match chore {
+            Chore::Register(plan, start, len) => {
+                // SAFETY: a provider on sockets touches the memory only in its progress, and a
+                // release that was asked for meanwhile is done before any.
+                let done = unsafe { self.registrar.carry_out(plan, start, len, Access::Remote) };
+                if let Err(code) = done {
+                    tracing::error!(code, "libfabric cannot register {len} bytes for an allocator");
+                }
+            }
+            Chore::Release(enrolment) => drop(enrolment),
+        }
+    }
+
+    /// # Safety
+    /// The memory stays mapped and writable until the result is released.
+    pub unsafe fn register(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Result<Enrolment, c_int> {
+        if self.registrar.is_predictable() && (access == Access::Local || Self::is_interrupted()) {
+            let plan = self.registrar.plan(start);
+            if access == Access::Remote {
+                self.leave(Chore::Register(plan.clone(), start, len));
+            }
+            return Ok(plan);
+        }
+        // SAFETY: as the caller promises.
+        self.with_domain(|| unsafe { self.registrar.register(start, len, access) })
+    }
+
+    pub fn release(&self, enrolment: Enrolment) {
+        if self.registrar.is_predictable() && Self::is_interrupted() {
+            self.leave(Chore::Release(enrolment));
+        } else {
+            self.with_domain(|| drop(enrolment));
+        }
+    }
+
+    fn leave(&self, chore: Chore) {
+        // It cannot fail: the receiver is a part of `self`.
+        let _ = self.chores.send(chore);
     }
 
     /// Runs `work`, which registers or releases, while no other thread runs in the domain.
     ///
     /// An interrupted thread cannot wait for a lock: it may be its own, or that of a thread that is
     /// interrupted too and wants this one's. So it lends out its lane, and borrows what others lend.
-    pub fn with_domain<T>(&self, work: impl FnOnce() -> T) -> T {
+    fn with_domain<T>(&self, work: impl FnOnce() -> T) -> T {
         // SAFETY: the guard that set the pointer borrows the lane, and is further up this stack.
         let Some(own) = (unsafe { HELD.get().as_ref() }) else {
             let _guard = self.visit();
@@ -93,7 +165,7 @@ impl Lane {
         let turn = (!again).then(|| lock(&INTERRUPTION));
         self.guests.fetch_add(1, Relaxed);
         let _guard = loop {
-            match self.traffic.try_lock() {
+            match self.inside.try_lock() {
                 Ok(guard) => break Some(guard),
                 Err(TryLockError::Poisoned(poisoned)) => break Some(poisoned.into_inner()),
                 // Its holder cannot go on before it has had its own turn.
@@ -126,13 +198,13 @@ impl Deref for Guard<'_> {
     type Target = Option<Traffic>;
 
     fn deref(&self) -> &Self::Target {
-        &self.0
+        &self.0.traffic
     }
 }
 
 impl DerefMut for Guard<'_> {
     fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
+        &mut self.0.traffic
     }
 }
 

@@ -142,8 +142,7 @@ impl Backend for Fabric {
         let mut registration = Box::new(FabricRegistration { parts, patience: None, owner });
         for lane in self.lanes() {
             // SAFETY: the caller vouches for the memory.
-            let enrolment =
-                lane.with_domain(|| unsafe { lane.registrar.register(start, len, access) });
+            let enrolment = unsafe { lane.register(start, len, access) };
             let enrolment = enrolment.map_err(|code| {
                 pinning_failure(&self.choice, &format!("register {}", size_text(len as u64)), code)
             })?;

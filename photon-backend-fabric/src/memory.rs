@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::hash::{BuildHasher, RandomState};
 use std::ptr::{NonNull, null_mut};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use photon_core::backend::{Access, DeviceKey, RemotePlace};
 use photon_core::settings::size_text;
@@ -17,7 +17,6 @@ use crate::library::Info;
 use crate::object::{Domain, Object, call};
 
 /// How one domain registers memory.
-#[derive(Clone)]
 pub struct Registrar {
     domain: Arc<Domain>,
     /// The endpoint to bind to, under `FI_MR_ENDPOINT`.
@@ -29,8 +28,9 @@ pub struct Registrar {
 }
 
 /// Memory that one domain knows. Make and drop it under the lane's lock.
+#[derive(Clone)]
 pub struct Enrolment {
-    _region: Option<Object<fid_mr>>,
+    region: Arc<OnceLock<Object<fid_mr>>>,
     _endpoint: Option<Arc<Datagrams>>,
     _domain: Arc<Domain>,
     pub local: DeviceKey,
@@ -58,6 +58,63 @@ impl Registrar {
         }
     }
 
+    /// Whether keys are ours to choose and nothing is pinned, so that [`plan`](Self::plan) knows
+    /// the outcome without asking the provider.
+    pub fn is_predictable(&self) -> bool {
+        self.software && self.mode & (FI_MR_LOCAL | FI_MR_PROV_KEY | FI_MR_ENDPOINT) == 0
+    }
+
+    /// An enrolment that the provider has yet to hear of.
+    pub fn plan(&self, start: NonNull<u8>) -> Enrolment {
+        // Where the key is ours to choose it is random, so that no stranger can guess it and a
+        // released one does not come back.
+        let key = RandomState::new().hash_one(start) & self.key_mask;
+        let virtual_addresses = self.mode & FI_MR_VIRT_ADDR != 0;
+        let address = if virtual_addresses { start.addr().get() as u64 } else { 0 };
+        Enrolment {
+            region: Arc::default(),
+            _endpoint: self.endpoint.clone(),
+            _domain: self.domain.clone(),
+            local: DeviceKey::default(),
+            remote: RemotePlace { address, key: [key, 0] },
+        }
+    }
+
+    /// Tells the provider of `plan`, and returns it with the provider's own keys.
+    ///
+    /// # Safety
+    /// The memory stays mapped and writable until the plan and its copies are dropped.
+    pub unsafe fn carry_out(
+        &self,
+        mut plan: Enrolment,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Result<Enrolment, c_int> {
+        let rights = match access {
+            Access::Local => FI_READ | FI_WRITE,
+            Access::Remote => FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE,
+        };
+        let (domain, start) = (&self.domain.domain, start.as_ptr().cast());
+        let (key, flags) = (plan.remote.key[0], self.flags);
+        // SAFETY: the caller vouches for the memory, and the call stores a new object.
+        let region = unsafe {
+            Object::open(|out| {
+                call!(domain, mr.reg(start, len, rights, 0, key, flags, out, null_mut()))
+            })
+        }?;
+        if let Some(datagrams) = &self.endpoint {
+            region.bind(&datagrams.endpoint, 0)?;
+            region.enable()?;
+        }
+        let region = plan.region.get_or_init(|| region).raw();
+        // SAFETY: the region is open, and enabled if it has to be, so its key is final.
+        let (descriptor, key) = unsafe { ((*region).mem_desc, (*region).key) };
+        plan.local = [descriptor.expose_provenance() as u64, 0];
+        plan.remote.key = [key, 0];
+        Ok(plan)
+    }
+
     /// # Safety
     /// The memory stays mapped and writable until the result is dropped.
     pub unsafe fn register(
@@ -66,44 +123,10 @@ impl Registrar {
         len: usize,
         access: Access,
     ) -> Result<Enrolment, c_int> {
-        let mut enrolment = Enrolment {
-            _region: None,
-            _endpoint: self.endpoint.clone(),
-            _domain: self.domain.clone(),
-            local: DeviceKey::default(),
-            remote: RemotePlace::default(),
-        };
-        let rights = match access {
-            Access::Local if self.software && self.mode & FI_MR_LOCAL == 0 => return Ok(enrolment),
-            Access::Local => FI_READ | FI_WRITE,
-            Access::Remote => FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE,
-        };
-        let attempt = |_| {
-            // Where the key is ours to choose it is random, so that no stranger can guess it and
-            // a released one does not come back.
-            let key = RandomState::new().hash_one(start) & self.key_mask;
-            let (domain, start, flags) = (&self.domain.domain, start.as_ptr().cast(), self.flags);
-            // SAFETY: the caller vouches for the memory, and the call stores a new object.
-            unsafe {
-                Object::open(|out| {
-                    call!(domain, mr.reg(start, len, rights, 0, key, flags, out, null_mut()))
-                })
-            }
-        };
+        // SAFETY: as the caller promises.
+        let attempt = |_| unsafe { self.carry_out(self.plan(start), start, len, access) };
         let is_taken = |result: &Result<_, _>| matches!(result, Err(FI_ENOKEY));
-        let region = (0..16).map(attempt).find(|r| !is_taken(r)).unwrap_or(Err(FI_ENOKEY))?;
-        if let Some(datagrams) = &self.endpoint {
-            region.bind(&datagrams.endpoint, 0)?;
-            region.enable()?;
-        }
-        // SAFETY: the region is open, and enabled if it has to be, so its key is final.
-        let (descriptor, key) = unsafe { ((*region.raw()).mem_desc, (*region.raw()).key) };
-        let virtual_addresses = self.mode & FI_MR_VIRT_ADDR != 0;
-        let address = if virtual_addresses { start.addr().get() as u64 } else { 0 };
-        enrolment.local = [descriptor.expose_provenance() as u64, 0];
-        enrolment.remote = RemotePlace { address, key: [key, 0] };
-        enrolment._region = Some(region);
-        Ok(enrolment)
+        (0..16).map(attempt).find(|result| !is_taken(result)).unwrap_or(Err(FI_ENOKEY))
     }
 }
 

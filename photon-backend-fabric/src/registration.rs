@@ -48,7 +48,7 @@ impl Drop for FabricRegistration {
             return std::mem::forget(parts);
         }
         let close = |(lane, enrolment): (Arc<Lane>, Enrolment)| {
-            lane.with_domain(|| drop(enrolment));
+            lane.release(enrolment);
             lane
         };
         let lanes: Vec<_> = parts.into_iter().map(close).collect();

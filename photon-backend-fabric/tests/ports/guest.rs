@@ -1,12 +1,10 @@
 //! What loading and using libfabric leaves of the process.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::ffi::c_void;
 use std::fs::{read_dir, read_to_string};
 use std::process::Command;
-
-use photon_core::backend::*;
 
 use crate::rig::*;
 
@@ -116,50 +114,46 @@ fn a_forked_child_drops_everything_without_harm_to_its_parent() {
     }
 }
 
-/// An allocator that runs this thread's hook once, as one that registers its new pages would.
-struct Hooked;
-
 thread_local! {
+    /// Runs in each of this thread's calls of `calloc`, except those that it makes itself.
     static HOOK: Cell<Option<*mut dyn FnMut()>> = const { Cell::new(None) };
 }
 
-// SAFETY: it defers to the system's allocator.
-unsafe impl GlobalAlloc for Hooked {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+/// Stands in for the C library's, as an allocator that registers its new pages would.
+#[unsafe(no_mangle)]
+extern "C" fn calloc(count: usize, size: usize) -> *mut c_void {
+    unsafe extern "C" {
+        safe fn __libc_calloc(count: usize, size: usize) -> *mut c_void;
+    }
+    if let Some(hook) = HOOK.take() {
         // SAFETY: the test takes the hook away before it is gone.
-        unsafe {
-            HOOK.take().inspect(|&hook| (*hook)());
-            System.alloc(layout)
-        }
+        unsafe { (*hook)() };
+        HOOK.set(Some(hook));
     }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: `alloc` took it from there.
-        unsafe { System.dealloc(memory, layout) }
-    }
+    __libc_calloc(count, size)
 }
 
-#[global_allocator]
-static ALLOCATOR: Hooked = Hooked;
-
 #[test]
-fn an_allocators_hook_registers_memory_inside_a_ports_own_call() {
+fn an_allocators_hook_registers_memory_inside_the_providers_own_calls() {
     for provider in providers(&PROVIDERS) {
         let mut job = Job::new(provider, 2);
+        let backend = job.0[0].backend.clone();
         let theirs = job.0[1].memory([6]);
-        let Rank { port, backend, .. } = &mut job.0[0];
-        let mut ours = None;
+        let (mut hooked, mut turns) = (None, 0..20);
         let hook: &mut dyn FnMut() = &mut || {
-            drop(Memory::new(&**backend, [0]));
-            ours = Some(Memory::new(&**backend, [0]));
+            if turns.next().is_some() {
+                drop(Memory::new(&*backend, [0]));
+                hooked.get_or_insert_with(|| Memory::new(&*backend, [0]));
+            }
         };
-        // SAFETY: only the lifetime changes, and the hook is gone two lines down.
+        // SAFETY: only the lifetime changes, and the hook is taken away below.
         HOOK.set(Some(unsafe { std::mem::transmute::<&mut dyn FnMut(), *mut dyn FnMut()>(hook) }));
-        Port::connect(&mut **port, 1).unwrap();
-        assert!(HOOK.take().is_none(), "connecting should have allocated");
-        let ours = ours.unwrap();
+        let ours = Memory::new(&*backend, [0]);
         job.greet(1, 0, &theirs, &ours);
-        assert_eq!(ours.word(0), 6);
+        HOOK.set(None);
+        let hooked = hooked.expect("the provider should have allocated");
+        job.write(1, theirs.write(0, hooked.remote(0), 1));
+        assert_eq!((job.done(1), hooked.word(0)), ((1, Ok(())), 6));
         drop(job);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -81,7 +82,7 @@ impl Memory {
 /// A backend, its port, and what the port has reported.
 pub struct Rank {
     pub port: Box<dyn Port>,
-    pub backend: Box<dyn Backend>,
+    pub backend: Arc<dyn Backend>,
     pub done: VecDeque<(Token, Result<()>)>,
     pub immediates: Vec<u64>,
     pub lost: Vec<(usize, Error)>,
@@ -89,7 +90,7 @@ pub struct Rank {
 
 impl Rank {
     pub fn open(context: &Context) -> Result<Self> {
-        let backend = photon_backend_fabric::open(context)?;
+        let backend: Arc<dyn Backend> = photon_backend_fabric::open(context)?.into();
         let port = backend.open_port(0)?;
         Ok(Self { port, backend, done: VecDeque::new(), immediates: Vec::new(), lost: Vec::new() })
     }

@@ -133,8 +133,7 @@ fn memory_is_registered_and_released_while_other_threads_poll() {
         let (source, target) = (job.0[0].memory([1; 4096]), job.0[1].memory([0; 4096]));
         job.greet(0, 1, &source, &target);
         job.greet(1, 0, &target, &source);
-        let backend =
-            std::mem::replace(&mut job.0[1].backend, Job::new(provider, 1).0.remove(0).backend);
+        let backend = job.0[1].backend.clone();
         let finished = AtomicBool::new(false);
         std::thread::scope(|scope| {
             scope.spawn(|| {
