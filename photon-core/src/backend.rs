@@ -278,6 +278,11 @@ pub trait Port: Send {
     /// What peers need in order to connect: about 100 bytes at most.
     fn address(&self) -> Vec<u8>;
 
+    /// The address of `peer` as a person would write it, for an error's text.
+    fn describe(&self, _peer: usize) -> Option<String> {
+        None
+    }
+
     /// Hands over the addresses, once, before anything below is called.
     fn start(&mut self, directory: Directory) -> Result<()>;
 

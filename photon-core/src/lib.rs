@@ -1,14 +1,44 @@
 //! Photon's protocol, with no system call and no device.
 //!
 //! This crate is internal: its interface changes without notice. Programs use `photon-rdma`.
+//!
+//! An [`engine::Engine`] is one endpoint's state machine. It reaches the world through three
+//! traits: [`backend::Port`] for a network, [`host::SharedPort`] for shared memory, and
+//! [`host::Host`] for pages, time and fences.
 
+mod address;
+mod atomic;
 pub mod backend;
 pub mod bootstrap;
+mod counters;
+pub mod doorbell;
+pub mod engine;
 mod error;
+mod event;
+pub mod host;
+pub mod layout;
+pub mod memory;
+mod notify;
+pub mod rcq;
+pub mod record;
+pub mod regions;
+pub mod ring;
 pub mod send_queue;
 pub mod settings;
+pub mod sync;
 
+pub use address::{RemoteAddress, RemoteRegion};
+pub use atomic::AtomicOp;
+pub use counters::{Counters, PeerState, Route};
 pub use error::{Error, ErrorKind, Result};
+pub use event::{Event, Filter};
+pub use notify::Notify;
 
 /// The most ranks in a job: an RCQ code has 16 bits for the sender.
 pub const MAX_RANKS: usize = 1 << 16;
+
+/// The most regions that one rank exposes at a time.
+pub const MAX_REGIONS: usize = (1 << 20) - 1;
+
+/// The longest plain slice that a put copies when it is posted, on every backend.
+pub const MAX_SLICE: usize = 4096;

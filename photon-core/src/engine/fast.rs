@@ -1,0 +1,198 @@
+//! Posts that are finished on the spot: no allocation, no dynamic call and no system call between
+//! neighbours. Each function either does everything and says so, or does nothing and leaves the
+//! post, and any error in it, to the general path.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Acquire;
+
+use super::link::Medium;
+use super::outcomes::Queued;
+use super::peer::Peer;
+use super::records::{write_placed, write_short};
+use super::{Context, Engine};
+use crate::memory::{Span, copy};
+use crate::record::MAX_PAYLOAD;
+use crate::record::ledger::{MESSAGE, PACKED, PLACED_LEN, SHORT_HEAD};
+use crate::ring::cells;
+use crate::{AtomicOp, Event, Notify, RemoteAddress};
+
+impl Peer {
+    /// Whether a record of `len` bytes can be written now, and the local id queued.
+    #[inline(always)]
+    fn is_clear_for(&self, len: Option<usize>, local: Option<u64>, cx: &Context) -> bool {
+        self.clear
+            && len.is_none_or(|len| self.reserved + cells(len) <= self.link.rings.ledger_out.room())
+            && (local.is_none() || self.held < cx.limits.queue_depth)
+    }
+
+    /// Gets a ledger record that was just published on its way.
+    #[inline(always)]
+    fn announce(&mut self, cx: &mut Context) {
+        match &self.link.medium {
+            Medium::Near(near) => near.announce(self.link.peer, cx),
+            Medium::Far(far) if far.gathers(&self.link.rings.ledger_out) => {}
+            _ => self.push(cx, false),
+        }
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, local: Option<u64>, len: usize, value: u64, cx: &mut Context) {
+        if let Some(id) = local {
+            let event = Event::Local { peer: self.rank(), id, id_bytes: None, len, value };
+            cx.outcomes.events.push_back(Queued { event, held: true });
+            self.held += 1;
+        }
+    }
+
+    /// Gives out the ids of a get or an atomic that is done.
+    #[inline(always)]
+    fn conclude(&mut self, ids: Ids, handle: u64, len: usize, value: u64, cx: &mut Context) {
+        if let Some(id) = ids.1 {
+            write_placed(&mut self.link.rings.ledger_out, id, handle, len);
+            self.counters.id_only += 1;
+            self.announce(cx);
+        }
+        self.complete(ids.0, len, value, cx);
+    }
+}
+
+/// A local and a remote id.
+type Ids = (Option<u64>, Option<u64>);
+
+impl Engine {
+    /// A put that is packed, or copied to mapped memory.
+    #[inline(always)]
+    pub fn try_put(
+        &mut self,
+        rank: usize,
+        from: Span<'_>,
+        to: &RemoteAddress,
+        notify: Notify<'_>,
+    ) -> Option<()> {
+        let ((local, remote), len) = (notify.values()?, from.len);
+        let (peer, cx) = self.split(rank)?;
+        let (target, offset) = cx.keys.hit(rank, to, len)?;
+        let handle = target.key[0];
+        match remote {
+            Some(id) if len.wrapping_sub(1) < target.pack_limit => {
+                let kind = (PACKED, u32::try_from(offset).ok()?);
+                peer.is_clear_for(Some(SHORT_HEAD + len), local, cx).then_some(())?;
+                let ledger = &mut peer.link.rings.ledger_out;
+                // SAFETY: there is room, the span is borrowed, and the limit is a record's at most.
+                unsafe { write_short(ledger, kind, [id, handle], from.start, len) };
+                peer.announce(cx);
+                peer.counters.packed += 1;
+            }
+            _ => {
+                let clear = peer.is_clear_for(remote.map(|_| PLACED_LEN), local, cx);
+                (clear && !target.mapped.is_null()).then_some(())?;
+                // SAFETY: the range is inside the mapping, and the span is borrowed.
+                unsafe { copy(from.start, target.mapped.add(offset as usize), len) };
+                if let Some(id) = remote {
+                    write_placed(&mut peer.link.rings.ledger_out, id, handle, len);
+                    peer.announce(cx);
+                    *if len > 0 {
+                        &mut peer.counters.two_put
+                    } else {
+                        &mut peer.counters.id_only
+                    } += 1;
+                }
+            }
+        }
+        peer.counters.puts += 1;
+        peer.counters.bytes_sent += len as u64;
+        peer.complete(local, len, 0, cx);
+        Some(())
+    }
+
+    /// Ids with no payload.
+    #[inline(always)]
+    pub fn try_notify(&mut self, rank: usize, notify: Notify<'_>) -> Option<()> {
+        let ids = notify.values()?;
+        let (peer, cx) = self.split(rank)?;
+        peer.is_clear_for(Some(PLACED_LEN), ids.0, cx).then_some(())?;
+        peer.counters.puts += 1;
+        peer.conclude(ids, 0, 0, 0, cx);
+        Some(())
+    }
+
+    /// The place in this process, if it is mapped and the ids can be given out at once.
+    #[inline(always)]
+    fn mapped(
+        &mut self,
+        rank: usize,
+        place: &RemoteAddress,
+        len: usize,
+        ids: Ids,
+    ) -> Option<(&mut Peer, &mut Context, *mut u8)> {
+        let (peer, cx) = self.split(rank)?;
+        let (target, offset) = cx.keys.hit(rank, place, len)?;
+        let clear = peer.is_clear_for(ids.1.map(|_| PLACED_LEN), ids.0, cx);
+        let address = target.mapped.wrapping_add(offset as usize);
+        (clear && !target.mapped.is_null()).then_some((peer, cx, address))
+    }
+
+    /// A get from mapped memory.
+    ///
+    /// # Safety
+    /// The span may be written.
+    #[inline(always)]
+    pub unsafe fn try_get(
+        &mut self,
+        rank: usize,
+        to: Span<'_>,
+        from: &RemoteAddress,
+        notify: Notify<'_>,
+    ) -> Option<()> {
+        let ids = notify.values()?;
+        let (peer, cx, source) = self.mapped(rank, from, to.len, ids)?;
+        // SAFETY: the range is inside the mapping, and the caller vouches for the span.
+        unsafe { copy(source, to.start, to.len) };
+        std::sync::atomic::fence(Acquire);
+        peer.counters.gets += 1;
+        peer.counters.bytes_fetched += to.len as u64;
+        peer.conclude(ids, from.key()[0], to.len, 0, cx);
+        Some(())
+    }
+
+    /// An atomic on mapped memory. Returns the old value.
+    #[inline(always)]
+    pub fn try_atomic(
+        &mut self,
+        rank: usize,
+        word: &RemoteAddress,
+        op: AtomicOp,
+        notify: Notify<'_>,
+    ) -> Option<u64> {
+        let ids = notify.values()?;
+        let (peer, cx, address) = self.mapped(rank, word, 8, ids)?;
+        let address = Some(address.cast::<u64>()).filter(|address| address.is_aligned())?;
+        // SAFETY: the word is aligned and inside the mapping.
+        let old = op.apply(unsafe { AtomicU64::from_ptr(address) });
+        peer.counters.atomics += 1;
+        peer.conclude(ids, word.key()[0], 8, old, cx);
+        Some(old)
+    }
+
+    /// A message that fits one record.
+    #[inline(always)]
+    pub fn try_send(
+        &mut self,
+        rank: usize,
+        from: Span<'_>,
+        id: u64,
+        local: Option<u64>,
+    ) -> Option<()> {
+        let ((peer, cx), len) = (self.split(rank)?, from.len);
+        let short = len <= MAX_PAYLOAD.min(cx.limits.max_message);
+        (short && peer.is_clear_for(Some(SHORT_HEAD + len), local, cx)).then_some(())?;
+        let ledger = &mut peer.link.rings.ledger_out;
+        // SAFETY: there is room, the span is borrowed, and it is short enough.
+        unsafe { write_short(ledger, (MESSAGE, 0), [id, len as u64], from.start, len) };
+        peer.announce(cx);
+        peer.counters.messages += 1;
+        peer.counters.bytes_sent += len as u64;
+        peer.complete(local, len, 0, cx);
+        Some(())
+    }
+}

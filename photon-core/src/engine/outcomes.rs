@@ -1,0 +1,131 @@
+//! Where the ends of operations wait to be collected.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use crate::notify::OwnedId;
+use crate::{Error, Event, Result};
+
+/// The claim of a blocking call on its operation's result.
+#[derive(Debug)]
+#[must_use]
+pub struct Ticket(pub(super) usize);
+
+/// Who learns that an operation has ended.
+pub enum Ending {
+    /// The program, by probing: of success only if there is an id.
+    Event(Option<OwnedId>),
+    /// A blocking call.
+    Waiter(usize),
+    /// The flush of all peers that it is part of.
+    Group(usize),
+    /// Nobody.
+    Ignored,
+}
+
+struct Group {
+    remaining: usize,
+    ending: Ending,
+    error: Option<Error>,
+}
+
+/// How an operation ended.
+pub struct Outcome {
+    pub peer: usize,
+    pub len: usize,
+    /// The remote id, which names a failed operation that has no local one.
+    pub remote: Option<OwnedId>,
+    pub result: Result<u64>,
+}
+
+/// An event for a local probe.
+pub struct Queued {
+    pub event: Event,
+    /// Whether it counts against its peer's queue depth.
+    pub held: bool,
+}
+
+#[derive(Default)]
+pub struct Outcomes {
+    pub events: VecDeque<Queued>,
+    /// Lost peers and device events, which any probe takes.
+    pub notices: VecDeque<Event>,
+    /// The program's operations that have not ended.
+    pub open: usize,
+    /// The events that no peer holds, and the operations that will end in one.
+    pub unheld: usize,
+    waiters: Slab<Option<Result<u64>>>,
+    groups: Slab<Group>,
+}
+
+impl Outcomes {
+    #[inline]
+    pub fn outstanding(&self) -> usize {
+        self.open + self.events.len()
+    }
+
+    pub fn ticket(&mut self) -> Ticket {
+        Ticket(self.waiters.insert(None))
+    }
+
+    /// Gives up a ticket whose post was refused.
+    pub fn cancel(&mut self, ticket: &Ticket) {
+        self.waiters.remove(ticket.0);
+    }
+
+    /// The result, once. The ticket is spent after that.
+    #[inline]
+    pub fn redeem(&mut self, ticket: &Ticket) -> Option<Result<u64>> {
+        self.waiters[ticket.0].as_ref()?;
+        self.waiters.remove(ticket.0)
+    }
+
+    /// Starts a group that ends after `members` calls of [`end`](Self::end) name it.
+    pub fn group(&mut self, members: usize, ending: Ending) -> usize {
+        self.unheld += 1;
+        self.groups.insert(Group { remaining: members, ending, error: None })
+    }
+
+    /// Reports an outcome. Returns true if that queued an event which its peer holds.
+    pub fn end(&mut self, ending: Ending, outcome: Outcome, own_rank: usize) -> bool {
+        match ending {
+            Ending::Event(id) => return self.queue(id, outcome),
+            Ending::Waiter(waiter) => self.waiters[waiter] = Some(outcome.result),
+            Ending::Group(index) => {
+                let group = &mut self.groups[index];
+                group.remaining -= 1;
+                group.error = group.error.take().or(outcome.result.err());
+                if group.remaining == 0 {
+                    let Group { ending, error, .. } = self.groups.remove(index);
+                    let peer = error.as_ref().and_then(Error::peer).unwrap_or(own_rank);
+                    let result = error.map_or(Ok(0), Err);
+                    let outcome = Outcome { peer, len: 0, remote: None, result };
+                    let queued = self.end(ending, outcome, own_rank);
+                    match self.events.back_mut().filter(|_| queued) {
+                        Some(last) => last.held = false,
+                        None => self.unheld -= 1,
+                    }
+                }
+            }
+            Ending::Ignored => {}
+        }
+        false
+    }
+
+    fn queue(&mut self, id: Option<OwnedId>, outcome: Outcome) -> bool {
+        let Outcome { peer, len, remote, result } = outcome;
+        let event = match (result, id) {
+            (Ok(_), None) => return false,
+            (Ok(value), Some(id)) => {
+                Event::Local { peer, id: id.value, id_bytes: id.bytes, len, value }
+            }
+            (Err(error), id) => {
+                let (id, bytes) = id.or(remote).map(|id| (id.value, id.bytes)).unzip();
+                Event::Failed { peer, id, id_bytes: bytes.flatten(), error }
+            }
+        };
+        self.events.push_back(Queued { event, held: true });
+        true
+    }
+}

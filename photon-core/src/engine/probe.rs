@@ -1,0 +1,203 @@
+//! Taking events.
+
+use super::Engine;
+use super::outcomes::Queued;
+use crate::{Event, Filter, Result};
+
+/// How many probes may pass without the chores, while events keep coming.
+const CHORES_EVERY: u32 = 64;
+
+impl Engine {
+    /// The next event that `filter` takes, after a bounded amount of work.
+    #[inline(always)]
+    pub fn probe(&mut self, filter: Filter) -> Result<Option<Event>> {
+        self.cx.countdown -= 1;
+        if self.cx.countdown > 0 && filter.peer.is_none() {
+            if filter.local
+                && let Some(queued) = self.cx.outcomes.events.pop_front()
+            {
+                return Ok(Some(self.release(queued)));
+            }
+            if filter.remote
+                && let Some(&rank) = self.watch.hot.get(self.watch.turn)
+            {
+                self.watch.turn = if self.watch.turn + 1 < self.watch.hot.len() {
+                    self.watch.turn + 1
+                } else {
+                    0
+                };
+                if let Some((peer, cx)) = self.split(rank) {
+                    if let Some(record) = peer.link.rings.ledger_in.peek() {
+                        if let Some(event) = peer.deliver_short(record, cx) {
+                            return Ok(Some(event));
+                        }
+                    } else {
+                        peer.link.rings.ledger_in.prefetch(2);
+                        if peer.link.rings.control_in.peek().is_none() && self.is_quiet() {
+                            return Ok(None);
+                        }
+                    }
+                }
+            }
+        }
+        self.probe_everything(filter)
+    }
+
+    /// Whether there is nothing to do, given that the one hot peer has nothing.
+    #[inline(always)]
+    fn is_quiet(&self) -> bool {
+        self.watch.hot.len() == 1
+            && self.watch.ready.is_empty()
+            && self.cx.busy.is_empty()
+            && self.cx.outcomes.notices.is_empty()
+            && self.cx.far.is_none()
+            && self.cx.near.as_ref().is_some_and(|near| !near.doorbell.is_rung())
+            && self.posted.is_empty()
+    }
+
+    #[inline(never)]
+    fn probe_everything(&mut self, filter: Filter) -> Result<Option<Event>> {
+        let due = self.cx.countdown == 0;
+        if due {
+            self.cx.countdown = CHORES_EVERY;
+        }
+        if let Some(rank) = filter.peer {
+            self.check_rank(rank)?;
+        }
+        if !due && let Some(event) = self.take(filter) {
+            return Ok(Some(event));
+        }
+        self.progress();
+        // What the fast path passes over goes first now, so that nothing starves.
+        let overdue = if due { self.take_overdue(filter) } else { None };
+        match overdue.or_else(|| self.take(filter)) {
+            None => self.check_open().map(|()| None),
+            event => Ok(event),
+        }
+    }
+
+    fn take(&mut self, filter: Filter) -> Option<Event> {
+        self.take_local(filter)
+            .or_else(|| self.take_remote(filter))
+            .or_else(|| self.take_posted(filter))
+            .or_else(|| self.take_notice(filter))
+    }
+
+    fn take_overdue(&mut self, filter: Filter) -> Option<Event> {
+        self.take_notice(filter).or_else(|| match self.watch.rounds % 3 {
+            0 => self.take_posted(filter),
+            1 if filter.remote && filter.peer.is_none() => self.take_ready(),
+            _ => self.take_remote(filter),
+        })
+    }
+
+    #[inline(always)]
+    fn release(&mut self, Queued { event, held }: Queued) -> Event {
+        match event.peer().filter(|_| held).and_then(|rank| self.split(rank)) {
+            Some((peer, _)) => peer.held -= 1,
+            None => self.cx.outcomes.unheld -= 1,
+        }
+        event
+    }
+
+    #[inline]
+    fn find_local(&self, filter: Filter) -> Option<usize> {
+        let mut events = self.cx.outcomes.events.iter();
+        filter.local.then(|| events.position(|queued| filter.matches(&queued.event)))?
+    }
+
+    #[inline]
+    fn take_local(&mut self, filter: Filter) -> Option<Event> {
+        let queued = self.cx.outcomes.events.remove(self.find_local(filter)?)?;
+        Some(self.release(queued))
+    }
+
+    #[inline]
+    fn take_posted(&mut self, filter: Filter) -> Option<Event> {
+        let wanted = filter.local && filter.peer.is_none() && !self.posted.is_empty();
+        let (id, data) = wanted.then(|| self.posted.pop())??;
+        Some(Event::Posted { id, data })
+    }
+
+    /// A peer's loss comes after the ids that it left, for a probe that takes those.
+    #[inline]
+    fn find_notice(&self, filter: Filter) -> Option<usize> {
+        self.cx.outcomes.notices.iter().position(|event| {
+            filter.matches(event)
+                && !(filter.remote && event.peer().is_some_and(|p| self.has_record(p)))
+        })
+    }
+
+    #[inline]
+    fn take_notice(&mut self, filter: Filter) -> Option<Event> {
+        self.cx.outcomes.notices.remove(self.find_notice(filter)?)
+    }
+
+    #[inline]
+    fn has_record(&self, rank: usize) -> bool {
+        self.peer(rank).is_some_and(|peer| peer.link.rings.ledger_in.peek().is_some())
+    }
+
+    #[inline]
+    fn take_from(&mut self, rank: usize) -> Option<Event> {
+        let (peer, cx) = self.split(rank)?;
+        let record = peer.link.rings.ledger_in.peek()?;
+        peer.deliver_short(record, cx).or_else(|| peer.deliver(cx))
+    }
+
+    fn take_remote(&mut self, filter: Filter) -> Option<Event> {
+        if !filter.remote {
+            return None;
+        }
+        if let Some(rank) = filter.peer {
+            return self.take_from(rank);
+        }
+        // The fast path has just moved the turn on, so the peer that it looked at comes first.
+        let count = self.watch.hot.len();
+        for step in 0..count {
+            let index = (self.watch.turn + count - 1 + step) % count;
+            if let Some(event) = self.take_from(self.watch.hot[index]) {
+                self.watch.turn = (index + 1) % count;
+                return Some(event);
+            }
+        }
+        self.take_ready()
+    }
+
+    fn take_ready(&mut self) -> Option<Event> {
+        for _ in 0..self.watch.ready.len() {
+            let rank = self.watch.ready.pop_front()?;
+            let event = self.take_from(rank);
+            if let Some(peer) = self.peers[rank].as_deref_mut() {
+                peer.ready = false;
+                self.watch.note(peer);
+            }
+            if event.is_some() {
+                return event;
+            }
+        }
+        None
+    }
+
+    /// Whether a probe with `filter` has something to take.
+    pub(super) fn has_event(&self, filter: Filter) -> bool {
+        let mut watched = self.watch.hot.iter().chain(&self.watch.ready);
+        let remote = match filter.peer {
+            Some(rank) => self.has_record(rank),
+            None => watched.any(|&rank| self.has_record(rank)),
+        };
+        (filter.remote && remote)
+            || (filter.local && filter.peer.is_none() && !self.posted.is_empty())
+            || self.find_local(filter).is_some()
+            || self.find_notice(filter).is_some()
+    }
+
+    /// Copies every packed put that has arrived to its place, and leaves the ids waiting.
+    pub fn apply_arrived(&mut self) {
+        for &rank in self.watch.hot.iter().chain(&self.watch.ready) {
+            if let Some(peer) = self.peers[rank].as_deref_mut() {
+                peer.apply_ahead(u64::MAX, &self.cx);
+            }
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Registered memory for what a device cannot reach in place: plain slices, reads at an alignment
+//! that it refuses, and atomics' results.
+
+use crate::Result;
+use crate::backend::{Access, LocalPlace};
+use crate::host::Host;
+use crate::memory::{Memory, Registrar};
+
+pub const SLOT_BYTES: usize = 16 << 10;
+const SLOTS: u8 = 32;
+
+/// A pool of slots, made on first use.
+#[derive(Default)]
+pub struct Staging {
+    memory: Option<Memory>,
+    free: Vec<u8>,
+}
+
+/// A slot that is in use, until it is [given back](Staging::give).
+#[derive(Clone, Copy)]
+pub struct Staged {
+    slot: u8,
+    pub place: LocalPlace,
+}
+
+impl Staging {
+    /// A slot, unless all are in use.
+    pub fn take(
+        &mut self,
+        host: &dyn Host,
+        registrar: &Registrar,
+        port: usize,
+    ) -> Result<Option<Staged>> {
+        let memory = match &mut self.memory {
+            Some(memory) => memory,
+            none => {
+                let bytes = usize::from(SLOTS) * SLOT_BYTES;
+                let memory = none.insert(registrar.allocate(host, bytes, Access::Local)?);
+                self.free.extend(0..SLOTS);
+                memory
+            }
+        };
+        Ok(self.free.pop().map(|slot| {
+            let address = memory.start().as_ptr().wrapping_add(usize::from(slot) * SLOT_BYTES);
+            Staged { slot, place: memory.local(port, address) }
+        }))
+    }
+
+    pub fn give(&mut self, staged: Staged) {
+        self.free.push(staged.slot);
+    }
+}

@@ -1,0 +1,79 @@
+//! What the operating system offers the protocol: pages, time, fences, and neighbours' memory.
+
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+/// Mapped memory, aligned to a page. Dropping it unmaps it.
+///
+/// # Safety
+/// The bytes that were asked for stay readable and writable at `start` until it is dropped.
+pub unsafe trait Pages: Send + Sync {
+    /// The first byte.
+    fn start(&self) -> NonNull<u8>;
+}
+
+/// Whose threads a heavy fence must reach.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// This process's.
+    Process,
+    /// Those of every rank on the host.
+    Host,
+}
+
+/// The system calls that the protocol needs, none of them on a fast path.
+pub trait Host: Send + Sync {
+    /// A clock that never goes back.
+    fn now(&self) -> Duration;
+
+    /// Zeroed memory for this process alone.
+    fn allocate(&self, len: usize) -> Result<Box<dyn Pages>>;
+
+    /// The rare side of a [`crate::sync::LightFence`].
+    fn heavy_fence(&self, scope: Scope);
+
+    /// Lets another thread run.
+    fn yield_now(&self);
+
+    /// Tells the service thread that endpoint `index` has work that must not wait for the program.
+    fn wake_service(&self, index: usize);
+}
+
+/// What [`SharedPort::tend`] finds.
+#[derive(Debug)]
+pub enum LinkEvent {
+    /// This rank's arena can now be mapped, whichever side asked first.
+    Up(usize),
+    /// This rank has gone, or cannot be reached.
+    Down(usize, Error),
+}
+
+/// One endpoint's access to the ranks that it can share memory with, its own included.
+///
+/// Each rank has one *arena*: memory that starts zeroed, and that its neighbours map piece by
+/// piece. [`crate::layout::Layout`] says what is where.
+pub trait SharedPort: Send {
+    /// Whether memory can be shared with `peer`.
+    fn reaches(&self, peer: usize) -> bool;
+
+    /// Starts to reach another rank. The outcome is a [`LinkEvent`].
+    fn connect(&mut self, peer: usize) -> Result<()>;
+
+    /// Lets go of `peer` for good.
+    fn disconnect(&mut self, peer: usize);
+
+    /// Maps part of the arena of this rank, or of one that is up. The offset is a multiple of
+    /// [`crate::layout::PAGE`].
+    fn map(&self, rank: usize, offset: u64, len: usize) -> Result<Box<dyn Pages>>;
+
+    /// Wakes the program that sleeps on the peer's endpoint.
+    fn wake(&mut self, peer: usize);
+
+    /// Wakes the peer's service thread.
+    fn nudge(&mut self, peer: usize);
+
+    /// Accepts connections and notices departures. Returns true if it must be called again soon.
+    fn tend(&mut self, events: &mut Vec<LinkEvent>) -> bool;
+}

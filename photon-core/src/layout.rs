@@ -1,0 +1,69 @@
+//! What is where in the memory that peers write.
+//!
+//! A *window* is all that one peer writes to one endpoint: a status block, the ledger, the control
+//! ring and, between neighbours, the bounce buffer. An *arena* is a rank's shareable memory: its
+//! region table, each endpoint's doorbell and windows, and then its regions. An arena is sparse,
+//! so a window costs nothing until it is used, and neighbours need no grant to find theirs.
+
+use crate::doorbell::Doorbell;
+use crate::regions::TABLE_BYTES;
+use crate::ring::{CELL, SPILL};
+
+/// What arena offsets are multiples of: the largest page size in use.
+pub const PAGE: usize = 64 << 10;
+
+pub(crate) const STATUS_BYTES: usize = 512;
+pub(crate) const CONTROL_BYTES: usize = 16 << 10;
+pub(crate) const BOUNCE_BYTES: usize = 256 << 10;
+
+/// The sizes on which all ranks of a job agree.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    /// The number of ranks.
+    pub ranks: usize,
+    /// The number of endpoints of each.
+    pub endpoints: usize,
+    /// The size of a ledger: a power of two, at least 8 KiB.
+    pub ledger_bytes: usize,
+}
+
+impl Layout {
+    pub(crate) const CONTROL_CELLS: u64 = (CONTROL_BYTES / CELL) as u64;
+    pub(crate) const CONTROL: usize = STATUS_BYTES;
+    pub(crate) const LEDGER: usize = Self::CONTROL + CONTROL_BYTES + SPILL;
+
+    pub(crate) fn ledger_cells(&self) -> u64 {
+        (self.ledger_bytes / CELL) as u64
+    }
+
+    /// The size of a window without its bounce buffer.
+    pub fn rings_bytes(&self) -> usize {
+        Self::LEDGER + self.ledger_bytes + SPILL
+    }
+
+    pub(crate) fn bounce(&self) -> usize {
+        self.rings_bytes().next_multiple_of(4096)
+    }
+
+    pub(crate) fn window_bytes(&self) -> usize {
+        (self.bounce() + BOUNCE_BYTES).next_multiple_of(PAGE)
+    }
+
+    pub(crate) fn doorbell_bytes(&self) -> usize {
+        (Doorbell::words(self.ranks) * 8).next_multiple_of(PAGE)
+    }
+
+    pub(crate) fn doorbell(&self, endpoint: usize) -> u64 {
+        let each = self.doorbell_bytes() + self.ranks * self.window_bytes();
+        (TABLE_BYTES.next_multiple_of(PAGE) + endpoint * each) as u64
+    }
+
+    pub(crate) fn window(&self, endpoint: usize, writer: usize) -> u64 {
+        self.doorbell(endpoint) + (self.doorbell_bytes() + writer * self.window_bytes()) as u64
+    }
+
+    /// Where in the arena regions start.
+    pub fn regions(&self) -> u64 {
+        self.doorbell(self.endpoints)
+    }
+}

@@ -1,0 +1,240 @@
+//! The table of the regions that this rank exposes.
+//!
+//! A key is two words. The first is a *handle*: a slot of the table, and above it a generation that
+//! is never used twice. The second is the owner's *identity*: the job's number and the rank.
+//! Neighbours map the table and read it directly; distant ranks ask through the control ring.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use crossbeam_utils::CachePadded;
+
+use crate::host::{Host, Pages, Scope};
+use crate::memory::Memory;
+use crate::sync::LightFence;
+use crate::{MAX_REGIONS, RemoteRegion, Result, error};
+
+const SLOTS: usize = MAX_REGIONS + 1;
+
+/// The size of a table. Only the pages of slots that were used are ever touched.
+pub const TABLE_BYTES: usize = SLOTS * size_of::<Slot>();
+
+#[repr(C)]
+pub(crate) struct Slot {
+    /// The handle of the region, or 0. It guards the other fields as a sequence lock does.
+    pub handle: AtomicU64,
+    address: AtomicU64,
+    len: AtomicU64,
+    arena_offset: AtomicU64,
+}
+
+/// A live region, as its slot describes it.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry {
+    pub address: u64,
+    pub len: u64,
+    /// Where it is in the owner's arena, if it is there.
+    pub arena_offset: Option<u64>,
+}
+
+/// A mapping of some rank's table.
+#[derive(Clone, Copy)]
+pub(crate) struct Table(NonNull<Slot>);
+
+impl Table {
+    /// The table at the start of `pages`, which must outlive every use of it.
+    pub fn of(pages: &dyn Pages) -> Self {
+        Self(pages.start().cast())
+    }
+
+    #[inline(always)]
+    pub fn slot(&self, handle: u64) -> &Slot {
+        // SAFETY: the index is below `SLOTS`, and the mapping has `TABLE_BYTES`.
+        unsafe { self.0.add(handle as usize % SLOTS).as_ref() }
+    }
+
+    /// The region that `handle` names, if it is live.
+    pub fn find(&self, handle: u64) -> Option<Entry> {
+        let slot = self.slot(handle);
+        // Acquire: pairs with the Release in `expose`.
+        let before = slot.handle.load(Acquire);
+        let entry = Entry {
+            address: slot.address.load(Relaxed),
+            len: slot.len.load(Relaxed),
+            arena_offset: Some(slot.arena_offset.load(Relaxed)).filter(|&offset| offset != 0),
+        };
+        // Pairs with the fence in `expose`: fields of a later region come with a changed handle.
+        fence(Acquire);
+        (before == handle && slot.handle.load(Relaxed) == handle).then_some(entry)
+    }
+}
+
+#[derive(Default)]
+struct Slots {
+    /// By slot, less one: slot 0 is never used, so that no key is all zero.
+    memories: Vec<Weak<Memory>>,
+    free: Vec<usize>,
+    generation: u64,
+    closed: bool,
+}
+
+/// This rank's regions.
+pub struct Regions {
+    table: Table,
+    _pages: Box<dyn Pages>,
+    slots: Mutex<Slots>,
+    /// By endpoint: the handle of the region that it is copying to or from, or 0.
+    visits: Box<[CachePadded<AtomicU64>]>,
+    identity: u64,
+    host: Arc<dyn Host>,
+}
+
+// SAFETY: the table is atomics, in pages that this owns.
+unsafe impl Send for Regions {}
+// SAFETY: as above.
+unsafe impl Sync for Regions {}
+
+/// The second word of every key of `rank`.
+pub fn identity(job: u64, rank: usize) -> u64 {
+    job << 16 | rank as u64
+}
+
+impl Regions {
+    /// An empty table in `pages`.
+    ///
+    /// # Safety
+    /// The pages are [`TABLE_BYTES`] of zeros.
+    pub unsafe fn new(
+        pages: Box<dyn Pages>,
+        identity: u64,
+        endpoints: usize,
+        host: Arc<dyn Host>,
+    ) -> Self {
+        let table = Table::of(&*pages);
+        // No handle that leads to slot 0 is odd, so this keeps handle 0 from matching.
+        table.slot(0).handle.store(1, Relaxed);
+        let visits = (0..endpoints).map(|_| CachePadded::default()).collect();
+        Self { table, _pages: pages, slots: Mutex::default(), visits, identity, host }
+    }
+
+    /// The second word of this rank's keys.
+    pub fn identity(&self) -> u64 {
+        self.identity
+    }
+
+    fn slots(&self) -> MutexGuard<'_, Slots> {
+        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Exposes `memory`, which neighbours can map if it has a place in the arena.
+    ///
+    /// # Safety
+    /// The region is [released](Self::release) before the memory is freed.
+    pub unsafe fn expose(
+        &self,
+        memory: &Arc<Memory>,
+        arena_offset: Option<u64>,
+    ) -> Result<RemoteRegion> {
+        let mut slots = self.slots();
+        if slots.closed {
+            return Err(error!(Finalized, "cannot expose a region: this rank has finalized"));
+        }
+        let index = match slots.free.pop() {
+            Some(index) => index,
+            None if slots.memories.len() < MAX_REGIONS => {
+                slots.memories.push(Weak::new());
+                slots.memories.len()
+            }
+            None => return Err(error!(Exhausted, "a rank exposes at most {MAX_REGIONS} regions")),
+        };
+        slots.memories[index - 1] = Arc::downgrade(memory);
+        slots.generation += 1;
+        let handle = slots.generation * SLOTS as u64 + index as u64;
+        let (address, len) = (memory.start().as_ptr() as u64, memory.size() as u64);
+        let slot = self.table.slot(handle);
+        fence(Release);
+        slot.address.store(address, Relaxed);
+        slot.len.store(len, Relaxed);
+        slot.arena_offset.store(arena_offset.unwrap_or(0), Relaxed);
+        slot.handle.store(handle, Release);
+        Ok(RemoteRegion::from_parts(address, len, [handle, self.identity]))
+    }
+
+    /// Withdraws a region that [`expose`](Self::expose) gave, once. When this returns, no endpoint
+    /// touches it for a peer.
+    pub fn release(&self, region: &RemoteRegion) {
+        let [handle, _] = region.key();
+        self.table.slot(handle).handle.store(0, Relaxed);
+        // Pairs with the light fence in `Visitor::visit`: either that sees the slot empty, or this
+        // sees the visit.
+        self.host.heavy_fence(Scope::Process);
+        while self.visits.iter().any(|visit| visit.load(Acquire) == handle) {
+            self.host.yield_now();
+        }
+        let (mut slots, index) = (self.slots(), handle as usize % SLOTS);
+        slots.memories[index - 1] = Weak::new();
+        slots.free.push(index);
+    }
+
+    /// Withdraws every region at finalize, so that neighbours stop writing to them.
+    pub fn close(&self) {
+        let mut slots = self.slots();
+        slots.closed = true;
+        for index in 1..=slots.memories.len() {
+            self.table.slot(index as u64).handle.store(0, Release);
+        }
+    }
+
+    /// The memory of a live region.
+    pub(crate) fn memory(&self, handle: u64) -> Option<Arc<Memory>> {
+        let slots = self.slots();
+        self.table.find(handle)?;
+        slots.memories.get((handle as usize % SLOTS).checked_sub(1)?)?.upgrade()
+    }
+}
+
+/// One endpoint's way into this rank's regions, on behalf of peers.
+pub(crate) struct Visitor {
+    table: Table,
+    visit: NonNull<AtomicU64>,
+    fence: LightFence,
+    pub regions: Arc<Regions>,
+}
+
+impl Visitor {
+    pub fn new(regions: Arc<Regions>, endpoint: usize, fence: LightFence) -> Self {
+        let visit = NonNull::from(&*regions.visits[endpoint]);
+        Self { table: regions.table, visit, fence, regions }
+    }
+
+    /// Whether `handle` names a live region.
+    #[inline(always)]
+    pub fn is_live(&self, handle: u64) -> bool {
+        self.table.slot(handle).handle.load(Acquire) == handle
+    }
+
+    /// Runs `work` on `len` bytes at `offset` of a region, if it is live and they are inside it.
+    /// The region cannot be released meanwhile, so `work` must not block or allocate.
+    #[inline(always)]
+    pub fn visit<T>(
+        &self,
+        handle: u64,
+        offset: u64,
+        len: usize,
+        work: impl FnOnce(*mut u8) -> T,
+    ) -> Option<T> {
+        // SAFETY: it points into `self.regions`.
+        let visit = unsafe { self.visit.as_ref() };
+        let slot = self.table.slot(handle);
+        visit.store(handle, Relaxed);
+        self.fence.run();
+        let inside = slot.handle.load(Acquire) == handle
+            && offset.checked_add(len as u64).is_some_and(|end| end <= slot.len.load(Relaxed));
+        let result = inside.then(|| work((slot.address.load(Relaxed) + offset) as *mut u8));
+        // Release: pairs with the Acquire in `release`, so the work is over before the memory goes.
+        visit.store(0, Release);
+        result
+    }
+}

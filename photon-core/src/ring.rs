@@ -1,0 +1,309 @@
+//! A single-writer, single-reader ring of records, with credit. Ledgers and control rings are both
+//! such rings.
+//!
+//! A record is a header word and a body, and takes a whole number of cells. It never wraps: one
+//! that starts near the end runs on into the [`SPILL`] behind the ring, and the cells at the start
+//! that it stands for are skipped. Positions count cells, and only grow.
+//!
+//! The header's low byte is a tag that changes with each lap, so a reader that shares memory with
+//! the writer finds a record by looking at one word. Over a network the reader looks no further
+//! than the arrival mark, since a device may place a write's bytes in any order.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::sync::{AtomicU64, prefetch};
+
+/// The bytes in a cell.
+pub const CELL: usize = 32;
+/// The bytes behind a ring into which a record may run on.
+pub const SPILL: usize = 3200;
+/// The longest body.
+pub const MAX_BODY: usize = SPILL - 8;
+
+const CELL_WORDS: usize = CELL / 8;
+
+/// The cells that a record with a body of `len` bytes takes.
+#[inline(always)]
+pub const fn cells(len: usize) -> u64 {
+    (8 + len).div_ceil(CELL) as u64
+}
+
+/// A ring's memory.
+#[derive(Clone, Copy)]
+pub struct Cells {
+    words: NonNull<AtomicU64>,
+    mask: u64,
+    shift: u32,
+}
+
+impl Cells {
+    /// A ring of `capacity` cells, a power of two, that has no memory yet. A reader finds it
+    /// empty; nothing may be written.
+    pub(crate) fn absent(capacity: u64) -> Self {
+        Self { words: NonNull::dangling(), mask: capacity - 1, shift: capacity.trailing_zeros() }
+    }
+
+    /// The ring of `capacity` cells, a power of two, at `words`.
+    ///
+    /// # Safety
+    /// The cells and the spill start zeroed, and are valid whenever the ring is used.
+    pub unsafe fn new(words: NonNull<AtomicU64>, capacity: u64) -> Self {
+        Self { words, ..Self::absent(capacity) }
+    }
+
+    #[inline(always)]
+    fn at(&self, position: u64) -> Slot {
+        Slot(self.words.as_ptr().wrapping_add((position & self.mask) as usize * CELL_WORDS))
+    }
+
+    #[inline(always)]
+    fn tag(&self, position: u64) -> u8 {
+        ((position >> self.shift) as u8).wrapping_add(1)
+    }
+}
+
+/// The place of one record. It is used only between finding it and publishing or consuming it.
+#[derive(Clone, Copy)]
+pub struct Slot(*const AtomicU64);
+
+impl Slot {
+    #[inline(always)]
+    fn word(&self, index: usize) -> &AtomicU64 {
+        debug_assert!(index * 8 < SPILL);
+        // SAFETY: a slot lies in a ring, and the spill leaves room for the longest record.
+        unsafe { &*self.0.add(index) }
+    }
+
+    /// Word `index` of the body.
+    #[inline(always)]
+    pub fn get(self, index: usize) -> u64 {
+        self.word(1 + index).load(Relaxed)
+    }
+
+    /// Fills the body's first words.
+    #[inline(always)]
+    pub fn set<const N: usize>(self, words: [u64; N]) {
+        for (index, word) in words.into_iter().enumerate() {
+            self.word(1 + index).store(word, Relaxed);
+        }
+    }
+
+    /// The body from byte `offset` on.
+    #[inline(always)]
+    pub fn bytes(self, offset: usize) -> *mut u8 {
+        self.0.cast::<u8>().cast_mut().wrapping_add(8 + offset)
+    }
+}
+
+/// A record that has arrived. Its length has been checked against [`MAX_BODY`].
+#[derive(Clone, Copy)]
+pub struct Record {
+    /// What it is.
+    pub kind: u8,
+    /// The length of its body.
+    pub len: usize,
+    /// A value whose meaning depends on the kind.
+    pub aux: u32,
+    /// Its body.
+    pub body: Slot,
+}
+
+impl Record {
+    /// The kind given to bytes that no writer can have meant.
+    pub const GARBAGE: u8 = 0;
+}
+
+/// The writing end. Invariant: `freed <= written <= limit`, where `limit = freed + capacity`.
+pub struct Writer {
+    ring: Cells,
+    written: u64,
+    limit: u64,
+    /// The end of the last record that reached the end of the ring.
+    lap_end: u64,
+}
+
+impl Writer {
+    /// The writer of an empty ring.
+    pub fn new(ring: Cells) -> Self {
+        Self { ring, written: 0, limit: ring.mask + 1, lap_end: 0 }
+    }
+
+    /// The cells that may be written.
+    #[inline(always)]
+    pub fn room(&self) -> u64 {
+        self.limit - self.written
+    }
+
+    /// The position of the next record.
+    #[inline(always)]
+    pub fn written(&self) -> u64 {
+        self.written
+    }
+
+    /// The position up to which the reader has returned credit.
+    pub fn freed(&self) -> u64 {
+        self.limit - self.capacity()
+    }
+
+    /// The ring's size in cells.
+    pub fn capacity(&self) -> u64 {
+        self.ring.mask + 1
+    }
+
+    pub(crate) fn lap_end(&self) -> u64 {
+        self.lap_end
+    }
+
+    /// Takes credit up to `freed`, and says whether that is news. Old or impossible values are
+    /// ignored.
+    #[inline]
+    pub fn credit(&mut self, freed: u64) -> bool {
+        let news = self.freed() < freed && freed <= self.written;
+        if news {
+            self.limit = freed + self.capacity();
+        }
+        news
+    }
+
+    /// Where the next record is built, once there is [`room`](Self::room) for it.
+    #[inline(always)]
+    pub fn slot(&self) -> Slot {
+        self.ring.at(self.written)
+    }
+
+    /// Hands the record in [`slot`](Self::slot), with a body of `len` bytes, to the reader.
+    #[inline(always)]
+    pub fn publish(&mut self, kind: u8, len: usize, aux: u32) {
+        debug_assert!(len <= MAX_BODY && cells(len) <= self.room());
+        let (start, end) = (self.written, self.written + cells(len));
+        let header = u64::from(aux) << 32 | (len as u64) << 16 | u64::from(kind) << 8;
+        // Release: pairs with the Acquire in `Reader::at`, so the body is visible before the tag.
+        self.ring.at(start).word(0).store(header | u64::from(self.ring.tag(start)), Release);
+        self.written = end;
+        if (start ^ end) > self.ring.mask {
+            self.lap_end = end;
+        }
+    }
+}
+
+/// The reading end. Invariant: `returned <= read <= arrived`.
+pub struct Reader {
+    ring: Cells,
+    read: u64,
+    returned: u64,
+    /// The arrival mark; `POLLED` where the writer shares the memory.
+    arrived: u64,
+}
+
+const POLLED: u64 = u64::MAX;
+const SHUT: u64 = u64::MAX / 2;
+
+impl Reader {
+    /// The reader of a ring that a CPU writes in place.
+    pub fn polled(ring: Cells) -> Self {
+        Self { arrived: POLLED, ..Self::marked(ring) }
+    }
+
+    /// The reader of a ring that a device writes, which sees only what is marked as arrived.
+    pub fn marked(ring: Cells) -> Self {
+        Self { ring, read: 0, returned: 0, arrived: 0 }
+    }
+
+    /// The position of the next record.
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.read
+    }
+
+    /// The arrival mark.
+    pub fn arrived(&self) -> u64 {
+        self.arrived
+    }
+
+    /// The position up to which credit has been returned.
+    pub fn returned(&self) -> u64 {
+        self.returned
+    }
+
+    /// Moves the arrival mark on to `position`, unless that is more than the writer had credit for.
+    pub fn mark(&mut self, position: u64) {
+        if self.arrived != SHUT
+            && self.arrived < position
+            && position <= self.returned + self.ring.mask + 1
+        {
+            self.arrived = position;
+        }
+    }
+
+    /// Makes the ring empty for good.
+    pub fn shut(&mut self) {
+        (self.read, self.returned, self.arrived) = (SHUT, SHUT, SHUT);
+    }
+
+    /// The next record, if it is there.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Record> {
+        self.at(self.read)
+    }
+
+    /// The record at `position`: the reader's own, or the end of an unconsumed record.
+    #[inline(always)]
+    pub fn at(&self, position: u64) -> Option<Record> {
+        if position >= self.arrived {
+            return None;
+        }
+        let body = self.ring.at(position);
+        let header = body.word(0).load(Acquire);
+        let len = usize::from((header >> 16) as u16);
+        let garbage = Record { kind: Record::GARBAGE, len: 0, aux: 0, body };
+        if header as u8 != self.ring.tag(position) {
+            return (self.arrived != POLLED).then_some(garbage);
+        }
+        if len > MAX_BODY {
+            return Some(garbage);
+        }
+        let record = Record { kind: (header >> 8) as u8, len, aux: (header >> 32) as u32, body };
+        (position + cells(len) <= self.arrived).then_some(record)
+    }
+
+    /// The record at `position`, looking ahead. Unlike [`at`](Self::at), it never mistakes the
+    /// body of an unconsumed record for a header one lap on.
+    pub fn ahead(&self, position: u64) -> Option<Record> {
+        (position < self.returned + self.ring.mask + 1).then(|| self.at(position))?
+    }
+
+    /// Asks for the cache line `cells` cells on.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, cells: u64) {
+        prefetch(self.ring.at(self.read + cells).0.cast());
+    }
+
+    /// Passes the record that [`peek`](Self::peek) gave.
+    #[inline(always)]
+    pub fn consume(&mut self, record: Record) {
+        let end = self.read + cells(record.len);
+        // A body's bytes may look like the next lap's tag, in a cell where a header will be
+        // looked for. That is rare, so the reader hardly ever writes to the ring.
+        for position in self.read + 1..end {
+            let (cell, tag) = (self.ring.at(position), self.ring.tag(position));
+            if cell.word(0).load(Relaxed) as u8 == tag.wrapping_add(1) {
+                cell.word(0).store(tag.into(), Relaxed);
+            }
+        }
+        self.read = end;
+    }
+
+    /// Whether a batch of credit is due. A record is under three quarters of a ring, so a writer
+    /// that lacks room gets it once the reader has caught up.
+    #[inline(always)]
+    pub fn owes_credit(&self) -> bool {
+        self.read - self.returned > self.ring.mask / 4
+    }
+
+    /// The position to tell the writer, with Release ordering or by a device's write.
+    pub fn take_credit(&mut self) -> u64 {
+        self.returned = self.read;
+        self.returned
+    }
+}

@@ -1,0 +1,41 @@
+//! Atomics that `loom` can stand in for, and the cheap half of an asymmetric fence.
+
+#[cfg(loom)]
+pub use loom::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::Ordering::SeqCst;
+#[cfg(not(loom))]
+pub use std::sync::atomic::{AtomicU64, fence};
+
+/// The frequent side of a store-load fence whose rare side is [`crate::host::Host::heavy_fence`].
+#[derive(Clone, Copy, Debug)]
+pub struct LightFence {
+    /// Whether the rare side interrupts every other CPU, which leaves this side nothing to do.
+    pub asymmetric: bool,
+}
+
+impl LightFence {
+    /// Orders earlier stores before later loads, as seen by a thread that runs the heavy fence.
+    #[inline(always)]
+    pub fn run(self) {
+        if self.asymmetric {
+            std::sync::atomic::compiler_fence(SeqCst);
+        } else {
+            full_fence();
+        }
+    }
+}
+
+#[cold]
+fn full_fence() {
+    fence(SeqCst);
+}
+
+/// Asks for a cache line that is about to be read. Any address is harmless.
+#[inline(always)]
+pub(crate) fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
+    }
+}
