@@ -48,6 +48,8 @@ pub enum LinkEvent {
     Up(usize),
     /// This rank has gone, or cannot be reached.
     Down(usize, Error),
+    /// A neighbour asks that the program be woken, having failed to do so itself.
+    Wake,
 }
 
 /// One endpoint's access to the ranks that it can share memory with, its own included.

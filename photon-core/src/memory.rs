@@ -145,6 +145,12 @@ impl<'a> Span<'a> {
         self.len
     }
 
+    /// Whether an operation can hold it beyond its post.
+    #[inline(always)]
+    pub fn is_registered(&self) -> bool {
+        self.memory.is_some()
+    }
+
     /// The `len` bytes at `offset`.
     #[inline(always)]
     pub fn part(self, offset: usize, len: usize) -> Result<Self> {

@@ -14,6 +14,8 @@ impl Engine {
     pub(super) fn contact(&mut self, rank: usize) -> Result<(&mut Peer, &mut Context)> {
         if self.peer(rank).is_none() {
             self.first_contact(rank).map_err(|error| error.with_peer(rank))?;
+            // The port may have started a timer.
+            self.cx.host.wake_service(self.cx.index);
         }
         self.split(rank).ok_or_else(|| error!(InvalidArgument, "there is no rank {rank}"))
     }
@@ -28,7 +30,6 @@ impl Engine {
             }
             near.port.connect(rank)?;
             self.add_peer(Link::pending(rank, &self.cx.layout));
-            self.cx.host.wake_service(self.cx.index);
             return Ok(());
         }
         let Some(mut network) = self.cx.far.take() else {
@@ -41,7 +42,6 @@ impl Engine {
             peer.counters.registered_bytes =
                 peer.link.far().map_or(0, |f| f.registered_bytes() as u64);
             peer.push(cx, true);
-            cx.want_service();
         }
         Ok(())
     }
@@ -159,7 +159,7 @@ impl Engine {
 
     /// Ends whatever is still open, and closes the ports.
     pub fn close(&mut self) {
-        self.leave();
+        self.cx.closed = true;
         let error = error!(Finalized, "this rank finalized before the operation ended");
         // The port goes first: that lets posted writes leave, and frees the operations' memory.
         self.cx.far = None;

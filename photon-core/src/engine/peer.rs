@@ -21,6 +21,14 @@ use crate::{Counters, Error, ErrorKind, PeerState};
 const PATIENCE: Duration = Duration::from_micros(100);
 const MAX_PATIENCE: Duration = Duration::from_millis(200);
 
+/// The room that a post needs.
+#[derive(Clone, Copy)]
+pub struct Need {
+    /// The ledger cells of its first record.
+    pub cells: u64,
+    pub message_bytes: usize,
+}
+
 pub struct Peer {
     pub link: Link,
     /// Whether the link is open and no earlier record or fence is waiting, so that a post may take
@@ -59,8 +67,8 @@ pub struct Peer {
     pub busy: bool,
     /// Whether its control ring holds more than one call could serve.
     pub backed_up: bool,
-    /// The cells that a refused post wanted.
-    pub refused: Option<u64>,
+    /// What a refused post wanted.
+    pub refused: Option<Need>,
     /// Whether something waits for room that the peer's service thread can make.
     pub starved: bool,
     /// When the peer's service thread is woken if nothing is heard first, and the wait before that.
@@ -131,14 +139,16 @@ impl Peer {
         counters
     }
 
-    /// Whether a post that writes `cells` ledger cells can be accepted without the backlog.
-    pub fn has_room(&mut self, cells: u64, cx: &Context) -> bool {
-        let wanted = self.reserved + cells;
+    /// Whether a post can be accepted, outright or into the backlog.
+    pub fn admits(&mut self, need: Need, cx: &Context) -> bool {
+        if cx.backlog > 0 {
+            return self.held < cx.limits.queue_depth.saturating_add(cx.backlog);
+        }
+        let queued = self.message_bytes;
+        let fits = |peer: &Self| peer.reserved + need.cells <= peer.link.rings.ledger_out.room();
         self.held < cx.limits.queue_depth
-            && (cells == 0 || wanted <= self.link.rings.ledger_out.room() || {
-                self.collect_credit();
-                wanted <= self.link.rings.ledger_out.room()
-            })
+            && (queued == 0 || queued + need.message_bytes <= cx.limits.max_message)
+            && (need.cells == 0 || fits(self) || (self.collect_credit() && fits(self)))
     }
 
     pub fn collect_credit(&mut self) -> bool {

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::op::{Action, Bytes, Op, Segment};
 use super::outcomes::{Ending, Outcome, Ticket};
+use super::peer::Need;
 use super::{Engine, keys};
 use crate::memory::Span;
 use crate::notify::{Id, OwnedId};
@@ -255,16 +256,12 @@ impl Engine {
         }
         let (first, all) = op.cells_needed();
         op.cells = all;
-        let crowded = op.action == Action::Message
-            && peer.message_bytes + op.len > cx.limits.max_message
-            && peer.message_bytes > 0;
+        let message_bytes = if op.action == Action::Message { op.len } else { 0 };
+        let need = Need { cells: first, message_bytes };
         // A blocking call is never refused: the number of threads bounds those.
-        let admitted = matches!(op.ending, Ending::Waiter(_))
-            || (peer.has_room(first, cx) && !crowded)
-            || (cx.backlog > 0 && peer.held < cx.limits.queue_depth.saturating_add(cx.backlog));
-        if !admitted {
+        if !matches!(op.ending, Ending::Waiter(_)) && !peer.admits(need, cx) {
             peer.counters.refusals += 1;
-            if peer.refused.replace(first).is_none() {
+            if peer.refused.replace(need).is_none() {
                 cx.refused.push(rank);
             }
             // Credit can only come for what has left, and over a network only by a poll.

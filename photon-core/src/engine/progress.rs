@@ -22,8 +22,8 @@ const MAX_NOTICES: usize = 1024;
 /// When the service thread has to come back unasked.
 #[derive(Clone, Copy, Debug)]
 pub struct Agenda {
-    /// There is unfinished work, which needs a look at every tick.
-    pub busy: bool,
+    /// A port has timers running, so [`Engine::tend`] is due at every tick.
+    pub tending: bool,
     /// The network has nothing to sleep on, and has to be polled on a timer.
     pub polled: bool,
     /// When [`Engine::tend`] is due, by the host's clock.
@@ -181,10 +181,10 @@ impl Engine {
 
     /// The service thread's own work: connections, departures, device events and signs of life.
     pub fn tend(&mut self) -> Agenda {
-        let mut busy = self.tend_neighbours();
+        let mut tending = self.tend_neighbours();
         let now = self.cx.host.now();
         if let Some(network) = &mut self.cx.far {
-            busy |= network.port.tend(&mut network.events);
+            tending |= network.port.tend(&mut network.events);
             let beat = now >= network.next_beat;
             if beat {
                 network.next_beat = now + self.cx.limits.timeout / BEATS;
@@ -203,12 +203,15 @@ impl Engine {
             network.port.descriptor().is_none() || network.capabilities.immediate == Immediate::None
         };
         Agenda {
-            busy: busy
-                || !self.cx.busy.is_empty()
-                || far.is_some_and(|far| !far.knocking.is_empty()),
+            tending: tending || far.is_some_and(|far| !far.knocking.is_empty()),
             polled: far.is_some_and(blind),
             beat: far.map(|network| network.next_beat),
         }
+    }
+
+    /// Whether some peer has unfinished work.
+    pub fn is_busy(&self) -> bool {
+        !self.cx.busy.is_empty()
     }
 
     /// Says whether the service thread will look again within a tick. If not, new work wakes it.
@@ -228,6 +231,7 @@ impl Engine {
                     }
                 }
                 LinkEvent::Down(rank, error) => self.lose(rank, error),
+                LinkEvent::Wake => self.cx.activity += 1,
             }
         }
         again

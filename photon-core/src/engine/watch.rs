@@ -107,11 +107,7 @@ impl Engine {
             && self.arm_network()
             && self.cx.activity == before
             && !filter.is_some_and(|filter| self.has_event(filter));
-        if quiet {
-            self.sleeps += 1;
-        } else {
-            self.disarm();
-        }
+        self.sleeps += u64::from(quiet);
         quiet
     }
 
@@ -127,19 +123,30 @@ impl Engine {
         self.cx.far.as_mut().is_none_or(|far| far.port.descriptor().is_none() || far.port.arm())
     }
 
+    /// The position in `refused` of a peer that would now take the post that it refused.
+    fn find_room(&mut self) -> Option<usize> {
+        (0..self.cx.refused.len()).find(|&index| {
+            self.split(self.cx.refused[index]).is_none_or(|(peer, cx)| {
+                peer.gone.is_some() || peer.refused.is_none_or(|need| peer.admits(need, cx))
+            })
+        })
+    }
+
     /// Whether a peer that refused a post has room for it now.
-    pub fn has_new_room(&mut self) -> bool {
-        let mut refused = std::mem::take(&mut self.cx.refused);
-        let before = refused.len();
-        refused.retain(|&rank| {
-            let Some((peer, cx)) = self.split(rank) else { return false };
-            let cells = peer.refused.unwrap_or(0);
-            if peer.gone.is_some() || (peer.has_room(cells, cx) && peer.message_bytes == 0) {
-                peer.refused = None;
-            }
-            peer.refused.is_some()
-        });
-        self.cx.refused = refused;
+    pub fn has_room_again(&mut self) -> bool {
+        self.find_room().is_some()
+    }
+
+    /// As [`has_room_again`](Self::has_room_again), but true only once for each refusal.
+    #[inline]
+    pub fn take_room(&mut self) -> bool {
+        let before = self.cx.refused.len();
+        while !self.cx.refused.is_empty()
+            && let Some(index) = self.find_room()
+        {
+            let rank = self.cx.refused.swap_remove(index);
+            self.split(rank).into_iter().for_each(|(peer, _)| peer.refused = None);
+        }
         self.cx.refused.len() < before
     }
 }

@@ -1,0 +1,332 @@
+//! One endpoint's connections to its neighbours.
+//!
+//! Either side connects and sends its arena, and the other answers with its own. If both start at
+//! once, the connection that the lower rank made is kept.
+
+use std::collections::{HashMap, HashSet};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use photon_core::host::{LinkEvent, Pages, SharedPort};
+use photon_core::{Error, Result, error};
+use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
+use rustix::io::Errno;
+
+use crate::arena::Arena;
+use crate::pages::Mapping;
+use crate::socket::{Message, Name, Socket, Word, os_error};
+
+/// The epoll token of the listener, and of connections that have not said who they are.
+const DOOR: u64 = u64::MAX;
+/// How many such connections are kept waiting.
+const MAX_STRANGERS: usize = 1024;
+
+/// An endpoint's sockets. They exist before its name is published, so nobody else can take it.
+pub struct Door {
+    listener: Socket,
+    bell: Socket,
+    poller: OwnedFd,
+}
+
+impl Door {
+    /// Opens the sockets of endpoint `index`.
+    pub fn open(name: Name, index: usize) -> Result<Arc<Self>> {
+        let open = || {
+            let (listener, bell) = (Socket::listen(name, index)?, Socket::bell(name, index)?);
+            let door = Self { listener, bell, poller: epoll::create(epoll::CreateFlags::CLOEXEC)? };
+            door.watch(&door.listener, DOOR).map(|()| door)
+        };
+        open().map(Arc::new).map_err(|errno| os_error("listen for neighbours", errno))
+    }
+
+    /// Readable whenever [`SharedPort::tend`] has work.
+    pub fn service_descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+
+    /// Readable after a neighbour's [`SharedPort::wake`], until [`hush`](Self::hush).
+    pub fn bell(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+
+    /// Clears earlier wake-ups.
+    pub fn hush(&self) {
+        self.bell.hush();
+    }
+
+    fn watch(&self, socket: &Socket, token: u64) -> rustix::io::Result<()> {
+        let (data, flags) = (epoll::EventData::new_u64(token), epoll::EventFlags::IN);
+        match epoll::add(&self.poller, socket, data, flags) {
+            Err(Errno::EXIST) => epoll::modify(&self.poller, socket, data, flags),
+            added => added,
+        }
+    }
+}
+
+#[derive(Default)]
+struct Neighbour {
+    /// Absent while a connection has yet to be made.
+    socket: Option<Socket>,
+    arena: Option<OwnedFd>,
+    /// Whether this side's arena has been sent.
+    greeted: bool,
+}
+
+/// The [`SharedPort`] of one endpoint.
+pub struct ShmPort {
+    rank: usize,
+    index: usize,
+    job: u64,
+    door: Arc<Door>,
+    arena: Arc<Arena>,
+    names: Arc<[Option<Name>]>,
+    neighbours: HashMap<usize, Neighbour>,
+    departed: HashSet<usize>,
+    strangers: Vec<Socket>,
+    /// The neighbours whose greeting met a full queue.
+    retries: Vec<usize>,
+    /// Closed when descriptors run out, so that a caller can be told.
+    spare: Option<OwnedFd>,
+}
+
+impl ShmPort {
+    /// The port of endpoint `index`. `names` has, by rank, the name of each neighbour.
+    pub fn new(
+        rank: usize,
+        index: usize,
+        job: u64,
+        door: Arc<Door>,
+        arena: Arc<Arena>,
+        names: Arc<[Option<Name>]>,
+    ) -> Self {
+        let (neighbours, departed, strangers, retries) = Default::default();
+        let spare = eventfd(0, EventfdFlags::CLOEXEC).ok();
+        Self {
+            rank,
+            index,
+            job,
+            door,
+            arena,
+            names,
+            neighbours,
+            departed,
+            strangers,
+            retries,
+            spare,
+        }
+    }
+
+    fn name(&self, peer: usize) -> Option<Name> {
+        *self.names.get(peer)?
+    }
+
+    /// Sends this side's arena, connecting first if need be. Returns whether the link is now up.
+    fn greet(&mut self, peer: usize) -> Result<bool> {
+        let name = self.name(peer).ok_or_else(|| unreachable(peer))?;
+        let neighbour = self.neighbours.entry(peer).or_default();
+        let hello = |socket: &Socket| {
+            self.door.watch(socket, peer as u64)?;
+            socket.send(self.job, self.rank, Word::Hello, Some(self.arena.file()))
+        };
+        let sent = match &neighbour.socket {
+            Some(socket) => hello(socket),
+            None => Socket::connect(name, self.index)
+                .and_then(|socket| hello(&socket).map(|()| neighbour.socket = Some(socket))),
+        };
+        match sent {
+            Ok(()) => neighbour.greeted = true,
+            // The backlog is full, or too many descriptors are in flight. Both pass.
+            Err(Errno::AGAIN | Errno::TOOMANYREFS) => self.retries.push(peer),
+            Err(Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE | Errno::ACCESS) => {
+                return Err(unreachable(peer));
+            }
+            Err(errno) => return Err(os_error(&format!("connect to rank {peer}"), errno)),
+        }
+        Ok(neighbour.greeted && neighbour.arena.is_some())
+    }
+
+    fn greet_and_report(&mut self, peer: usize, events: &mut Vec<LinkEvent>) {
+        match self.greet(peer) {
+            Ok(true) => events.push(LinkEvent::Up(peer)),
+            Ok(false) => {}
+            Err(error) => self.drop_link(peer, error, events),
+        }
+    }
+
+    fn drop_link(&mut self, peer: usize, error: Error, events: &mut Vec<LinkEvent>) {
+        // The arena stays until `disconnect`, since an `Up` may be ahead of this in the events.
+        if let Some(neighbour) = self.neighbours.get_mut(&peer) {
+            neighbour.socket = None;
+        }
+        if self.departed.insert(peer) {
+            events.push(LinkEvent::Down(peer, error));
+        }
+    }
+
+    /// Accepts connections, and hears who they are.
+    fn answer_door(&mut self, events: &mut Vec<LinkEvent>) {
+        for socket in std::mem::take(&mut self.strangers) {
+            self.hear_stranger(socket, events);
+        }
+        for _ in 0..4096 {
+            match self.door.listener.accept() {
+                Ok(socket) => self.hear_stranger(socket, events),
+                Err(Errno::ACCESS | Errno::CONNABORTED) => {}
+                Err(Errno::MFILE | Errno::NFILE) if self.spare.take().is_some() => {}
+                Err(_) => break,
+            }
+        }
+        if self.spare.is_none() {
+            self.spare = eventfd(0, EventfdFlags::CLOEXEC).ok();
+        }
+    }
+
+    fn hear_stranger(&mut self, socket: Socket, events: &mut Vec<LinkEvent>) {
+        let (peer, file) = match socket.receive(self.job) {
+            Ok(Some(Message { word: Word::Hello, rank, file })) => (rank, file),
+            Ok(None) if self.strangers.len() < MAX_STRANGERS => {
+                if self.door.watch(&socket, DOOR).is_ok() {
+                    self.strangers.push(socket);
+                }
+                return;
+            }
+            _ => return,
+        };
+        if self.name(peer).is_none() || peer == self.rank || self.departed.contains(&peer) {
+            return;
+        }
+        let own = self.neighbours.get(&peer).filter(|own| own.socket.is_some());
+        if own.is_some_and(|own| own.arena.is_some() || self.rank < peer) {
+            return;
+        }
+        if file.is_none() {
+            return self.refuse(peer, &socket, events);
+        }
+        self.neighbours
+            .insert(peer, Neighbour { socket: Some(socket), arena: file, greeted: false });
+        self.greet_and_report(peer, events);
+    }
+
+    /// The kernel dropped the neighbour's arena, for want of a descriptor.
+    fn refuse(&mut self, peer: usize, socket: &Socket, events: &mut Vec<LinkEvent>) {
+        let _ = socket.send(self.job, self.rank, Word::Full, None);
+        self.drop_link(peer, os_error(&format!("take rank {peer}'s memory"), Errno::MFILE), events);
+    }
+
+    fn hear(&mut self, peer: usize, events: &mut Vec<LinkEvent>) {
+        for _ in 0..256 {
+            let Some(neighbour) = self.neighbours.get_mut(&peer) else { return };
+            let Some(socket) = &neighbour.socket else { return };
+            match socket.receive(self.job) {
+                Ok(None) => return,
+                Ok(Some(Message { word: Word::Hello, file, .. })) if neighbour.arena.is_none() => {
+                    neighbour.arena = file;
+                    if neighbour.arena.is_some() {
+                        events.push(LinkEvent::Up(peer));
+                    } else if let Some(socket) = neighbour.socket.take() {
+                        self.refuse(peer, &socket, events);
+                    }
+                }
+                Ok(Some(Message { word: Word::Full, .. })) => {
+                    let error = error!(
+                        Exhausted,
+                        "rank {peer} has reached its limit of open files; raise it with `ulimit -n`"
+                    );
+                    return self.drop_link(peer, error, events);
+                }
+                Ok(Some(Message { word: Word::Wake, .. })) => events.push(LinkEvent::Wake),
+                Ok(Some(_)) => {}
+                Err(_) if neighbour.arena.is_some() => {
+                    let error = error!(PeerLost, "rank {peer} ended without finalizing");
+                    return self.drop_link(peer, error, events);
+                }
+                Err(_) => {
+                    // A lower rank closes this connection in favour of its own, which is waiting.
+                    neighbour.socket = None;
+                    self.answer_door(events);
+                    if self.neighbours.get(&peer).is_some_and(|now| now.socket.is_none()) {
+                        self.drop_link(peer, unreachable(peer), events);
+                    }
+                }
+            }
+        }
+    }
+
+    fn tell(&self, peer: usize, word: Word) {
+        if let Some(socket) = self.neighbours.get(&peer).and_then(|known| known.socket.as_ref()) {
+            // If its queue is full, its service thread has enough to wake it.
+            let _ = socket.send(self.job, self.rank, word, None);
+        }
+    }
+}
+
+fn unreachable(peer: usize) -> Error {
+    error!(PeerLost, "rank {peer} cannot be reached: it has finalized or ended")
+}
+
+impl SharedPort for ShmPort {
+    fn reaches(&self, peer: usize) -> bool {
+        self.name(peer).is_some()
+    }
+
+    fn connect(&mut self, peer: usize) -> Result<()> {
+        if self.neighbours.contains_key(&peer) {
+            return Ok(());
+        }
+        self.greet(peer).map(drop).inspect_err(|_| _ = self.neighbours.remove(&peer))
+    }
+
+    fn disconnect(&mut self, peer: usize) {
+        self.neighbours.remove(&peer);
+        self.departed.insert(peer);
+    }
+
+    fn map(&self, rank: usize, offset: u64, len: usize) -> Result<Box<dyn Pages>> {
+        let file = match self.neighbours.get(&rank).and_then(|known| known.arena.as_ref()) {
+            Some(arena) => arena.as_fd(),
+            None if rank == self.rank => self.arena.file(),
+            None => return Err(unreachable(rank)),
+        };
+        Ok(Box::new(Mapping::shared(file, offset, len)?))
+    }
+
+    fn wake(&mut self, peer: usize) {
+        if self.name(peer).is_some_and(|name| self.door.bell.ring(name, self.index).is_err()) {
+            self.tell(peer, Word::Wake);
+        }
+    }
+
+    fn nudge(&mut self, peer: usize) {
+        self.tell(peer, Word::Nudge);
+    }
+
+    fn tend(&mut self, events: &mut Vec<LinkEvent>) -> bool {
+        for peer in std::mem::take(&mut self.retries) {
+            let waiting = self.neighbours.get(&peer).is_some_and(|known| !known.greeted);
+            if waiting && !self.departed.contains(&peer) {
+                self.greet_and_report(peer, events);
+            }
+        }
+        let mut ready = [MaybeUninit::uninit(); 64];
+        if let Ok((ready, _)) =
+            epoll::wait(&self.door.poller, &mut ready, Some(&Timespec::default()))
+        {
+            for token in ready.iter().map(|event| { event.data }.u64()) {
+                match token {
+                    DOOR => self.answer_door(events),
+                    peer => self.hear(peer as usize, events),
+                }
+            }
+        }
+        !self.retries.is_empty()
+    }
+}
+
+impl Drop for ShmPort {
+    fn drop(&mut self) {
+        // The door may outlive the port. From here on callers are refused, or hung up on.
+        let _ = rustix::net::shutdown(&self.door.listener, rustix::net::Shutdown::Both);
+        while matches!(self.door.listener.accept(), Ok(_) | Err(Errno::ACCESS)) {}
+    }
+}

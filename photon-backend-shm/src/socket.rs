@@ -1,0 +1,182 @@
+//! The Unix sockets between neighbours, and what is said on them. None of the calls blocks.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use photon_core::{Error, error};
+use rustix::io::{Errno, Result};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use rustix::process::{Resource, geteuid, getrlimit};
+
+use crate::fork::Uninherited;
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// The random number from which a rank's socket addresses are made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Name(pub u64);
+
+impl Name {
+    fn address(self, what: &str, index: usize) -> Result<SocketAddrUnix> {
+        SocketAddrUnix::new_abstract_name(
+            format!("photon-{:016x}-{what}{index}", self.0).as_bytes(),
+        )
+    }
+
+    pub(crate) fn door(self, index: usize) -> Result<SocketAddrUnix> {
+        self.address("door", index)
+    }
+
+    pub(crate) fn bell(self, index: usize) -> Result<SocketAddrUnix> {
+        self.address("bell", index)
+    }
+
+    /// Whether the rank of this name can be given memory: whether it shares this process's kernel,
+    /// network namespace and user. Host names say none of that.
+    pub fn is_reachable(self) -> bool {
+        // A full backlog shows that it is there, too.
+        matches!(Socket::connect(self, 0), Ok(_) | Err(Errno::AGAIN))
+    }
+}
+
+/// The error for a failed system call, with the limit if one was reached.
+pub fn os_error(what: &str, errno: Errno) -> Error {
+    match errno {
+        Errno::MFILE | Errno::NFILE => {
+            let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+            error!(
+                Exhausted,
+                "cannot {what}: the limit of {limit} open files is reached. Each neighbour takes 2 \
+                 per endpoint; raise it with `ulimit -n`"
+            )
+        }
+        Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC => error!(Exhausted, "cannot {what}: {errno}"),
+        _ => error!(Transport, "cannot {what}: {errno}"),
+    }
+}
+
+/// What one message says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Word {
+    /// Here is my arena.
+    Hello = 1,
+    /// I have no descriptor left for yours.
+    Full = 2,
+    /// Serve your control ring.
+    Nudge = 3,
+    /// Wake your program: I could not ring its bell.
+    Wake = 4,
+}
+
+pub struct Message {
+    pub word: Word,
+    pub rank: usize,
+    pub file: Option<OwnedFd>,
+}
+
+/// A connection, a listener or a bell.
+pub struct Socket(Uninherited);
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Socket {
+    fn open(kind: SocketType) -> Result<Self> {
+        net::socket_with(AddressFamily::UNIX, kind, FLAGS, None).map(Uninherited::new).map(Self)
+    }
+
+    pub fn listen(name: Name, index: usize) -> Result<Self> {
+        let socket = Self::open(SocketType::SEQPACKET)?;
+        net::bind(&socket, &name.door(index)?)?;
+        net::listen(&socket, i32::MAX)?;
+        Ok(socket)
+    }
+
+    pub fn bell(name: Name, index: usize) -> Result<Self> {
+        let socket = Self::open(SocketType::DGRAM)?;
+        net::bind(&socket, &name.bell(index)?)?;
+        Ok(socket)
+    }
+
+    /// Connects, and makes sure that the listener is this user's before anything is sent.
+    pub fn connect(name: Name, index: usize) -> Result<Self> {
+        let socket = Self::open(SocketType::SEQPACKET)?;
+        net::connect(&socket, &name.door(index)?)?;
+        socket.of_this_user()
+    }
+
+    /// Accepts a connection. Another user's is closed, and gives `ACCESS`.
+    pub fn accept(&self) -> Result<Self> {
+        Self(Uninherited::new(net::accept_with(self, FLAGS)?)).of_this_user()
+    }
+
+    fn of_this_user(self) -> Result<Self> {
+        let user = net::sockopt::socket_peercred(&self)?.uid;
+        if user == geteuid() { Ok(self) } else { Err(Errno::ACCESS) }
+    }
+
+    pub fn send(
+        &self,
+        job: u64,
+        rank: usize,
+        word: Word,
+        file: Option<BorrowedFd<'_>>,
+    ) -> Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if file.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+        }
+        let words = [job, rank as u64, word as u64];
+        let bytes = [IoSlice::new(bytemuck::bytes_of(&words))];
+        net::sendmsg(self, &bytes, &mut control, SendFlags::NOSIGNAL).map(drop)
+    }
+
+    /// The next message, if one has come. The end of the connection, and anything that is not a
+    /// message of this job, is an error.
+    pub fn receive(&self, job: u64) -> Result<Option<Message>> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut words = [0u64; 3];
+        let mut bytes = [IoSliceMut::new(bytemuck::bytes_of_mut(&mut words))];
+        let mut receive = || net::recvmsg(self, &mut bytes, &mut control, RecvFlags::CMSG_CLOEXEC);
+        // A peer that closed with messages unread is reported before what it had sent.
+        let received = match receive() {
+            Err(Errno::CONNRESET) => receive(),
+            received => received,
+        };
+        let len = match received {
+            Err(Errno::AGAIN) => return Ok(None),
+            received => received?.bytes,
+        };
+        let file = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        let known = [Word::Hello, Word::Full, Word::Nudge, Word::Wake];
+        let word = known.into_iter().find(|&word| word as u64 == words[2]);
+        let word = word.filter(|_| len == size_of_val(&words) && words[0] == job);
+        Ok(Some(Message { word: word.ok_or(Errno::PIPE)?, rank: words[1] as usize, file }))
+    }
+
+    /// Sends a datagram to a bell.
+    pub fn ring(&self, name: Name, index: usize) -> Result<()> {
+        net::sendto(self, &[0], SendFlags::NOSIGNAL, &name.bell(index)?).map(drop)
+    }
+
+    /// Empties a bell.
+    pub fn hush(&self) {
+        for _ in 0..64 {
+            if net::recv(self, &mut [0], RecvFlags::empty()).is_err() {
+                break;
+            }
+        }
+    }
+}

@@ -1,0 +1,295 @@
+//! Starting a job: meeting the other ranks, finding the neighbours, and opening the network.
+
+use std::sync::Arc;
+
+use photon_backend_shm::{Arena, Door, Mapping, Name, ShmPort, os_error};
+use photon_core::backend::{Atomics, Backend, Capabilities, Context, Directory, Immediate, Port};
+use photon_core::bootstrap::Bootstrap;
+use photon_core::engine::{Engine, NetworkSetup, Setup};
+use photon_core::host::{Pages, SharedPort};
+use photon_core::layout::Layout;
+use photon_core::memory::Registrar;
+use photon_core::regions::{self, Regions, TABLE_BYTES};
+use photon_core::{Result, error};
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+use crate::backends::{self, NETWORKS};
+use crate::config::{Config, Resolved};
+use crate::handshake::{Hello, Offer, round};
+use crate::job::{Job, Space};
+use crate::service::Service;
+use crate::station::Station;
+use crate::system::{System, register_fences};
+
+/// Starts this rank. A `given` backend carries all traffic, whatever the settings say.
+pub fn start(
+    config: &Config,
+    mut bootstrap: Box<dyn Bootstrap>,
+    given: Option<Box<dyn Backend>>,
+) -> Result<Job> {
+    let (rank, size) = (bootstrap.rank(), bootstrap.size());
+    let prepared = prepare(config);
+    let hello = prepared.as_ref().map_err(Clone::clone).and_then(|(r, name, _)| hello(r, *name));
+    let hellos = round(&mut *bootstrap, hello)?;
+    let (resolved, _, doors) = prepared?;
+    check_agreement(&resolved, &hellos)?;
+
+    // A host's first rank stands for the host.
+    let same_kernel = |other: usize| hellos[other].kernel == hellos[rank].kernel;
+    let first =
+        (0..rank).find(|&other| same_kernel(other) && Name(hellos[other].name).is_reachable());
+    let hosts: Vec<usize> = round(&mut *bootstrap, Ok(first.unwrap_or(rank)))?;
+    let distant = hosts.iter().position(|&host| host != hosts[0]);
+    let shares = given.is_none() && matches!(resolved.backend, "auto" | "shm");
+    if let (Some(distant), "shm", true) = (distant, resolved.backend, shares) {
+        return Err(error!(
+            Unavailable,
+            "PHOTON_BACKEND is shm, but ranks 0 and {distant} cannot share memory: they differ in \
+             host, network namespace or user. Use auto"
+        ));
+    }
+
+    let context = Context {
+        rank,
+        size,
+        endpoints: resolved.endpoints,
+        job: hellos[0].random,
+        one_host: distant.is_none(),
+        timeout: resolved.limits.timeout,
+        settings: config.settings.clone(),
+    };
+    let network = (!shares || distant.is_some())
+        .then(|| Network::open(&mut *bootstrap, &context, resolved.backend, given, shares))
+        .transpose()?;
+    let local = || (0..size).filter(|&other| same_kernel(other)).map(|other| &hellos[other]);
+    let asymmetric = local().all(|hello| hello.asymmetric);
+    let crowded = local().count() > count_cpus(local().map(|hello| &hello.cpus[..]));
+    let neighbour = |other: usize| (hosts[other] == hosts[rank]).then(|| Name(hellos[other].name));
+    let neighbours = shares.then(|| (doors, (0..size).map(neighbour).collect()));
+
+    let has_network = network.is_some();
+    let built = System::new(resolved.endpoints, asymmetric, crowded)
+        .and_then(|system| build(&context, &resolved, Arc::new(system), neighbours, network));
+    let directories = match has_network {
+        true => round(&mut *bootstrap, built.as_ref().map(Built::addresses).map_err(Clone::clone))?,
+        false => Vec::new(),
+    };
+    let Built { space, engines } = built?;
+    let mut stations = Vec::new();
+    for (index, (mut engine, door)) in engines.into_iter().enumerate() {
+        let of_rank = |all: &Vec<Vec<u8>>| all.get(index).map(|a| a[..].into()).unwrap_or_default();
+        engine.start(&directories.iter().map(of_rank).collect::<Directory>())?;
+        stations.push(Arc::new(Station::new(engine, door, &space.system)?));
+    }
+    let service = Service::start(&stations, &space.system)?;
+    let job = Job::new(resolved, bootstrap, space, stations, service);
+    tracing::info!(rank, size, backend = job.backend_name(), crowded, "started");
+    Ok(job)
+}
+
+/// What a rank does before it meets the others.
+fn prepare(config: &Config) -> Result<(Resolved, Name, Vec<Arc<Door>>)> {
+    let resolved = config.resolve()?;
+    crate::log::start(resolved.log);
+    config.unknown().for_each(|name| tracing::warn!("{name} is not a setting of Photon"));
+    let name = Name(random()?);
+    let doors = (0..resolved.endpoints).map(|index| Door::open(name, index));
+    Ok((resolved, name, doors.collect::<Result<_>>()?))
+}
+
+fn random() -> Result<u64> {
+    let mut bytes = [0; 8];
+    let flags = rustix::rand::GetRandomFlags::empty();
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, flags))
+        .map_err(|errno| os_error("get random bytes", errno))?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
+fn hello(resolved: &Resolved, name: Name) -> Result<Hello> {
+    // Without /proc every rank seems to share the kernel, and the sockets alone decide.
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let mut cpus = Vec::new();
+    if let Ok(allowed) = sched_getaffinity(None) {
+        for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)) {
+            cpus.resize(cpu / 8 + 1, 0);
+            cpus[cpu / 8] |= 1 << (cpu % 8);
+        }
+    }
+    Ok(Hello {
+        agreed: resolved.agreed().map(|(_, value)| value).into(),
+        name: name.0,
+        kernel: u128::from_str_radix(&boot.trim().replace('-', ""), 16).unwrap_or(0),
+        cpus,
+        asymmetric: register_fences(),
+        random: random()?,
+    })
+}
+
+/// The CPUs in any of the masks; as good as endless if none is known.
+fn count_cpus<'a>(masks: impl Iterator<Item = &'a [u8]>) -> usize {
+    let mut union = [0u8; CpuSet::MAX_CPU / 8];
+    masks.for_each(|mask| union.iter_mut().zip(mask).for_each(|(all, byte)| *all |= byte));
+    let count = union.iter().map(|byte| byte.count_ones() as usize).sum();
+    if count == 0 { usize::MAX } else { count }
+}
+
+fn check_agreement(resolved: &Resolved, hellos: &[Hello]) -> Result<()> {
+    for (index, (name, _)) in resolved.agreed().iter().enumerate() {
+        let values = hellos.iter().map(|hello| hello.agreed.get(index).map_or("", String::as_str));
+        check_same(name, values)?;
+    }
+    Ok(())
+}
+
+fn check_same<'a>(name: &str, values: impl Iterator<Item = &'a str>) -> Result<()> {
+    let mut values = values.enumerate();
+    let first = values.next().map_or("", |(_, value)| value);
+    match values.find(|&(_, value)| value != first) {
+        None => Ok(()),
+        Some((rank, value)) => Err(error!(
+            Setting,
+            "the ranks disagree on {name}: it is {first} on rank 0 and {value} on rank {rank}"
+        )),
+    }
+}
+
+/// The job's network, as all ranks can use it.
+struct Network {
+    // Before the backend, which has to outlive them.
+    ports: Vec<Box<dyn Port>>,
+    backend: Arc<dyn Backend>,
+    capabilities: Capabilities,
+    device_atomics: bool,
+}
+
+impl Network {
+    fn open(
+        bootstrap: &mut dyn Bootstrap,
+        context: &Context,
+        name: &str,
+        given: Option<Box<dyn Backend>>,
+        beside_shared_memory: bool,
+    ) -> Result<Self> {
+        let backend = match (given, NETWORKS.iter().find(|network| network.name == name)) {
+            (Some(backend), _) => Ok(backend),
+            (None, Some(named)) => (named.open)(context),
+            (None, None) => {
+                let usable: Vec<u32> = round(bootstrap, Ok(backends::usable(&context.settings)))?;
+                (backends::best(usable.iter().fold(!0, |all, one| all & one)).open)(context)
+            }
+        };
+        let opened = backend.and_then(|backend| {
+            let ports = (0..context.endpoints).map(|index| backend.open_port(index));
+            let (ports, capabilities) = (ports.collect::<Result<_>>()?, backend.capabilities());
+            Ok(Self { ports, backend: backend.into(), capabilities, device_atomics: false })
+        });
+        let offers = round(bootstrap, opened.as_ref().map(Self::offer).map_err(Clone::clone))?;
+        check_same("the network's provider", offers.iter().map(|offer| &*offer.provider))?;
+        let mut network = opened?;
+        offers.iter().for_each(|offer| network.narrow(offer));
+        // One actor for the job: atomics on shared memory are a CPU's, which a device must match.
+        network.device_atomics = match network.capabilities.atomics {
+            Atomics::None => false,
+            Atomics::Device => !beside_shared_memory,
+            Atomics::Coherent => true,
+        };
+        Ok(network)
+    }
+
+    fn offer(&self) -> Offer {
+        let can = self.capabilities;
+        let provider = self.backend.attributes().into_iter().find(|a| a.name == "provider");
+        Offer {
+            provider: provider.map(|attribute| attribute.value).unwrap_or_default(),
+            immediate_bits: 32 * can.immediate as u8,
+            inline: can.inline,
+            max_transfer: can.max_transfer,
+            ordered_writes: can.ordered_writes,
+            read_alignment: can.read_alignment,
+            atomics: can.atomics >= Atomics::Device,
+            coherent: can.atomics == Atomics::Coherent,
+        }
+    }
+
+    fn narrow(&mut self, offer: &Offer) {
+        let can = &mut self.capabilities;
+        can.immediate = can.immediate.min(match offer.immediate_bits {
+            64 => Immediate::Bits64,
+            32 => Immediate::Bits32,
+            _ => Immediate::None,
+        });
+        can.atomics = can.atomics.min(match (offer.atomics, offer.coherent) {
+            (_, true) => Atomics::Coherent,
+            (true, _) => Atomics::Device,
+            _ => Atomics::None,
+        });
+        can.inline = can.inline.min(offer.inline);
+        can.max_transfer = can.max_transfer.min(offer.max_transfer);
+        can.ordered_writes &= offer.ordered_writes;
+        can.read_alignment = can.read_alignment.max(offer.read_alignment);
+    }
+}
+
+struct Built {
+    engines: Vec<(Engine, Option<Arc<Door>>)>,
+    space: Space,
+}
+
+impl Built {
+    fn addresses(&self) -> Vec<Vec<u8>> {
+        self.engines.iter().map(|(engine, _)| engine.address()).collect()
+    }
+}
+
+/// Each endpoint's door, and by rank the name of each neighbour.
+type Neighbours = (Vec<Arc<Door>>, Arc<[Option<Name>]>);
+
+fn build(
+    context: &Context,
+    resolved: &Resolved,
+    system: Arc<System>,
+    neighbours: Option<Neighbours>,
+    mut network: Option<Network>,
+) -> Result<Built> {
+    let Context { rank, size, endpoints, job, .. } = *context;
+    let layout = Layout { ranks: size, endpoints, ledger_bytes: resolved.ledger_bytes };
+    let arena = neighbours.as_ref().map(|_| Arena::new(layout.regions())).transpose()?;
+    let table: Box<dyn Pages> = Box::new(match &arena {
+        Some(arena) => arena.map(0, TABLE_BYTES)?,
+        None => Mapping::private(TABLE_BYTES)?,
+    });
+    let identity = regions::identity(job, rank);
+    // SAFETY: the pages are new, and of that size.
+    let regions = Arc::new(unsafe { Regions::new(table, identity, endpoints, system.clone()) });
+    let backend = network.as_ref().map(|network| network.backend.clone());
+    let registrar = Registrar { backend, identity };
+
+    let mut engines = Vec::new();
+    for index in 0..endpoints {
+        let door = neighbours.as_ref().map(|(doors, _)| doors[index].clone());
+        let shared = neighbours.as_ref().zip(arena.clone()).map(|((doors, names), arena)| {
+            let port = ShmPort::new(rank, index, job, doors[index].clone(), arena, names.clone());
+            Box::new(port) as Box<dyn SharedPort>
+        });
+        let network = network.as_mut().map(|network| NetworkSetup {
+            port: network.ports.remove(0),
+            capabilities: network.capabilities,
+            device_atomics: network.device_atomics,
+        });
+        let engine = Engine::new(Setup {
+            rank,
+            index,
+            layout,
+            limits: resolved.limits,
+            fence: system.fence,
+            host: system.clone(),
+            regions: regions.clone(),
+            registrar: registrar.clone(),
+            shared,
+            network,
+        })?;
+        engines.push((engine, door));
+    }
+    let space = Space { regions, registrar, arena, system, process: std::process::id() };
+    Ok(Built { engines, space })
+}

@@ -1,0 +1,330 @@
+//! A process's part in a job, from init to finalize.
+
+use std::fmt;
+use std::io::Write;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use photon_backend_shm::Arena;
+use photon_core::backend::Attribute;
+use photon_core::memory::Registrar;
+use photon_core::regions::Regions;
+use photon_core::{Filter, RemoteRegion, Result, error};
+
+use crate::config::Resolved;
+use crate::service::Service;
+use crate::station::Station;
+use crate::system::System;
+use crate::{Bootstrap, Buffer, Config, Endpoint, Pod, Region, init};
+
+/// What memory is made from. Regions hold it, and may outlive the job.
+pub struct Space {
+    pub regions: Arc<Regions>,
+    pub registrar: Registrar,
+    pub arena: Option<Arc<Arena>>,
+    pub system: Arc<System>,
+    /// The process that made it. In a forked child everything is left as it is.
+    pub process: u32,
+}
+
+impl Space {
+    pub fn is_inherited(&self) -> bool {
+        std::process::id() != self.process
+    }
+}
+
+pub struct Job {
+    rank: usize,
+    size: usize,
+    resolved: Resolved,
+    pub space: Arc<Space>,
+    stations: Vec<Arc<Station>>,
+    pub bootstrap_name: &'static str,
+    bootstrap: Mutex<Option<Box<dyn photon_core::bootstrap::Bootstrap>>>,
+    /// Taken by finalize.
+    service: Mutex<Option<Service>>,
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Job {
+    pub fn new(
+        resolved: Resolved,
+        bootstrap: Box<dyn photon_core::bootstrap::Bootstrap>,
+        space: Space,
+        stations: Vec<Arc<Station>>,
+        service: Service,
+    ) -> Self {
+        Self {
+            rank: bootstrap.rank(),
+            size: bootstrap.size(),
+            resolved,
+            space: Arc::new(space),
+            stations,
+            bootstrap_name: bootstrap.name(),
+            bootstrap: Mutex::new(Some(bootstrap)),
+            service: Mutex::new(Some(service)),
+        }
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    pub fn backend_name(&self) -> &'static str {
+        self.space.registrar.backend.as_ref().map_or("shm", |backend| backend.name())
+    }
+
+    /// Waits until what was accepted has left, or the timeout has passed.
+    fn drain(&self) -> Result<()> {
+        let (start, timeout) = (Instant::now(), self.resolved.limits.timeout);
+        self.stations.iter().for_each(|station| station.gate.visit().engine.begin_close());
+        loop {
+            let mut waiting = None;
+            for station in &self.stations {
+                let engine = &mut station.gate.visit().engine;
+                station.probed.store(true, Relaxed);
+                engine.progress();
+                waiting = waiting.or(engine.undrained());
+                // A peer that is finalizing too may be waiting for room in this rank's ledger.
+                for _ in 0..if waiting.is_some() { 1024 } else { 0 } {
+                    if !matches!(engine.probe(Filter::REMOTE), Ok(Some(_))) {
+                        break;
+                    }
+                }
+            }
+            let Some(peer) = waiting else { return Ok(()) };
+            match start.elapsed() {
+                waited if waited > timeout => {
+                    return Err(error!(
+                        Timeout,
+                        "finalize gave up after {timeout:?}: rank {peer} has not taken all that \
+                         was posted to it"
+                    )
+                    .with_peer(peer));
+                }
+                waited if waited.as_millis() < 2 => std::thread::yield_now(),
+                _ => std::thread::sleep(std::time::Duration::from_micros(100)),
+            }
+        }
+    }
+
+    /// Ends this rank's part, once. Unless it is `orderly`, peers see a death.
+    fn finalize(&self, orderly: bool) -> Result<()> {
+        if self.space.is_inherited() {
+            return Ok(());
+        }
+        let Some(service) = lock(&self.service).take() else { return Ok(()) };
+        let drained = if orderly { self.drain() } else { Ok(()) };
+        service.stop();
+        if orderly {
+            self.stations.iter().for_each(|station| station.gate.visit().engine.leave());
+        }
+        self.space.regions.close();
+        for station in &self.stations {
+            station.gate.visit().engine.close();
+            station.wake();
+        }
+        self.print_counters();
+        lock(&self.bootstrap).take();
+        drained
+    }
+
+    /// Prints the counters, if `PHOTON_COUNTERS` asks for that.
+    pub fn print_counters(&self) {
+        if !self.resolved.print_counters || self.space.is_inherited() {
+            return;
+        }
+        let mut text = String::new();
+        for (index, station) in self.stations.iter().enumerate() {
+            let engine = &station.gate.visit().engine;
+            let prefix = format!("photon: rank {} endpoint {index}", self.rank);
+            text += &format!("{prefix}: {}\n", engine.counters(None));
+            for &peer in engine.contacted() {
+                text += &format!("{prefix} peer {peer}: {}\n", engine.counters(Some(peer)));
+            }
+        }
+        let _ = std::io::stderr().write_all(text.as_bytes());
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        if self.space.is_inherited() {
+            // The thread is not here, and the sockets and the device are the parent's.
+            let stations = std::mem::take(&mut self.stations);
+            let handles = (self.service.get_mut().map(Option::take).ok(), self.space.clone());
+            return std::mem::forget((
+                stations,
+                handles,
+                self.bootstrap.get_mut().map(Option::take),
+            ));
+        }
+        if let Err(error) = self.finalize(!std::thread::panicking()) {
+            tracing::warn!(%error, "finalize failed");
+        }
+    }
+}
+
+/// This process's part in a job.
+///
+/// It is `Sync`, and a clone is another handle to the same thing. The rank finalizes when
+/// [`finalize`](Self::finalize) is called, or when the last handle and the last endpoint are
+/// dropped. If that drop comes from a panic, peers see a death instead.
+#[derive(Clone)]
+pub struct Photon(pub(crate) Arc<Job>);
+
+impl Photon {
+    /// Joins the job that the launcher started. Every rank calls it.
+    pub fn init(config: Config) -> Result<Self> {
+        Self::init_with(config, Bootstrap::launcher())
+    }
+
+    /// Joins the job that `bootstrap` describes. Every rank calls it.
+    pub fn init_with(config: Config, bootstrap: Bootstrap<'_>) -> Result<Self> {
+        let config = config.with_backend_from_env();
+        let job = init::start(&config, bootstrap.0(config.patience())?, None)?;
+        Ok(Self(Arc::new(job)))
+    }
+
+    /// This process's rank.
+    pub fn rank(&self) -> usize {
+        self.0.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.0.size
+    }
+
+    /// The number of endpoints that each rank has.
+    pub fn endpoints(&self) -> usize {
+        self.0.stations.len()
+    }
+
+    /// The job's network backend, or `"shm"` if it needs none.
+    pub fn backend(&self) -> &'static str {
+        self.0.backend_name()
+    }
+
+    /// Hands out endpoint `index`, once. It talks to the peers' endpoints of the same index, and
+    /// traffic for it waits until it is claimed.
+    pub fn endpoint(&self, index: usize) -> Result<Endpoint> {
+        let count = self.endpoints();
+        let station = self.0.stations.get(index).ok_or_else(|| {
+            error!(InvalidArgument, "there is no endpoint {index}: PHOTON_ENDPOINTS is {count}")
+        })?;
+        if station.claimed.swap(true, Relaxed) {
+            return Err(error!(InvalidArgument, "endpoint {index} has been handed out already"));
+        }
+        Ok(Endpoint::new(station.clone(), self.0.clone()))
+    }
+
+    /// Allocates `len` zeroed bytes, aligned to a page, and exposes them to peers. This is the
+    /// fastest memory between the ranks of one host. No other rank takes part.
+    pub fn alloc(&self, len: usize) -> Result<Region> {
+        Region::allocate(&self.0.space, len)
+    }
+
+    /// Exposes `len` bytes of the caller's own memory, at any alignment, to peers.
+    ///
+    /// # Safety
+    /// The memory stays readable and writable until the region has been dropped and every operation
+    /// that uses it as a source or a destination has ended. Meanwhile peers may write it at any
+    /// time, so no Rust reference to it may be in use while they do.
+    pub unsafe fn register(&self, start: *mut u8, len: usize) -> Result<Region> {
+        let start = NonNull::new(start)
+            .filter(|start| isize::try_from(len).is_ok() && start.addr().checked_add(len).is_some())
+            .ok_or_else(|| error!(InvalidArgument, "cannot register {len} bytes at {start:p}"))?;
+        // SAFETY: the caller's.
+        unsafe { Region::adopt(&self.0.space, start, len) }
+    }
+
+    /// Registers a vector for this rank's side of transfers. Peers cannot reach it.
+    pub fn buffer<T: Pod + Send + Sync>(&self, data: Vec<T>) -> Result<Buffer<T>> {
+        Buffer::new(&self.0.space, data)
+    }
+
+    /// Gives every rank's region to every rank, in rank order. Every rank calls it.
+    ///
+    /// It goes through the bootstrap, so it is slow, and meant for setting up.
+    pub fn exchange(&self, region: &Region) -> Result<Vec<RemoteRegion>> {
+        let blocks = self.allgather_bytes(&region.remote().to_bytes())?;
+        let read = |(rank, block): (usize, Vec<u8>)| {
+            block.try_into().map(RemoteRegion::from_bytes).map_err(|_| {
+                error!(Bootstrap, "rank {rank} is in another call than `exchange`").with_peer(rank)
+            })
+        };
+        blocks.into_iter().enumerate().map(read).collect()
+    }
+
+    /// Gives every rank's bytes, of any lengths, to every rank, in rank order. Every rank calls it.
+    ///
+    /// It goes through the bootstrap, so it is slow, and meant for setting up.
+    pub fn allgather_bytes(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        match &mut *lock(&self.0.bootstrap) {
+            Some(bootstrap) => bootstrap.allgather(mine),
+            None => Err(error!(Finalized, "this rank has finalized")),
+        }
+    }
+
+    /// The backend's sizes, depths, timers and counters, and Photon's own limits.
+    pub fn attributes(&self) -> Vec<Attribute> {
+        let Resolved { limits, ledger_bytes, endpoints, .. } = self.0.resolved;
+        let mut attributes = vec![
+            Attribute::fixed("backend", self.backend()),
+            Attribute::fixed("bootstrap", self.0.bootstrap_name),
+            Attribute::fixed("endpoints", endpoints),
+            Attribute::fixed("queue_depth", limits.queue_depth),
+            Attribute::fixed("ledger_size", ledger_bytes),
+            Attribute::fixed("max_id", limits.max_id),
+            Attribute::fixed("max_message", limits.max_message),
+            Attribute::fixed("timeout_ms", limits.timeout.as_millis()),
+            Attribute::settable("log_level", crate::log::level()),
+        ];
+        attributes.extend(self.0.space.registrar.backend.iter().flat_map(|b| b.attributes()));
+        attributes
+    }
+
+    /// Changes one of the [`attributes`](Self::attributes) that is marked as settable.
+    pub fn set_attribute(&self, name: &str, value: &str) -> Result<()> {
+        let attributes = self.attributes();
+        let found = attributes.iter().find(|attribute| attribute.name == name);
+        match (found, &self.0.space.registrar.backend) {
+            _ if name == "log_level" => crate::log::set_level(value),
+            (Some(found), Some(backend)) if found.settable => backend.set_attribute(name, value),
+            _ => {
+                let why =
+                    if found.is_some() { "is fixed while the job runs" } else { "does not exist" };
+                let settable = attributes.iter().filter(|a| a.settable).map(|a| a.name.as_str());
+                let settable = settable.collect::<Vec<_>>().join(", ");
+                Err(error!(Setting, "the attribute {name} {why}; these can be set: {settable}"))
+            }
+        }
+    }
+
+    /// Leaves the job. It is no barrier: it waits, up to the timeout, only until what this rank has
+    /// posted is in the targets' memory or ledgers.
+    ///
+    /// Ids that this rank has not probed may be dropped. Later posts fail, and regions stay usable
+    /// as plain memory.
+    pub fn finalize(&self) -> Result<()> {
+        self.0.finalize(true)
+    }
+}
+
+impl fmt::Debug for Photon {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut photon = f.debug_struct("Photon");
+        photon.field("rank", &self.rank()).field("size", &self.size());
+        photon.field("backend", &self.backend()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,217 @@
+//! Memory that peers read and write.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use bytemuck::Pod;
+use photon_backend_shm::check_size;
+use photon_core::backend::Access;
+use photon_core::host::Host;
+use photon_core::memory::{Memory, Span};
+use photon_core::{RemoteRegion, Result, error};
+
+use crate::job::Space;
+use crate::local::{Destination, Source, select};
+
+/// Memory that is exposed to peers, from [`Photon::alloc`](crate::Photon::alloc) or
+/// [`Photon::register`](crate::Photon::register). Offsets and ranges count bytes.
+///
+/// A peer may write it at any time, so safe code copies in and out and never gets a slice. Dropping
+/// it withdraws its key; an open operation that uses it as a source or a destination keeps the
+/// memory itself alive.
+///
+/// ```
+/// # let photon = photon::Photon::init(photon::Config::new())?;
+/// let region = photon.alloc(4096)?;
+/// region.write(8, &[1.5f64, 2.5])?;
+/// assert_eq!(region.load::<f64>(16)?, 2.5);
+/// assert!(region.load::<f64>(4090).is_err());
+/// # Ok::<(), photon::Error>(())
+/// ```
+///
+/// Only plain data goes in or comes out, since a peer can leave any bits there:
+///
+/// ```compile_fail,E0277
+/// # let region = photon::Photon::init(photon::Config::new()).unwrap().alloc(8).unwrap();
+/// region.load::<bool>(0);
+/// ```
+///
+/// ```compile_fail,E0277
+/// # let region = photon::Photon::init(photon::Config::new()).unwrap().alloc(24).unwrap();
+/// region.store(0, vec![1u8]);
+/// ```
+pub struct Region {
+    memory: ManuallyDrop<Arc<Memory>>,
+    remote: RemoteRegion,
+    space: Arc<Space>,
+}
+
+impl Region {
+    pub(crate) fn allocate(space: &Arc<Space>, len: usize) -> Result<Self> {
+        check_size(len)?;
+        let (pages, offset) = match &space.arena {
+            Some(arena) => arena.allocate(len).map(|(pages, offset)| (pages, Some(offset)))?,
+            None => (space.system.allocate(len)?, None),
+        };
+        // SAFETY: the pages are the owner.
+        let memory = unsafe {
+            space.registrar.register(pages.start(), len, Access::Remote, Box::new(pages))
+        };
+        Self::expose(space, memory?, offset)
+    }
+
+    /// # Safety
+    /// As for `Photon::register`.
+    pub(crate) unsafe fn adopt(space: &Arc<Space>, start: NonNull<u8>, len: usize) -> Result<Self> {
+        // SAFETY: the caller's.
+        let memory = unsafe { space.registrar.register(start, len, Access::Remote, Box::new(())) };
+        Self::expose(space, memory?, None)
+    }
+
+    fn expose(space: &Arc<Space>, memory: Memory, arena_offset: Option<u64>) -> Result<Self> {
+        let memory = Arc::new(memory);
+        // SAFETY: `drop` releases the region before it lets go of the memory.
+        let remote = unsafe { space.regions.expose(&memory, arena_offset) }?;
+        Ok(Self { memory: ManuallyDrop::new(memory), remote, space: space.clone() })
+    }
+
+    /// Its length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.memory.size()
+    }
+
+    /// Whether its length is 0.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The name by which any rank of the job, this one included, reaches it.
+    #[inline]
+    pub fn remote(&self) -> RemoteRegion {
+        self.remote
+    }
+
+    /// Its first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.memory.start().as_ptr()
+    }
+
+    #[inline(always)]
+    pub(crate) fn span(&self) -> Span<'_> {
+        Span::of_memory(&self.memory)
+    }
+
+    /// Some of its bytes, to put or send from.
+    #[inline]
+    pub fn source(&self, bytes: Range<usize>) -> Result<Source<'_>> {
+        select(self.span(), bytes, 1).map(Source)
+    }
+
+    /// Some of its bytes, to get into.
+    #[inline]
+    pub fn destination(&self, bytes: Range<usize>) -> Result<Destination<'_>> {
+        select(self.span(), bytes, 1).map(Destination)
+    }
+
+    /// Copies `values` in, at any alignment.
+    #[inline]
+    pub fn write<T: Pod>(&self, offset: usize, values: &[T]) -> Result<()> {
+        let to = self.span().part(offset, size_of_val(values))?;
+        // SAFETY: the range is inside the region, and plain data has no padding.
+        unsafe { std::ptr::copy(values.as_ptr().cast(), to.start(), to.size()) };
+        Ok(())
+    }
+
+    /// Copies out, at any alignment, until `values` is full.
+    #[inline]
+    pub fn read<T: Pod>(&self, offset: usize, values: &mut [T]) -> Result<()> {
+        let from = self.span().part(offset, size_of_val(values))?;
+        // SAFETY: the range is inside the region, and any bits are plain data.
+        unsafe { std::ptr::copy(from.start(), values.as_mut_ptr().cast(), from.size()) };
+        Ok(())
+    }
+
+    /// Copies one value in. It is not atomic.
+    #[inline]
+    pub fn store<T: Pod>(&self, offset: usize, value: T) -> Result<()> {
+        self.write(offset, &[value])
+    }
+
+    /// Copies one value out. It is not atomic; to watch a word, use [`atomic`](Self::atomic).
+    #[inline]
+    pub fn load<T: Pod>(&self, offset: usize) -> Result<T> {
+        let mut value = [T::zeroed()];
+        self.read(offset, &mut value).map(|()| value[0])
+    }
+
+    /// The aligned 64-bit word at `offset`.
+    ///
+    /// Loads of it are always sound beside peers' atomics. A network card's atomics may not be
+    /// atomic against a CPU's, so to change a word that peers change too, post an atomic to one's
+    /// own rank.
+    #[inline]
+    pub fn atomic(&self, offset: usize) -> Result<&AtomicU64> {
+        let word = self.aligned::<u64>(offset, 1)?;
+        // SAFETY: the word is aligned, and lives as long as the region.
+        Ok(unsafe { AtomicU64::from_ptr(word) })
+    }
+
+    /// `count` values at the aligned `offset`, in place.
+    ///
+    /// # Safety
+    /// While the slice is in use, nobody writes those bytes: no peer, operation or thread.
+    #[inline]
+    pub unsafe fn as_slice<T: Pod>(&self, offset: usize, count: usize) -> Result<&[T]> {
+        // SAFETY: the values are aligned and inside the region; the rest is the caller's.
+        Ok(unsafe { std::slice::from_raw_parts(self.aligned(offset, count)?, count) })
+    }
+
+    /// `count` values at the aligned `offset`, to change in place.
+    ///
+    /// # Safety
+    /// While the slice is in use, nobody else reads or writes those bytes.
+    #[inline]
+    #[expect(clippy::mut_from_ref, reason = "a region is shared memory; the caller divides it")]
+    pub unsafe fn as_mut_slice<T: Pod>(&self, offset: usize, count: usize) -> Result<&mut [T]> {
+        // SAFETY: as above.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.aligned(offset, count)?, count) })
+    }
+
+    #[inline]
+    fn aligned<T>(&self, offset: usize, count: usize) -> Result<*mut T> {
+        let start =
+            self.span().part(offset, count.saturating_mul(size_of::<T>()))?.start().cast::<T>();
+        if !start.is_aligned() {
+            let wanted = align_of::<T>();
+            return Err(error!(
+                InvalidArgument,
+                "offset {offset} is not aligned to {wanted} bytes"
+            ));
+        }
+        Ok(start)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // In a forked child the table and the registration are the parent's.
+        if !self.space.is_inherited() {
+            self.space.regions.release(&self.remote);
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.memory) };
+        }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("start", &self.as_ptr()).field("len", &self.len()).finish()
+    }
+}

@@ -1,0 +1,199 @@
+//! The service thread: one per process, asleep on descriptors, and never on the fast path.
+//!
+//! It accepts connections and notices deaths. While an endpoint has unfinished work or a network,
+//! it looks every tick whether the program is probing, and does the endpoint's work if not. Once
+//! there is nothing left to do it arms the network and sleeps.
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use photon_core::engine::Engine;
+use photon_core::host::Host;
+use photon_core::{Result, error};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use crate::station::Station;
+use crate::system::{Poller, System, without_signals};
+
+const TICK: Duration = Duration::from_millis(1);
+/// Work that is stuck, and a network with nothing to sleep on, are looked at ever less often.
+const SLOWEST_TICK: Duration = Duration::from_millis(16);
+/// How long the thread keeps serving after the last work, in case more follows.
+const LINGER: Duration = Duration::from_micros(50);
+/// How many ticks a probing program is left alone, before the thread sees if it can stop ticking.
+const TICKS_PER_VISIT: u32 = 256;
+
+/// Epoll tokens are twice the endpoint's index, plus one for work that only this thread does.
+const ALARM: u64 = u64::MAX;
+
+pub struct Service {
+    thread: JoinHandle<()>,
+    stop: Arc<AtomicBool>,
+    system: Arc<System>,
+}
+
+impl Service {
+    pub fn start(stations: &[Arc<Station>], system: &Arc<System>) -> Result<Self> {
+        let poller = Poller::new()?;
+        poller.add(&system.alarm, ALARM, EventFlags::IN)?;
+        for (station, token) in stations.iter().zip((0..).step_by(2)) {
+            let state = station.gate.visit();
+            let port = state.engine.port();
+            let door = station.door.as_ref().map(|door| door.service_descriptor());
+            for own in [door, port.and_then(|port| port.slow_descriptor())].into_iter().flatten() {
+                poller.add(own, token + 1, EventFlags::IN)?;
+            }
+            if let Some(network) = port.and_then(|port| port.descriptor()) {
+                poller.add(network, token, EventFlags::ONESHOT)?;
+            }
+        }
+        let stop = Arc::new(AtomicBool::new(false));
+        let rounds = stations.iter().enumerate().map(|(index, s)| Round::new(index, s)).collect();
+        let worker = Worker { poller, system: system.clone(), stop: stop.clone() };
+        let builder = std::thread::Builder::new().name("photon".into());
+        let thread = without_signals(|| builder.spawn(move || worker.run(rounds)))
+            .map_err(|error| error!(Exhausted, "cannot start the service thread: {error}"))?;
+        Ok(Self { thread, stop, system: system.clone() })
+    }
+
+    pub fn stop(self) {
+        self.stop.store(true, SeqCst);
+        self.system.alarm.raise();
+        let _ = self.thread.join();
+    }
+}
+
+/// The thread's schedule for one endpoint, by the system's clock.
+struct Round {
+    index: usize,
+    station: Arc<Station>,
+    /// When it looks whether the program is away.
+    tick: Option<Duration>,
+    /// When it enters, away or not.
+    visit: Option<Duration>,
+    interval: Duration,
+    ticks_skipped: u32,
+}
+
+impl Round {
+    fn new(index: usize, station: &Arc<Station>) -> Self {
+        let (station, visit) = (station.clone(), Some(Duration::ZERO));
+        Self { index, station, tick: None, visit, interval: TICK, ticks_skipped: 0 }
+    }
+}
+
+fn earliest(times: impl IntoIterator<Item = Option<Duration>>) -> Option<Duration> {
+    times.into_iter().flatten().min()
+}
+
+struct Worker {
+    poller: Poller,
+    system: Arc<System>,
+    stop: Arc<AtomicBool>,
+}
+
+impl Worker {
+    fn run(self, mut rounds: Vec<Round>) {
+        while !self.stop.load(SeqCst) {
+            self.sleep(&mut rounds);
+            for round in &mut rounds {
+                let now = self.system.now();
+                let due = |time: Option<Duration>| time.is_some_and(|time| time <= now);
+                if self.system.calls[round.index].swap(false, SeqCst) {
+                    round.visit = earliest([round.visit, Some(now + TICK)]);
+                    round.interval = TICK;
+                }
+                if !due(round.tick) && !due(round.visit) {
+                    continue;
+                }
+                let present = round.station.probed.swap(false, Relaxed);
+                if present && !due(round.visit) && round.ticks_skipped < TICKS_PER_VISIT {
+                    round.tick = Some(now + TICK);
+                    round.ticks_skipped += 1;
+                } else {
+                    self.visit(round, present);
+                }
+            }
+        }
+    }
+
+    fn sleep(&self, rounds: &mut [Round]) {
+        let next = earliest(rounds.iter().flat_map(|round| [round.tick, round.visit]));
+        let wait = next.map(|next| next.saturating_sub(self.system.now()));
+        // Whole milliseconds need no more than `epoll_wait`, which every kernel has.
+        let wait = wait
+            .map(|wait| Duration::from_millis(wait.as_micros().div_ceil(1000).min(1 << 30) as u64));
+        let timeout = wait.and_then(|wait| Timespec::try_from(wait).ok());
+        let mut ready = [MaybeUninit::uninit(); 64];
+        let Ok((ready, _)) = epoll::wait(&self.poller.0, &mut ready, timeout.as_ref()) else {
+            return;
+        };
+        for token in ready.iter().map(|event| { event.data }.u64()) {
+            match rounds.get_mut((token / 2) as usize) {
+                Some(round) if token % 2 == 1 => round.visit = Some(Duration::ZERO),
+                Some(round) => round.tick = Some(Duration::ZERO),
+                None => self.system.alarm.clear(),
+            }
+        }
+    }
+
+    /// Does an endpoint's work, and plans the next look.
+    fn visit(&self, round: &mut Round, mut present: bool) {
+        let (station, start) = (&*round.station, self.system.now());
+        let mut state = station.gate.visit();
+        state.engine.set_service_ticks(true);
+        let before = state.engine.activity();
+        let agenda = state.engine.tend();
+        let mut worked =
+            (state.engine.port().is_some() && state.engine.activity() != before).then_some(start);
+        let quiet = loop {
+            let activity = state.engine.activity();
+            state.engine.progress();
+            station.wake_if_changed(&state);
+            let now = self.system.now();
+            if state.engine.activity() != activity {
+                worked = Some(now);
+            }
+            present |= station.probed.load(Relaxed);
+            // The other endpoints get their turn too.
+            if present || station.gate.is_wanted() || now > start + TICK {
+                break false;
+            }
+            if worked.is_none_or(|worked| now > worked + LINGER) && state.engine.arm_network() {
+                break true;
+            }
+            if self.system.crowded {
+                drop(state);
+                self.system.yield_now();
+                state = station.gate.visit();
+            }
+        };
+        let (engine, now) = (&mut state.engine, self.system.now());
+        let slow = quiet && engine.activity() == before;
+        round.interval = if slow { (round.interval * 2).min(SLOWEST_TICK) } else { TICK };
+        round.ticks_skipped = 0;
+        round.visit = earliest([agenda.beat, agenda.tending.then(|| now + TICK)]);
+        round.tick = if !quiet && !present && now > start + TICK {
+            Some(now)
+        } else {
+            let unwatched = agenda.polled || (!quiet && engine.port().is_some());
+            (unwatched || engine.is_busy() || (!quiet && !present)).then(|| now + round.interval)
+        };
+        engine.set_service_ticks(round.tick.is_some() && round.interval == TICK);
+        if quiet {
+            self.watch_network(engine, round.index);
+        }
+    }
+
+    fn watch_network(&self, engine: &Engine, index: usize) {
+        if let Some(network) = engine.port().and_then(|port| port.descriptor()) {
+            let (token, flags) = (2 * index as u64, EventFlags::IN | EventFlags::ONESHOT);
+            let _ = epoll::modify(&self.poller.0, network, EventData::new_u64(token), flags);
+        }
+    }
+}

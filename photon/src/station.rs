@@ -1,0 +1,128 @@
+//! One endpoint's engine, and what the program's threads and the service thread share around it.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::{Arc, Condvar, Mutex};
+
+use crossbeam_utils::CachePadded;
+use photon_backend_shm::Door;
+use photon_core::engine::{Engine, PostedQueue};
+use photon_core::{Filter, Result};
+use rustix::event::epoll::EventFlags;
+
+use crate::gate::Gate;
+use crate::system::{Alarm, Poller, System};
+
+/// What is behind the gate.
+pub struct State {
+    pub engine: Engine,
+    /// The engine's activity and its outstanding operations when the program armed it.
+    armed_at: (u64, usize),
+    /// The thread that posted last to a `SharedEndpoint`, and the posts since the last probe.
+    pub poster: usize,
+    pub posts: u32,
+}
+
+/// Of several threads that wait, one sleeps on the descriptor and the others on it.
+#[derive(Default)]
+pub struct Sleepers {
+    pub led: bool,
+    pub wakings: u64,
+}
+
+pub struct Station {
+    pub gate: Gate<State>,
+    /// Set by every probe, and cleared by the service thread, which leaves a probing program alone.
+    pub probed: CachePadded<AtomicBool>,
+    /// Nanoseconds for which a shared endpoint's next probe gives way to posters.
+    pub hold_off: CachePadded<AtomicU64>,
+    pub crowded: bool,
+    /// Whether the program wants its descriptor made readable when something happens.
+    armed: AtomicBool,
+    pub claimed: AtomicBool,
+    pub posted: Arc<PostedQueue>,
+    pub door: Option<Arc<Door>>,
+    pub sleepers: Mutex<Sleepers>,
+    pub woken: Condvar,
+    alarm: Alarm,
+    poller: Poller,
+}
+
+impl Station {
+    pub fn new(engine: Engine, door: Option<Arc<Door>>, system: &Arc<System>) -> Result<Self> {
+        let (alarm, poller) = (Alarm::new()?, Poller::new()?);
+        let network = engine.port().and_then(|port| port.descriptor());
+        let sources = [Some(alarm.as_fd()), door.as_ref().map(|door| door.bell()), network];
+        sources
+            .into_iter()
+            .flatten()
+            .try_for_each(|source| poller.add(source, 0, EventFlags::IN))?;
+        let posted = engine.posted();
+        let state = State { engine, armed_at: (0, 0), poster: 0, posts: 0 };
+        Ok(Self {
+            gate: Gate::new(state, system.fence, system.clone()),
+            probed: CachePadded::default(),
+            hold_off: CachePadded::default(),
+            crowded: system.crowded,
+            armed: AtomicBool::new(false),
+            claimed: AtomicBool::new(false),
+            posted,
+            door,
+            sleepers: Mutex::default(),
+            woken: Condvar::new(),
+            alarm,
+            poller,
+        })
+    }
+
+    /// What the program sleeps on.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.0.as_fd()
+    }
+
+    /// Clears earlier wake-ups. It comes before [`arm`](Self::arm).
+    pub fn hush(&self) {
+        self.alarm.clear();
+        self.door.iter().for_each(|door| door.hush());
+    }
+
+    /// Asks for a wake-up. Returns false if there is something to do first.
+    pub fn arm(&self, state: &mut State, filter: Option<Filter>) -> bool {
+        self.wake_if_changed(state);
+        self.armed.store(true, Relaxed);
+        // Pairs with the fence in `wake`: either the engine sees a posted event, or its poster sees
+        // this armed.
+        fence(SeqCst);
+        state.armed_at = (state.engine.activity(), state.engine.outstanding(None));
+        state.engine.arm(filter)
+    }
+
+    pub fn disarm(&self, state: &mut State) {
+        self.armed.store(false, Relaxed);
+        state.engine.disarm();
+    }
+
+    /// Wakes a sleeping program.
+    pub fn wake(&self) {
+        fence(SeqCst);
+        if self.armed.load(Relaxed) && self.armed.swap(false, SeqCst) {
+            self.alarm.raise();
+        }
+    }
+
+    /// Wakes a sleeping program if this thread has done work that it may be waiting for.
+    #[inline(always)]
+    pub fn wake_if_changed(&self, state: &State) {
+        if self.armed.load(Relaxed) {
+            self.compare_and_wake(state);
+        }
+    }
+
+    #[cold]
+    fn compare_and_wake(&self, state: &State) {
+        if state.armed_at != (state.engine.activity(), state.engine.outstanding(None)) {
+            self.wake();
+        }
+    }
+}

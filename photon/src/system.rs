@@ -1,0 +1,145 @@
+//! The operating system, as the engine and the service thread use it.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, fence};
+use std::time::{Duration, Instant};
+
+use photon_backend_shm::{Mapping, os_error};
+use photon_core::Result;
+use photon_core::host::{Host, Pages, Scope};
+use photon_core::sync::LightFence;
+use rustix::event::{EventfdFlags, epoll, eventfd};
+use rustix::thread::{MembarrierCommand, membarrier};
+
+/// A descriptor that one thread makes readable to wake another.
+pub struct Alarm(OwnedFd);
+
+impl Alarm {
+    pub fn new() -> Result<Self> {
+        let created = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        created.map(Self).map_err(|errno| os_error("create an event descriptor", errno))
+    }
+
+    pub fn raise(&self) {
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    pub fn clear(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+impl AsFd for Alarm {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// A set of descriptors to sleep on.
+pub struct Poller(pub OwnedFd);
+
+impl Poller {
+    pub fn new() -> Result<Self> {
+        let created = epoll::create(epoll::CreateFlags::CLOEXEC);
+        created.map(Self).map_err(|errno| os_error("create an epoll descriptor", errno))
+    }
+
+    pub fn add(&self, descriptor: impl AsFd, token: u64, flags: epoll::EventFlags) -> Result<()> {
+        epoll::add(&self.0, descriptor, epoll::EventData::new_u64(token), flags)
+            .map_err(|errno| os_error("watch a descriptor", errno))
+    }
+}
+
+/// Asks the kernel for `membarrier`, which lets a fence's rare side pay for its frequent one.
+pub fn register_fences() -> bool {
+    use MembarrierCommand::*;
+    [RegisterPrivateExpedited, RegisterGlobalExpedited, PrivateExpedited]
+        .into_iter()
+        .all(|command| membarrier(command).is_ok())
+}
+
+/// The [`Host`] of a real process.
+pub struct System {
+    start: Instant,
+    pub fence: LightFence,
+    /// Whether the host's ranks outnumber the CPUs that they may use together.
+    pub crowded: bool,
+    /// Wakes the service thread.
+    pub alarm: Alarm,
+    /// By endpoint: whether it has asked for the service thread.
+    pub calls: Box<[AtomicBool]>,
+}
+
+impl System {
+    pub fn new(endpoints: usize, asymmetric: bool, crowded: bool) -> Result<Self> {
+        let calls = (0..endpoints).map(|_| AtomicBool::new(false)).collect();
+        let fence = LightFence { asymmetric };
+        Ok(Self { start: Instant::now(), fence, crowded, alarm: Alarm::new()?, calls })
+    }
+}
+
+impl Host for System {
+    fn now(&self) -> Duration {
+        self.start.elapsed()
+    }
+
+    fn allocate(&self, len: usize) -> Result<Box<dyn Pages>> {
+        Ok(Box::new(Mapping::private(len)?))
+    }
+
+    fn heavy_fence(&self, scope: Scope) {
+        fence(SeqCst);
+        let command = match scope {
+            Scope::Process => MembarrierCommand::PrivateExpedited,
+            Scope::Host => MembarrierCommand::GlobalExpedited,
+        };
+        // Once registered, it fails only while the kernel is short of memory.
+        while self.fence.asymmetric && membarrier(command) == Err(rustix::io::Errno::NOMEM) {
+            self.yield_now();
+        }
+    }
+
+    fn yield_now(&self) {
+        std::thread::yield_now();
+    }
+
+    fn wake_service(&self, index: usize) {
+        if !self.calls[index].swap(true, SeqCst) {
+            self.alarm.raise();
+        }
+    }
+}
+
+/// A number that no other living thread has, and that is never 0.
+#[inline(always)]
+pub fn thread_token() -> usize {
+    let token: usize;
+    // A shared library reaches its thread-locals through a call, and the thread pointer will do.
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the ABI keeps the thread control block's own address in its first word.
+    unsafe {
+        std::arch::asm!("mov {}, fs:0", out(reg) token, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    {
+        // SAFETY: it has no preconditions.
+        token = unsafe { libc::pthread_self() } as usize;
+    }
+    token
+}
+
+/// Runs `work` with every signal blocked, so that the threads it starts take none.
+pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
+    let mut all = std::mem::MaybeUninit::uninit();
+    let mut before = std::mem::MaybeUninit::uninit();
+    // SAFETY: each set is filled before it is read.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let result = work();
+    // SAFETY: the call above filled it.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    result
+}

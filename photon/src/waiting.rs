@@ -1,0 +1,197 @@
+//! Blocking: spin, then yield, then sleep.
+
+use std::sync::PoisonError;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Acquire;
+use std::time::{Duration, Instant};
+
+use photon_core::engine::Engine;
+use photon_core::{Event, Filter, Result, error};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::calls::Handle;
+use crate::job::lock;
+
+/// Attempts before the clock is first read, and between readings while spinning.
+const BURST: u32 = 32;
+const SPIN: Duration = Duration::from_micros(20);
+/// Longer than a neighbour is left unanswered, so that a sleeper has woken its service thread.
+const YIELD: Duration = Duration::from_micros(200);
+
+/// Decides between attempts whether to go on, and how.
+struct Backoff {
+    timeout: Option<Duration>,
+    crowded: bool,
+    attempts: u32,
+    /// When the wait began, and when something last happened.
+    times: Option<(Instant, Instant)>,
+    activity: u64,
+}
+
+enum Next {
+    Again,
+    /// Sleep, for at most this long.
+    Sleep(Option<Duration>),
+    Expired,
+}
+
+impl Backoff {
+    #[inline(always)]
+    fn new(timeout: Option<Duration>, crowded: bool) -> Self {
+        Self { timeout, crowded, attempts: 0, times: None, activity: 0 }
+    }
+
+    #[inline(always)]
+    fn next(&mut self, activity: u64) -> Next {
+        self.attempts += 1;
+        if self.attempts < BURST && !self.crowded && self.timeout != Some(Duration::ZERO) {
+            return Next::Again;
+        }
+        self.look_at_clock(activity)
+    }
+
+    #[cold]
+    fn look_at_clock(&mut self, activity: u64) -> Next {
+        let now = Instant::now();
+        let (start, lively) = self.times.get_or_insert((now, now));
+        if std::mem::replace(&mut self.activity, activity) != activity {
+            *lively = now;
+        }
+        let left = self.timeout.map(|timeout| timeout.saturating_sub(now - *start));
+        let idle = now - *lively;
+        self.attempts = BURST;
+        if left == Some(Duration::ZERO) {
+            return Next::Expired;
+        } else if idle >= YIELD {
+            return Next::Sleep(left);
+        } else if idle >= SPIN || self.crowded {
+            std::thread::yield_now();
+        } else {
+            self.attempts = 0;
+        }
+        Next::Again
+    }
+}
+
+impl<const SHARED: bool> Handle<SHARED> {
+    /// Repeats `attempt` until it gives something, or the time is up. An event that `filter` takes
+    /// keeps it from sleeping.
+    #[inline(always)]
+    pub fn block<T>(
+        &self,
+        filter: Option<Filter>,
+        timeout: Option<Duration>,
+        mut attempt: impl FnMut(&mut Engine) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let mut backoff = Backoff::new(timeout, self.station.crowded);
+        loop {
+            let mut activity = 0;
+            let found = self.poll(|engine| {
+                let found = attempt(engine);
+                activity = engine.activity();
+                found
+            })?;
+            match found {
+                None => match backoff.next(activity) {
+                    Next::Again => {}
+                    Next::Sleep(most) => self.sleep(filter, activity, most),
+                    Next::Expired => return Ok(None),
+                },
+                found => return Ok(found),
+            }
+        }
+    }
+
+    /// Arms the descriptor, unless something has happened since the engine was at `activity`.
+    fn arm_since(&self, filter: Option<Filter>, activity: Option<u64>) -> bool {
+        let mut state = self.enter(false);
+        let unchanged = activity.is_none_or(|activity| activity == state.engine.activity());
+        let armed = unchanged && self.station.arm(&mut state, filter);
+        self.station.wake_if_changed(&state);
+        armed && !(filter.is_some() && state.engine.has_room_again())
+    }
+
+    pub fn arm(&self, filter: Filter) -> bool {
+        self.station.hush();
+        let armed = self.arm_since(Some(filter), None);
+        // Returning false is how the caller hears of new room, so that news is used up here.
+        !self.enter(false).engine.take_room() && armed
+    }
+
+    #[cold]
+    fn sleep(&self, filter: Option<Filter>, activity: u64, most: Option<Duration>) {
+        let station = &*self.station;
+        let mut sleepers = lock(&station.sleepers);
+        let (led, wakings) = (std::mem::replace(&mut sleepers.led, true), sleepers.wakings);
+        drop(sleepers);
+        if led {
+            if self.arm_since(filter, Some(activity)) {
+                let (sleepers, most) = (lock(&station.sleepers), most.unwrap_or(Duration::MAX));
+                let woken =
+                    station.woken.wait_timeout_while(sleepers, most, |s| s.wakings == wakings);
+                drop(woken.unwrap_or_else(PoisonError::into_inner));
+            }
+            return;
+        }
+        station.hush();
+        if self.arm_since(filter, Some(activity)) {
+            let timeout = most.and_then(|most| Timespec::try_from(most).ok());
+            let descriptor = station.descriptor();
+            // After a signal the caller tries again, and comes back here.
+            let _ = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.as_ref());
+        }
+        station.disarm(&mut self.enter(false));
+        let mut sleepers = lock(&station.sleepers);
+        (sleepers.led, sleepers.wakings) = (false, sleepers.wakings + 1);
+        if SHARED {
+            station.woken.notify_all();
+        }
+    }
+
+    #[inline]
+    pub fn wait(&self, filter: Filter, timeout: Option<Duration>) -> Result<Option<Event>> {
+        let found = self.block(Some(filter), timeout, |engine| {
+            Ok(match engine.probe(filter)? {
+                None => engine.take_room().then_some(None),
+                event => Some(event),
+            })
+        });
+        found.map(Option::flatten)
+    }
+
+    /// A neighbour's put changes the word without a sound, so this never sleeps for long.
+    pub fn wait_until(
+        &self,
+        word: &AtomicU64,
+        mut condition: impl FnMut(u64) -> bool,
+        timeout: Option<Duration>,
+    ) -> Result<u64> {
+        let mut backoff = Backoff::new(timeout, self.station.crowded);
+        let (mut nap, mut expired) = (YIELD / 4, false);
+        loop {
+            let value = word.load(Acquire);
+            if condition(value) {
+                return Ok(value);
+            } else if expired {
+                let timeout = timeout.unwrap_or_default();
+                return Err(error!(Timeout, "the word is still {value} after {timeout:?}"));
+            }
+            let mut activity = 0;
+            self.poll(|engine| {
+                engine.progress();
+                engine.apply_arrived();
+                activity = engine.activity();
+                engine.check_open().map(|()| None::<()>)
+            })?;
+            match backoff.next(activity) {
+                Next::Again => {}
+                Next::Sleep(_) if word.load(Acquire) != value => {}
+                Next::Sleep(left) => {
+                    self.sleep(None, activity, Some(left.map_or(nap, |left| left.min(nap))));
+                    nap = (nap * 2).min(Duration::from_millis(2));
+                }
+                Next::Expired => expired = true,
+            }
+        }
+    }
+}
