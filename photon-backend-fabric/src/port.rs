@@ -102,6 +102,10 @@ impl Port for FabricPort {
         self.address.clone()
     }
 
+    fn describe(&self, peer: usize) -> Option<String> {
+        self.with(|traffic| Some(traffic.address_of(peer)?.text()))
+    }
+
     fn start(&mut self, directory: Directory) -> Result<()> {
         let ours = Address::fingerprint(&self.provider);
         let differs = |bytes: &[u8]| Address::decode(bytes).is_some_and(|a| a.provider != ours);
