@@ -1,20 +1,27 @@
 //! The `photon` command.
 
+mod bench;
+mod info;
 mod run;
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
+use anyhow::Context;
+use clap::builder::PossibleValuesParser;
 use clap::{Parser, Subcommand};
 
-const BACKENDS: [&str; 6] = ["auto", "shm", "fabric", "verbs", "dapl", "ugni"];
+fn backends() -> PossibleValuesParser {
+    let networks = photon::internal::NETWORKS.iter().map(|network| network.name);
+    PossibleValuesParser::new(["auto", "shm"].into_iter().chain(networks))
+}
 
 /// Launches, inspects and measures jobs of Photon, the one-sided RDMA runtime
 #[derive(Parser)]
 #[command(name = "photon", version)]
 struct Cli {
     /// The backend that carries all traffic; overrides PHOTON_BACKEND
-    #[arg(long, global = true, value_parser = BACKENDS, ignore_case = true)]
+    #[arg(long, global = true, value_parser = backends(), ignore_case = true)]
     backend: Option<String>,
 
     #[command(subcommand)]
@@ -25,6 +32,10 @@ struct Cli {
 enum Command {
     /// Start a program as the ranks of a job on this host
     Run(run::Args),
+    /// Show the backends, devices, routes and settings of this host
+    Info(info::Args),
+    /// Measure latency, rate and bandwidth between two ranks
+    Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
@@ -35,6 +46,8 @@ fn main() -> ExitCode {
     }
     let outcome = match cli.command {
         Command::Run(args) => run::main(args),
+        Command::Info(args) => info::main(&args),
+        Command::Bench(args) => bench::main(&args),
     };
     outcome.unwrap_or_else(|error| {
         say(format_args!("{error:#}"));
@@ -42,7 +55,16 @@ fn main() -> ExitCode {
     })
 }
 
+/// Writes to standard output. A reader that has had enough, as `head` has, is no error.
+fn print(write: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> anyhow::Result<()> {
+    let mut text = Vec::new();
+    match write(&mut text).and_then(|()| io::stdout().write_all(&text)) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.context("cannot write the output"),
+    }
+}
+
 /// Tells the user in one write, so that the ranks' lines do not mix, and survives a closed pipe.
 fn say(message: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("photon: {message}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("photon: {message}\n").as_bytes());
 }

@@ -27,19 +27,19 @@ pub(crate) struct Args {
     /// The number of ranks
     #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=MAX_RANKS as i64))]
-    ranks: u32,
+    pub(crate) ranks: u32,
 
     /// Where the ranks may run
     #[arg(long, value_enum, ignore_case = true, default_value = "none")]
-    bind: Bind,
+    pub(crate) bind: Bind,
 
     /// Let the other ranks run on when one fails
     #[arg(long)]
-    keep_going: bool,
+    pub(crate) keep_going: bool,
 
     /// The program, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
-    command: Vec<OsString>,
+    pub(crate) command: Vec<OsString>,
 }
 
 /// Runs the job. The process must have no other thread.

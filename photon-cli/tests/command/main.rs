@@ -1,5 +1,7 @@
 //! The `photon` command as its users run it, and the bootstrap under every launcher.
 
+mod bench;
 mod bootstrap;
+mod info;
 mod run;
 mod support;

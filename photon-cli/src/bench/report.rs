@@ -1,0 +1,78 @@
+//! Results as a table, JSON or CSV.
+
+use std::io::{self, Write};
+
+use photon_core::settings::size_text;
+use serde::Serialize;
+
+use super::Test;
+
+#[derive(Serialize)]
+pub(super) struct Report {
+    pub(super) version: &'static str,
+    /// The backend that carried the traffic.
+    pub(super) backend: &'static str,
+    pub(super) results: Vec<Row>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Row {
+    pub(super) test: Test,
+    pub(super) bytes: usize,
+    pub(super) unit: &'static str,
+    pub(super) median: f64,
+    /// The slow end: 99% of the samples were at least this good.
+    pub(super) p99: f64,
+    pub(super) operations: u64,
+}
+
+pub(super) fn size_label(bytes: usize) -> String {
+    size_text(bytes as u64).replace("bytes", "B")
+}
+
+/// At least three significant digits.
+fn figure(value: f64) -> String {
+    let decimals = (2.0 - value.log10().floor()).clamp(0.0, 6.0);
+    format!("{value:.*}", decimals as usize)
+}
+
+impl Report {
+    /// The rows of each test.
+    pub(super) fn series(&self) -> impl Iterator<Item = &[Row]> {
+        self.results.chunk_by(|a, b| a.test == b.test)
+    }
+
+    pub(super) fn table(&self, out: &mut impl Write) -> io::Result<()> {
+        writeln!(out, "Photon {}, 2 ranks on {}, data checked", self.version, self.backend)?;
+        for rows in self.series() {
+            let title = format!("{} ({})", rows[0].test, rows[0].unit);
+            writeln!(out, "\n{title:<22}{:>10}{:>10}", "median", "p99")?;
+            for row in rows {
+                let (size, median, p99) =
+                    (size_label(row.bytes), figure(row.median), figure(row.p99));
+                writeln!(out, "{size:>10}{median:>22}{p99:>10}")?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn csv(&self, out: &mut impl Write) -> io::Result<()> {
+        writeln!(out, "test,backend,bytes,unit,median,p99,operations")?;
+        for Row { test, bytes, unit, median, p99, operations } in &self.results {
+            let (backend, median, p99) = (&self.backend, figure(*median), figure(*p99));
+            writeln!(out, "{test},{backend},{bytes},{unit},{median},{p99},{operations}")?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_keep_three_digits_at_any_scale() {
+        let figures = [0.001234, 1.234, 12.34, 123.4, 12345.6].map(figure);
+        assert_eq!(figures, ["0.00123", "1.23", "12.3", "123", "12346"]);
+    }
+}

@@ -1,0 +1,292 @@
+//! `photon info`: what a job on this host would find and use.
+
+mod text;
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use photon::internal::{self, NETWORKS, Network};
+use photon::{Attribute, Config, Photon};
+use photon_core::backend::{Atomics, Capabilities, Immediate};
+use photon_core::bootstrap::Bootstrap;
+use photon_core::settings::Settings;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+const SHM: &str = "shm";
+/// How alike two names must be for one to be offered in place of the other.
+const LIKENESS: f64 = 0.75;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+type Facts = BTreeMap<String, Value>;
+
+#[derive(Serialize)]
+struct Info {
+    version: &'static str,
+    features: Vec<&'static str>,
+    routes: Routes,
+    backends: Vec<Backend>,
+    /// Those of a trial job of one rank.
+    attributes: Vec<JobAttribute>,
+    settings: Vec<Setting>,
+    warnings: Vec<String>,
+    errors: Vec<String>,
+}
+
+/// The backend that would carry traffic, if there is one.
+#[derive(Serialize)]
+struct Routes {
+    same_host: Option<&'static str>,
+    other_hosts: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+struct Backend {
+    name: &'static str,
+    available: bool,
+    problem: Option<String>,
+    devices: Vec<Device>,
+}
+
+#[derive(Serialize)]
+struct Device {
+    name: String,
+    rdma: bool,
+    problem: Option<String>,
+    capabilities: Facts,
+    attributes: Facts,
+}
+
+#[derive(Serialize)]
+struct JobAttribute {
+    name: String,
+    value: String,
+    settable: bool,
+}
+
+#[derive(Serialize)]
+struct Setting {
+    name: &'static str,
+    /// `None` where Photon chooses for itself.
+    value: Option<String>,
+    set: bool,
+    help: &'static str,
+}
+
+pub(crate) fn main(args: &Args) -> Result<ExitCode> {
+    let info = gather(internal::config_from_env());
+    crate::print(|out| match args.json {
+        true => writeln!(out, "{}", serde_json::to_string_pretty(&info)?),
+        false => text::write(out, &info),
+    })?;
+    info.errors.iter().for_each(crate::say);
+    Ok(if info.errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// A job of one rank, whatever launcher there may be.
+pub(crate) fn alone() -> photon::Result<Box<dyn Bootstrap>> {
+    photon_bootstrap::from_functions(0, 1, |mine, all| {
+        all.copy_from_slice(mine);
+        Ok(())
+    })
+}
+
+fn gather(mut config: Config) -> Info {
+    let settings = internal::settings(&mut config).clone();
+    let wrong = internal::all_settings().filter_map(|setting| settings.check(setting).err());
+    let mut errors: Vec<_> = wrong.map(|error| error.to_string()).collect();
+    if errors.is_empty() {
+        errors.extend(internal::check_config(&config).err().map(|error| error.to_string()));
+    }
+    let mut warnings: Vec<_> =
+        internal::unknown_settings(&config).into_iter().map(unknown).collect();
+
+    let chosen = settings.given().find(|(name, _)| *name == "PHOTON_BACKEND");
+    let chosen = chosen.map(|(_, value)| value.to_ascii_lowercase()).unwrap_or_default();
+    let (near, far) = match NETWORKS.iter().find(|network| network.name == chosen) {
+        Some(named) => (named.name, Some(named.name)),
+        None => (SHM, (chosen != SHM).then(|| internal::auto_network(&settings).name)),
+    };
+
+    let trial = errors.is_empty().then(|| {
+        Photon::init_with(config, internal::bootstrap_from(|_| alone())).map(|job| job.attributes())
+    });
+    let failure =
+        trial.as_ref().and_then(|trial| trial.as_ref().err()).map(|error| error.to_string());
+    warnings.extend(failure.iter().map(|cause| format!("a job would not start: {cause}")));
+
+    let mut backends = vec![shared_memory(failure.clone().filter(|_| near == SHM))];
+    backends.extend(NETWORKS.iter().map(|network| survey(network, &settings)));
+    let far = backends.iter().find(|backend| Some(backend.name) == far && backend.available);
+    warnings.extend(idle_ports(&active_ports(Path::new("/sys/class/infiniband")), far));
+
+    let features = [
+        ("verbs", cfg!(feature = "verbs")),
+        ("mpi", cfg!(feature = "mpi")),
+        ("hwloc", cfg!(feature = "hwloc")),
+    ];
+    let attribute =
+        |Attribute { name, value, settable, .. }| JobAttribute { name, value, settable };
+    let in_force = |setting: &photon_core::settings::Setting| Setting {
+        name: setting.name,
+        value: settings.text(setting).map(str::to_owned),
+        set: settings.given().any(|(name, _)| name == setting.name),
+        help: setting.help,
+    };
+    // The trial's own bootstrap says nothing about a real job's.
+    let attributes = trial.into_iter().flatten().flatten().filter(|a| a.name != "bootstrap");
+    Info {
+        version: env!("CARGO_PKG_VERSION"),
+        features: features.into_iter().filter_map(|(name, built)| built.then_some(name)).collect(),
+        routes: Routes {
+            same_host: failure.is_none().then_some(near),
+            other_hosts: far.map(|backend| backend.name),
+        },
+        backends,
+        attributes: attributes.map(attribute).collect(),
+        settings: internal::all_settings().map(in_force).collect(),
+        warnings,
+        errors,
+    }
+}
+
+fn unknown(name: &str) -> String {
+    let bare = |name: &str| name.trim_start_matches("PHOTON_").to_ascii_uppercase();
+    let likeness = |known: &str| strsim::jaro(&bare(name), &bare(known));
+    let known = internal::all_settings().map(|setting| setting.name);
+    let nearest = known.max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let hint = nearest
+        .filter(|known| likeness(known) > LIKENESS)
+        .map(|known| format!("; did you mean {known}?"));
+    format!("{name} is not a setting of Photon{}", hint.unwrap_or_default())
+}
+
+fn shared_memory(problem: Option<String>) -> Backend {
+    let capabilities = [("direct_mapping", json!(true)), ("atomics", json!("coherent"))];
+    let device = Device {
+        name: "memfd".to_owned(),
+        rdma: false,
+        problem: None,
+        capabilities: facts(capabilities),
+        attributes: Facts::new(),
+    };
+    let devices = problem.is_none().then_some(device).into_iter().collect();
+    Backend { name: SHM, available: problem.is_none(), problem, devices }
+}
+
+fn survey(network: &Network, settings: &Settings) -> Backend {
+    let describe = |device: photon_core::backend::Device| Device {
+        name: device.name,
+        rdma: device.rdma,
+        problem: device.problem,
+        capabilities: device.capabilities.map(capabilities).unwrap_or_default(),
+        attributes: device.attributes.into_iter().map(|a| (a.name, a.value.into())).collect(),
+    };
+    let (devices, problem) = match (network.survey)(settings) {
+        Ok(devices) => {
+            let useless = devices.iter().all(|device| device.problem.is_some());
+            let problem = useless.then(|| "it has no usable device".to_owned());
+            (devices.into_iter().map(describe).collect(), problem)
+        }
+        Err(error) => (Vec::new(), Some(error.to_string())),
+    };
+    Backend { name: network.name, available: problem.is_none(), problem, devices }
+}
+
+fn facts<const N: usize>(pairs: [(&str, Value); N]) -> Facts {
+    pairs.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+}
+
+fn capabilities(can: Capabilities) -> Facts {
+    let immediate_bits = match can.immediate {
+        Immediate::None => 0,
+        Immediate::Bits32 => 32,
+        Immediate::Bits64 => 64,
+    };
+    let atomics = match can.atomics {
+        Atomics::None => "none",
+        Atomics::Device => "device",
+        Atomics::Coherent => "coherent",
+    };
+    facts([
+        ("immediate_bits", json!(immediate_bits)),
+        ("inline", json!(can.inline)),
+        ("max_transfer", json!(can.max_transfer)),
+        ("ordered_writes", json!(can.ordered_writes)),
+        ("read_alignment", json!(can.read_alignment)),
+        ("atomics", json!(atomics)),
+    ])
+}
+
+/// Asks the kernel, which knows of ports even where this build has no backend for them.
+fn active_ports(class: &Path) -> Vec<String> {
+    let entries = |path: &Path| std::fs::read_dir(path).into_iter().flatten().flatten();
+    let mut active = Vec::new();
+    for device in entries(class) {
+        for port in entries(&device.path().join("ports")) {
+            let state = std::fs::read_to_string(port.path().join("state")).unwrap_or_default();
+            if state.trim_end().ends_with(" ACTIVE") {
+                active.push(format!(
+                    "{}:{}",
+                    device.file_name().display(),
+                    port.file_name().display()
+                ));
+            }
+        }
+    }
+    active.sort();
+    active
+}
+
+/// A warning if traffic between hosts, which takes `far`, would pass the active ports by.
+fn idle_ports(active: &[String], far: Option<&Backend>) -> Option<String> {
+    let device = far.and_then(|backend| backend.devices.iter().find(|d| d.problem.is_none()));
+    if active.is_empty() || device.is_some_and(|device| device.rdma) {
+        return None;
+    }
+    let instead = match far.zip(device) {
+        Some((backend, device)) => format!("would take {} on {}", backend.name, device.name),
+        None => "has no route".to_owned(),
+    };
+    let remedy = match cfg!(feature = "verbs") {
+        true => "Set PHOTON_BACKEND to auto, and see what is said of verbs above",
+        false => "Build with `--features verbs`, and leave PHOTON_BACKEND at auto",
+    };
+    let ports = active.join(", ");
+    Some(format!(
+        "an active RDMA port would go unused ({ports}): traffic between hosts {instead}. {remedy}"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_active_port_is_a_warning_unless_the_route_is_rdma() {
+        let class = std::env::temp_dir().join(format!("photon-info-{}", std::process::id()));
+        for (port, state) in [("mlx5_0/ports/1", "4: ACTIVE\n"), ("mlx5_0/ports/2", "1: DOWN\n")] {
+            std::fs::create_dir_all(class.join(port)).unwrap();
+            std::fs::write(class.join(port).join("state"), state).unwrap();
+        }
+        let active = active_ports(&class);
+        std::fs::remove_dir_all(class).unwrap();
+        assert_eq!(active, ["mlx5_0:1"]);
+
+        let mut route = shared_memory(None);
+        assert!(idle_ports(&active, Some(&route)).unwrap().contains("unused (mlx5_0:1)"));
+        assert!(idle_ports(&active, None).unwrap().contains("no route"));
+        assert_eq!(idle_ports(&[], Some(&route)), None);
+        route.devices[0].rdma = true;
+        assert_eq!(idle_ports(&active, Some(&route)), None);
+    }
+}

@@ -1,0 +1,72 @@
+//! `photon info` for people.
+
+use std::io::{Result, Write};
+
+use serde_json::Value;
+
+use super::{Backend, Facts, Info};
+
+const WIDTH: usize = 100;
+const FACT_INDENT: usize = 20;
+
+pub(super) fn write(out: &mut impl Write, info: &Info) -> Result<()> {
+    let features = if info.features.is_empty() { "none".into() } else { info.features.join(", ") };
+    writeln!(out, "Photon {} (features: {features})\n\nRoutes", info.version)?;
+    writeln!(out, "  same host    {}", info.routes.same_host.unwrap_or("none"))?;
+    writeln!(out, "  other hosts  {}", info.routes.other_hosts.unwrap_or("none"))?;
+
+    writeln!(out, "\nBackends")?;
+    info.backends.iter().try_for_each(|each| backend(out, each))?;
+
+    if !info.attributes.is_empty() {
+        writeln!(out, "\nAttributes of a job on this host")?;
+    }
+    for attribute in &info.attributes {
+        let settable = if attribute.settable { " (settable)" } else { "" };
+        writeln!(out, "  {:<28} {}{settable}", attribute.name, attribute.value)?;
+    }
+
+    writeln!(out, "\nSettings (* is set)")?;
+    for setting in &info.settings {
+        let (mark, value) = (if setting.set { '*' } else { ' ' }, setting.value.as_deref());
+        writeln!(out, "{mark} {:<28} {:<8} {}", setting.name, value.unwrap_or("-"), setting.help)?;
+    }
+
+    if !info.warnings.is_empty() {
+        writeln!(out)?;
+    }
+    info.warnings.iter().try_for_each(|warning| writeln!(out, "warning: {warning}"))
+}
+
+fn backend(out: &mut impl Write, backend: &Backend) -> Result<()> {
+    match &backend.problem {
+        None => writeln!(out, "  {}: available", backend.name)?,
+        Some(problem) => writeln!(out, "  {}: unavailable: {problem}", backend.name)?,
+    }
+    for device in &backend.devices {
+        let kind = if device.rdma { " (RDMA)" } else { "" };
+        let problem = device.problem.as_ref().map(|problem| format!(": unusable: {problem}"));
+        writeln!(out, "    {}{kind}{}", device.name, problem.unwrap_or_default())?;
+        facts(out, "capabilities", &device.capabilities)?;
+        facts(out, "attributes", &device.attributes)?;
+    }
+    Ok(())
+}
+
+/// Fills lines with `name=value`.
+fn facts(out: &mut impl Write, title: &str, facts: &Facts) -> Result<()> {
+    let mut line = format!("{:FACT_INDENT$}", format!("      {title}"));
+    for (name, value) in facts {
+        let fact = match value {
+            Value::String(word) if !word.is_empty() && !word.contains(' ') => {
+                format!(" {name}={word}")
+            }
+            value => format!(" {name}={value}"),
+        };
+        if line.len() > FACT_INDENT && line.len() + fact.len() > WIDTH {
+            writeln!(out, "{}", std::mem::replace(&mut line, " ".repeat(FACT_INDENT)))?;
+        }
+        line += &fact;
+    }
+    if facts.is_empty() { Ok(()) } else { writeln!(out, "{line}") }
+}
