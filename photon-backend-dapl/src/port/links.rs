@@ -5,7 +5,7 @@
 
 use std::time::Instant;
 
-use photon_core::backend::PortEvent;
+use photon_core::backend::{Port, PortEvent};
 use photon_core::send_queue::SendQueue;
 use photon_core::{Error, Result, error};
 
@@ -59,7 +59,7 @@ impl DaplPort {
         self.links[peer].get_or_insert_with(|| Box::new(new()))
     }
 
-    fn address_of(&self, peer: usize) -> Option<Address> {
+    pub(super) fn address_of(&self, peer: usize) -> Option<Address> {
         bytemuck::try_pod_read_unaligned(
             self.directory.get(peer).filter(|_| peer < self.links.len())?,
         )
@@ -68,9 +68,7 @@ impl DaplPort {
 
     /// "rank 3 at 10.0.0.4".
     fn whereabouts(&self, peer: usize) -> String {
-        let place = self
-            .address_of(peer)
-            .map_or(String::new(), |address| format!(" at {}", address.socket.ip()));
+        let place = self.describe(peer).map_or(String::new(), |address| format!(" at {address}"));
         format!("rank {peer}{place}")
     }
 

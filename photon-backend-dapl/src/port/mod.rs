@@ -230,6 +230,10 @@ impl Port for DaplPort {
         bytemuck::bytes_of(&address).to_vec()
     }
 
+    fn describe(&self, peer: usize) -> Option<String> {
+        Some(self.address_of(peer)?.socket.ip().to_string())
+    }
+
     fn start(&mut self, directory: Directory) -> Result<()> {
         for rank in 0..self.links.len() {
             match directory

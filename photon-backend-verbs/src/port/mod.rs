@@ -206,6 +206,10 @@ impl Port for VerbsPort {
         bytemuck::bytes_of(&address).to_vec()
     }
 
+    fn describe(&self, peer: usize) -> Option<String> {
+        Some(bytemuck::try_from_bytes::<Address>(self.directory.get(peer)?).ok()?.to_string())
+    }
+
     fn start(&mut self, directory: Directory) -> Result<()> {
         let (name, size) = (&self.shared.name, self.links.len());
         for rank in 0..size {
