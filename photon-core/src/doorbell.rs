@@ -93,23 +93,39 @@ fn bits(mut word: u64) -> impl Iterator<Item = usize> {
 #[repr(transparent)]
 pub struct Watch(AtomicU64);
 
+const COLD: u64 = 0;
+/// Polled, by a receiver whose heavy fence stands in for the sender's.
+const HOT: u64 = 1;
+/// Polled, by a receiver without such a fence.
+const HOT_FENCED: u64 = 2;
+
 impl Watch {
-    /// The sender's question after it has published something: is the doorbell needed?
+    /// The sender's first look after it has published something. If it is true, that is all.
     #[inline(always)]
-    pub fn must_ring(&self, fence: LightFence) -> bool {
+    pub fn is_surely_polled(&self) -> bool {
         // Pairs with the heavy fence after `cool`: either the receiver's last look finds what was
         // published, or this finds the watch cold.
-        fence.run();
-        self.0.load(Relaxed) == 0
+        LightFence { asymmetric: true }.run();
+        self.0.load(Relaxed) == HOT
+    }
+
+    /// The sender's second look: is the doorbell needed?
+    pub fn must_ring(&self) -> bool {
+        if self.0.load(Relaxed) == COLD {
+            return true;
+        }
+        // Pairs with the receiver's own fence after `cool`.
+        fence(SeqCst);
+        self.0.load(Relaxed) == COLD
     }
 
     /// The receiver starts to poll.
-    pub fn warm(&self) {
-        self.0.store(1, Relaxed);
+    pub fn warm(&self, fence: LightFence) {
+        self.0.store(if fence.asymmetric { HOT } else { HOT_FENCED }, Relaxed);
     }
 
     /// The receiver stops polling. It must then run the heavy fence and look once more.
     pub fn cool(&self) {
-        self.0.store(0, Relaxed);
+        self.0.store(COLD, Relaxed);
     }
 }

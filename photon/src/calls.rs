@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use photon_core::engine::{self, Engine, Ticket, Told, check_parts};
+use photon_core::engine::{self, Engine, Glance, Ticket, Told, check_parts};
 use photon_core::memory::Span;
 use photon_core::{AtomicOp, Event, Filter, MAX_SLICE, Notify, RemoteAddress, Result, error};
 
@@ -17,6 +17,35 @@ use crate::system::thread_token;
 /// For each post that another thread made since the last probe, the next one holds off this long.
 const HOLD_OFF_NS: u64 = 200;
 const MAX_HOLD_OFF_NS: u64 = 5000;
+
+/// Runs a fast path, which gives an `Option`, if the calling thread has the gate's bias.
+///
+/// This is a macro, and each slow path takes its arguments as one new value, so that nothing on the
+/// way to the ring is a call or has to be kept in memory.
+macro_rules! quickly {
+    ($handle:ident, |$engine:ident| $work:expr) => {
+        match $handle.enter_as_owner() {
+            Some(mut state) => {
+                let $engine = &mut state.engine;
+                let result = $work;
+                if SHARED {
+                    $handle.station.wake_if_changed(&state);
+                }
+                result
+            }
+            None => None,
+        }
+    };
+}
+
+/// The arguments of a post.
+#[derive(Clone, Copy)]
+struct Transfer<'a> {
+    peer: usize,
+    local: Span<'a>,
+    remote: RemoteAddress,
+    notify: Notify<'a>,
+}
 
 /// A way to one endpoint. Unless it is `SHARED`, it is the only one, and its holder calls it only
 /// through `&mut`.
@@ -36,6 +65,12 @@ impl<const SHARED: bool> Handle<SHARED> {
     pub fn enter(&self, polite: bool) -> Inside<'_, State> {
         // SAFETY: a token is one thread's, and the sole handle is borrowed mutably.
         unsafe { self.station.gate.enter(Self::identity(), polite) }
+    }
+
+    #[inline(always)]
+    fn enter_as_owner(&self) -> Option<Inside<'_, State>> {
+        // SAFETY: as above.
+        unsafe { self.station.gate.enter_as_owner(Self::identity()) }
     }
 
     /// Runs a post, or anything else that does not poll.
@@ -93,9 +128,29 @@ impl<const SHARED: bool> Handle<SHARED> {
         }
     }
 
+    /// A probe's fast path.
+    #[inline(always)]
+    pub fn glance(&self, filter: Filter) -> Glance {
+        let glance = quickly!(self, |engine| {
+            self.station.probed.store(true, Relaxed);
+            Some(engine.glance(filter))
+        });
+        glance.unwrap_or(Glance::Unsure)
+    }
+
     #[inline(always)]
     pub fn probe(&self, filter: Filter) -> Result<Option<Event>> {
-        let result = self.poll(|engine| engine.probe(filter));
+        match self.glance(filter) {
+            Glance::Local(completion) => Ok(Some(completion.local())),
+            Glance::Remote(completion) => Ok(Some(completion.remote())),
+            Glance::Nothing if !self.station.crowded => Ok(None),
+            _ => self.probe_fully(filter),
+        }
+    }
+
+    #[inline(never)]
+    fn probe_fully(&self, filter: Filter) -> Result<Option<Event>> {
+        let result = self.poll(|engine| engine.probe_fully(filter));
         if self.station.crowded && matches!(result, Ok(None)) {
             std::thread::yield_now();
         }
@@ -133,15 +188,22 @@ impl<const SHARED: bool> Handle<SHARED> {
         to: RemoteAddress,
         notify: Notify<'_>,
     ) -> Result<()> {
-        self.post(|engine| {
-            let allowed = from.size() <= MAX_SLICE || from.is_registered();
-            if allowed && engine.try_put(peer, from, &to, notify).is_some() {
-                return Ok(());
-            }
-            put_parts(engine, peer, &[(from, to)], None, notify)
+        match quickly!(self, |engine| try_put(engine, peer, from, &to, notify)) {
+            Some(()) => Ok(()),
+            None => self.put_slowly(&Transfer { peer, local: from, remote: to, notify }),
+        }
+    }
+
+    #[inline(never)]
+    fn put_slowly(&self, transfer: &Transfer<'_>) -> Result<()> {
+        let &Transfer { peer, local, remote, notify } = transfer;
+        self.post(|engine| match try_put(engine, peer, local, &remote, notify) {
+            Some(()) => Ok(()),
+            None => put_parts(engine, peer, &[(local, remote)], None, notify),
         })
     }
 
+    /// The span comes from a `Destination`.
     #[inline(always)]
     pub fn get(
         &self,
@@ -150,12 +212,21 @@ impl<const SHARED: bool> Handle<SHARED> {
         from: RemoteAddress,
         notify: Notify<'_>,
     ) -> Result<()> {
-        self.post(|engine| {
-            // SAFETY: the span comes from a `Destination`.
-            if to.is_registered() && unsafe { engine.try_get(peer, to, &from, notify) }.is_some() {
-                return Ok(());
-            }
-            get_parts(engine, peer, &[(to, from)], notify)
+        let to = held(to)?;
+        // SAFETY: the span may be written.
+        match quickly!(self, |engine| unsafe { engine.try_get(peer, to, &from, notify) }) {
+            Some(()) => Ok(()),
+            None => self.get_slowly(&Transfer { peer, local: to, remote: from, notify }),
+        }
+    }
+
+    #[inline(never)]
+    fn get_slowly(&self, transfer: &Transfer<'_>) -> Result<()> {
+        let &Transfer { peer, local, remote, notify } = transfer;
+        // SAFETY: as above.
+        self.post(|engine| match unsafe { engine.try_get(peer, local, &remote, notify) } {
+            Some(()) => Ok(()),
+            None => get_parts(engine, peer, &[(local, remote)], notify),
         })
     }
 
@@ -169,26 +240,98 @@ impl<const SHARED: bool> Handle<SHARED> {
         result: Option<Span<'_>>,
         notify: Notify<'_>,
     ) -> Result<()> {
-        let result = result.map(|span| held(span)?.part(0, 8)).transpose()?;
-        self.post(|engine| match engine.try_atomic(peer, &word, op, notify) {
-            Some(old) => {
-                if let Some(span) = result {
-                    // SAFETY: the span has 8 bytes that may be written.
-                    unsafe { span.start().cast::<u64>().write_unaligned(old) };
-                }
-                Ok(())
-            }
+        let local = match result {
+            Some(span) => held(span)?.part(0, 8)?,
+            None => Span::of_mut_slice(&mut []),
+        };
+        let transfer = Transfer { peer, local, remote: word, notify };
+        match quickly!(self, |engine| try_atomic(engine, &transfer, op)) {
+            Some(()) => Ok(()),
+            None => self.atomic_slowly(&(transfer, op)),
+        }
+    }
+
+    #[inline(never)]
+    fn atomic_slowly(&self, (transfer, op): &(Transfer<'_>, AtomicOp)) -> Result<()> {
+        let &Transfer { peer, local, remote, notify } = transfer;
+        let result = local.is_registered().then_some(local);
+        self.post(|engine| match try_atomic(engine, transfer, *op) {
+            Some(()) => Ok(()),
             // SAFETY: the span may be written, and the operation holds its memory.
-            None => unsafe { engine.atomic(peer, word, op, result, Told::Ids(notify)) },
+            None => unsafe { engine.atomic(peer, remote, *op, result, Told::Ids(notify)) },
         })
     }
 
     #[inline(always)]
     pub fn send(&self, peer: usize, from: Span<'_>, id: u64, local: Option<u64>) -> Result<()> {
+        match quickly!(self, |engine| engine.try_send(peer, from, id, local)) {
+            Some(()) => Ok(()),
+            None => self.send_slowly(&(peer, from, id, local)),
+        }
+    }
+
+    #[inline(never)]
+    fn send_slowly(
+        &self,
+        &(peer, from, id, local): &(usize, Span<'_>, u64, Option<u64>),
+    ) -> Result<()> {
         self.post(|engine| match engine.try_send(peer, from, id, local) {
             Some(()) => Ok(()),
             None => engine.send(peer, from, id, local),
         })
+    }
+
+    #[inline]
+    pub fn put_blocking(&self, peer: usize, from: Span<'_>, to: RemoteAddress) -> Result<()> {
+        if self.post(|engine| engine.try_put(peer, from, &to, Notify::NONE)).is_some() {
+            return Ok(());
+        }
+        // SAFETY: `run` returns only when the operation has let go of the slice.
+        self.run(Some(peer), |engine, told| unsafe { engine.put(peer, &[(from, to)], None, told) })
+            .map(drop)
+    }
+
+    /// The span comes from a `Destination`.
+    #[inline(always)]
+    pub fn get_blocking(&self, peer: usize, to: Span<'_>, from: RemoteAddress) -> Result<()> {
+        // SAFETY: the span may be written.
+        match quickly!(self, |engine| unsafe { engine.try_get(peer, to, &from, Notify::NONE) }) {
+            Some(()) => Ok(()),
+            None => self.get_blocking_slowly(&(peer, (to, from))),
+        }
+    }
+
+    #[inline(never)]
+    fn get_blocking_slowly(&self, &(peer, part): &(usize, engine::Part<'_>)) -> Result<()> {
+        // SAFETY: as above.
+        if self
+            .post(|engine| unsafe { engine.try_get(peer, part.0, &part.1, Notify::NONE) })
+            .is_some()
+        {
+            return Ok(());
+        }
+        // SAFETY: as above, and `run` returns only when the operation has let go of it.
+        self.run(Some(peer), |engine, told| unsafe { engine.get(peer, &[part], told) }).map(drop)
+    }
+
+    #[inline(always)]
+    pub fn atomic_blocking(&self, peer: usize, word: RemoteAddress, op: AtomicOp) -> Result<u64> {
+        match quickly!(self, |engine| engine.try_atomic(peer, &word, op, Notify::NONE)) {
+            Some(old) => Ok(old),
+            None => self.atomic_blocking_slowly(&(peer, word, op)),
+        }
+    }
+
+    #[inline(never)]
+    fn atomic_blocking_slowly(
+        &self,
+        &(peer, word, op): &(usize, RemoteAddress, AtomicOp),
+    ) -> Result<u64> {
+        if let Some(old) = self.post(|engine| engine.try_atomic(peer, &word, op, Notify::NONE)) {
+            return Ok(old);
+        }
+        // SAFETY: there is no result to store.
+        self.run(None, |engine, told| unsafe { engine.atomic(peer, word, op, None, told) })
     }
 
     /// Posts an operation, and waits for its result. `peer` is given up if the wait unwinds, since
@@ -238,7 +381,7 @@ impl<const SHARED: bool> Drop for Unwinding<'_, SHARED> {
 }
 
 /// Refuses a plain slice as the destination of an operation that outlives its post.
-#[inline]
+#[inline(always)]
 fn held(span: Span<'_>) -> Result<Span<'_>> {
     if span.is_registered() {
         return Ok(span);
@@ -247,6 +390,30 @@ fn held(span: Span<'_>) -> Result<Span<'_>> {
         InvalidArgument,
         "a posted get needs a Buffer or a Region to land in; only the blocking get takes a slice"
     ))
+}
+
+/// The fast path of a posted put, which keeps the limit on plain slices although it needs none.
+#[inline(always)]
+fn try_put(
+    engine: &mut Engine,
+    peer: usize,
+    from: Span<'_>,
+    to: &RemoteAddress,
+    notify: Notify<'_>,
+) -> Option<()> {
+    (from.is_registered() || from.size() <= MAX_SLICE).then_some(())?;
+    engine.try_put(peer, from, to, notify)
+}
+
+/// The fast path of a posted atomic. The local span is empty, or 8 bytes for the old value.
+#[inline(always)]
+fn try_atomic(engine: &mut Engine, transfer: &Transfer<'_>, op: AtomicOp) -> Option<()> {
+    let old = engine.try_atomic(transfer.peer, &transfer.remote, op, transfer.notify)?;
+    if transfer.local.is_registered() {
+        // SAFETY: the span has 8 bytes that may be written.
+        unsafe { transfer.local.start().cast::<u64>().write_unaligned(old) };
+    }
+    Some(())
 }
 
 #[inline(never)]

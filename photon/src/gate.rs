@@ -2,14 +2,14 @@
 //!
 //! The gate is *biased* to one owner, who only says that it is inside. Anybody else is a guest: it
 //! takes a lock, withdraws the bias, runs the heavy fence, and waits for the owner to leave. The
-//! owner takes the bias back on its next entry. If a second thread of the program turns up, the
-//! bias is given up for good, and everybody takes the lock.
+//! owner takes the bias back on its next entry. If a second thread of the program turns up, or
+//! the kernel has no heavy fence, the bias is given up for good, and everybody takes the lock.
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
@@ -26,7 +26,6 @@ pub struct Gate<T> {
     bias: AtomicUsize,
     /// Written only by the owner.
     inside: AtomicBool,
-    fence: LightFence,
     locked: AtomicBool,
     /// Who may take the bias. It changes only under the lock.
     owner: AtomicUsize,
@@ -56,28 +55,38 @@ impl Patience {
 
 impl<T> Gate<T> {
     pub fn new(value: T, fence: LightFence, host: Arc<dyn Host>) -> Self {
-        let (bias, inside, locked, owner, waiting) = Default::default();
-        Self { bias, inside, fence, locked, owner, waiting, host, value: UnsafeCell::new(value) }
+        let (bias, inside, locked, waiting) = Default::default();
+        let owner = AtomicUsize::new(if fence.asymmetric { NOBODY } else { MANY });
+        Self { bias, inside, locked, owner, waiting, host, value: UnsafeCell::new(value) }
+    }
+
+    /// Enters if the gate is biased to `identity`.
+    ///
+    /// # Safety
+    /// No two threads use one `identity` at once.
+    #[inline(always)]
+    pub unsafe fn enter_as_owner(&self, identity: usize) -> Option<Inside<'_, T>> {
+        // A thread that is not the owner must not touch `inside`.
+        if identity != SOLE && self.bias.load(Relaxed) != identity {
+            return None;
+        }
+        self.inside.store(true, Relaxed);
+        let inside = Inside { gate: self, flag: &self.inside };
+        // Pairs with the heavy fence in `withdraw_bias`: either the guest sees this inside, or this
+        // sees the bias gone.
+        compiler_fence(SeqCst);
+        (self.bias.load(Relaxed) == identity).then_some(inside)
     }
 
     /// Enters as a thread of the program. A `polite` one lets waiting threads go first.
     ///
     /// # Safety
-    /// No two threads use one `identity` at once.
+    /// As for [`enter_as_owner`](Self::enter_as_owner).
     #[inline(always)]
     pub unsafe fn enter(&self, identity: usize, polite: bool) -> Inside<'_, T> {
-        // A thread that is not the owner must not touch `inside`.
-        if identity == SOLE || self.bias.load(Relaxed) == identity {
-            self.inside.store(true, Relaxed);
-            // Pairs with the heavy fence in `lock`: either the guest sees this inside, or this sees
-            // the bias gone.
-            self.fence.run();
-            if self.bias.load(Relaxed) == identity {
-                return Inside { gate: self, flag: &self.inside };
-            }
-            self.inside.store(false, Release);
-        }
-        Inside { gate: self, flag: self.enter_locked(identity, polite) }
+        // SAFETY: the caller's.
+        let inside = unsafe { self.enter_as_owner(identity) };
+        inside.unwrap_or_else(|| Inside { gate: self, flag: self.enter_locked(identity, polite) })
     }
 
     #[inline(never)]
@@ -104,7 +113,7 @@ impl<T> Gate<T> {
     /// Forgets the owner, when an `Endpoint` becomes a `SharedEndpoint`.
     pub fn disown(&self) {
         let _inside = self.visit();
-        self.owner.store(NOBODY, Relaxed);
+        let _ = self.owner.compare_exchange(SOLE, NOBODY, Relaxed, Relaxed);
     }
 
     /// Whether some thread waits to enter.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use photon_core::engine::{Engine, Told};
+use photon_core::engine::Told;
 
 use crate::calls::{cut, get_parts, put_parts};
 use crate::{
@@ -199,15 +199,7 @@ macro_rules! operations {
                 from: impl Into<Source<'a>>,
                 to: RemoteAddress,
             ) -> Result<()> {
-                let from = from.into().0;
-                if self.0.post(|engine| engine.try_put(peer, from, &to, Notify::NONE)).is_some() {
-                    return Ok(());
-                }
-                // SAFETY: `run` returns only when the operation has let go of the slice.
-                let put = move |engine: &mut Engine, told: Told<'_>| unsafe {
-                    engine.put(peer, &[(from, to)], None, told)
-                };
-                self.0.run(Some(peer), put).map(drop)
+                self.0.put_blocking(peer, from.into().0, to)
             }
 
             /// Reads from a peer's region until `to` is full.
@@ -218,17 +210,7 @@ macro_rules! operations {
                 to: impl Into<Destination<'a>>,
                 from: RemoteAddress,
             ) -> Result<()> {
-                let to = to.into().0;
-                // SAFETY: the span comes from a `Destination`.
-                let direct = |e: &mut Engine| unsafe { e.try_get(peer, to, &from, Notify::NONE) };
-                if self.0.post(direct).is_some() {
-                    return Ok(());
-                }
-                // SAFETY: as above, and `run` returns only when the operation has let go of it.
-                let get = move |engine: &mut Engine, told: Told<'_>| unsafe {
-                    engine.get(peer, &[(to, from)], told)
-                };
-                self.0.run(Some(peer), get).map(drop)
+                self.0.get_blocking(peer, to.into().0, from)
             }
 
             /// Runs an atomic on an aligned 64-bit word, and returns the word as it was before.
@@ -239,14 +221,7 @@ macro_rules! operations {
                 word: RemoteAddress,
                 op: AtomicOp,
             ) -> Result<u64> {
-                if let Some(old) = self.0.post(|e| e.try_atomic(peer, &word, op, Notify::NONE)) {
-                    return Ok(old);
-                }
-                // SAFETY: there is no result to store.
-                let atomic = move |engine: &mut Engine, told: Told<'_>| unsafe {
-                    engine.atomic(peer, word, op, None, told)
-                };
-                self.0.run(None, atomic)
+                self.0.atomic_blocking(peer, word, op)
             }
 
             /// Returns when every earlier put and atomic to `peer` is visible there. The peer's

@@ -1,8 +1,8 @@
 //! The inbound ledger: checking records, copying packed payloads, and making events.
 
-use super::Context;
 use super::peer::Peer;
 use super::serve::garbage;
+use super::{Completion, Context};
 use crate::memory::copy;
 use crate::record::ledger::*;
 use crate::ring::{Record, cells};
@@ -78,7 +78,7 @@ impl Notice<'_> {
 impl Peer {
     /// The next id, if its record has one of the two short forms and names a live region.
     #[inline(always)]
-    pub fn deliver_short(&mut self, record: Record, cx: &mut Context) -> Option<Event> {
+    pub fn deliver_short(&mut self, record: Record, cx: &mut Context) -> Option<Completion> {
         if record.kind != PACKED && record.kind != PLACED {
             return None;
         }
@@ -89,7 +89,7 @@ impl Peer {
         let Notice { id, len, .. } = notice;
         self.pass(record, cx);
         self.counters.received += 1;
-        Some(Event::Remote { peer: self.rank(), id, id_bytes: None, len })
+        Some(Completion { peer: self.rank(), id, len, value: 0 })
     }
 
     /// The ledger's next event, whatever its form.

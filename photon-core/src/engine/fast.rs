@@ -9,12 +9,12 @@ use super::link::Medium;
 use super::outcomes::Queued;
 use super::peer::Peer;
 use super::records::{write_placed, write_short};
-use super::{Context, Engine};
+use super::{Completion, Context, Engine};
 use crate::memory::{Span, copy};
 use crate::record::MAX_PAYLOAD;
 use crate::record::ledger::{MESSAGE, PACKED, PLACED_LEN, SHORT_HEAD};
 use crate::ring::cells;
-use crate::{AtomicOp, Event, Notify, RemoteAddress};
+use crate::{AtomicOp, Notify, RemoteAddress};
 
 impl Peer {
     /// Whether a record of `len` bytes can be written now, and the local id queued.
@@ -38,8 +38,8 @@ impl Peer {
     #[inline(always)]
     fn complete(&mut self, local: Option<u64>, len: usize, value: u64, cx: &mut Context) {
         if let Some(id) = local {
-            let event = Event::Local { peer: self.rank(), id, id_bytes: None, len, value };
-            cx.outcomes.events.push_back(Queued { event, held: true });
+            let completion = Completion { peer: self.rank(), id, len, value };
+            cx.outcomes.events.push_back(Queued::Plain(completion));
             self.held += 1;
         }
     }

@@ -30,6 +30,7 @@ use crossbeam_queue::ArrayQueue;
 
 pub use self::outcomes::Ticket;
 pub use self::post::{MAX_PARTS, Part, Told, check_parts};
+pub use self::probe::{Completion, Glance};
 pub use self::progress::Agenda;
 
 use self::keys::KeyCache;
@@ -170,7 +171,7 @@ impl Engine {
             far: far.transpose()?,
             busy: VecDeque::new(),
             refused: Vec::new(),
-            countdown: 1,
+            countdown: 0,
             activity: 0,
             service_ticks: false,
             closed: false,

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use slab::Slab;
 
+use super::probe::Completion;
 use crate::notify::OwnedId;
 use crate::{Error, Event, Result};
 
@@ -40,10 +41,28 @@ pub struct Outcome {
 }
 
 /// An event for a local probe.
-pub struct Queued {
-    pub event: Event,
-    /// Whether it counts against its peer's queue depth.
-    pub held: bool,
+pub enum Queued {
+    /// A local id that is a number. It counts against its peer's queue depth.
+    Plain(Completion),
+    /// Any event, and the peer whose queue depth it counts against, if there is one.
+    Other(Box<Event>, Option<usize>),
+}
+
+impl Queued {
+    pub fn peer(&self) -> Option<usize> {
+        match self {
+            Self::Plain(completion) => Some(completion.peer),
+            Self::Other(event, _) => event.peer(),
+        }
+    }
+
+    /// The event, and the peer that holds it.
+    pub fn open(self) -> (Event, Option<usize>) {
+        match self {
+            Self::Plain(completion) => (completion.local(), Some(completion.peer)),
+            Self::Other(event, holder) => (*event, holder),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -63,6 +82,14 @@ impl Outcomes {
     #[inline]
     pub fn outstanding(&self) -> usize {
         self.open + self.events.len()
+    }
+
+    /// Takes the oldest event, if it is plain.
+    #[inline(always)]
+    pub fn take_plain(&mut self) -> Option<Completion> {
+        let &Queued::Plain(completion) = self.events.front()? else { return None };
+        std::mem::forget(self.events.pop_front());
+        Some(completion)
     }
 
     pub fn ticket(&mut self) -> Ticket {
@@ -102,8 +129,10 @@ impl Outcomes {
                     let result = error.map_or(Ok(0), Err);
                     let outcome = Outcome { peer, len: 0, remote: None, result };
                     let queued = self.end(ending, outcome, own_rank);
-                    match self.events.back_mut().filter(|_| queued) {
-                        Some(last) => last.held = false,
+                    match queued.then(|| self.events.pop_back()).flatten() {
+                        Some(last) => {
+                            self.events.push_back(Queued::Other(last.open().0.into(), None))
+                        }
                         None => self.unheld -= 1,
                     }
                 }
@@ -117,6 +146,10 @@ impl Outcomes {
         let Outcome { peer, len, remote, result } = outcome;
         let event = match (result, id) {
             (Ok(_), None) => return false,
+            (Ok(value), Some(OwnedId { value: id, bytes: None })) => {
+                self.events.push_back(Queued::Plain(Completion { peer, id, len, value }));
+                return true;
+            }
             (Ok(value), Some(id)) => {
                 Event::Local { peer, id: id.value, id_bytes: id.bytes, len, value }
             }
@@ -125,7 +158,7 @@ impl Outcomes {
                 Event::Failed { peer, id, id_bytes: bytes.flatten(), error }
             }
         };
-        self.events.push_back(Queued { event, held: true });
+        self.events.push_back(Queued::Other(event.into(), Some(peer)));
         true
     }
 }

@@ -224,7 +224,7 @@ impl Peer {
             self.fault.get_or_insert(error);
         }
         if matches!(&self.link.medium, Medium::Far(far) if far.gathering) {
-            cx.countdown = 1;
+            cx.countdown = 0;
         }
         if !self.is_idle() {
             self.mark_busy(cx);

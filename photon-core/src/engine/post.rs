@@ -266,7 +266,7 @@ impl Engine {
             }
             // Credit can only come for what has left, and over a network only by a poll.
             peer.push(cx, true);
-            cx.countdown = 1;
+            cx.countdown = 0;
             return Err(Error::BUSY);
         }
         let counters = &mut peer.counters;

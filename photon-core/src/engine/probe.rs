@@ -1,46 +1,85 @@
 //! Taking events.
 
 use super::Engine;
-use super::outcomes::Queued;
 use crate::{Event, Filter, Result};
 
 /// How many probes may pass without the chores, while events keep coming.
 const CHORES_EVERY: u32 = 64;
 
+/// What a probe finds at a glance. It is plain data, so that it stays in registers.
+#[derive(Clone, Copy)]
+pub enum Glance {
+    /// There is no event.
+    Nothing,
+    /// A local id.
+    Local(Completion),
+    /// A remote id.
+    Remote(Completion),
+    /// It takes [`Engine::probe_fully`] to tell.
+    Unsure,
+}
+
+/// An id that is a number, and its operation.
+#[derive(Clone, Copy)]
+pub struct Completion {
+    pub(super) peer: usize,
+    pub(super) id: u64,
+    pub(super) len: usize,
+    pub(super) value: u64,
+}
+
+impl Completion {
+    /// The event of a local id.
+    #[inline(always)]
+    pub fn local(self) -> Event {
+        let Self { peer, id, len, value } = self;
+        Event::Local { peer, id, id_bytes: None, len, value }
+    }
+
+    /// The event of a remote id.
+    #[inline(always)]
+    pub fn remote(self) -> Event {
+        Event::Remote { peer: self.peer, id: self.id, id_bytes: None, len: self.len }
+    }
+}
+
 impl Engine {
     /// The next event that `filter` takes, after a bounded amount of work.
-    #[inline(always)]
+    #[inline]
     pub fn probe(&mut self, filter: Filter) -> Result<Option<Event>> {
-        self.cx.countdown -= 1;
-        if self.cx.countdown > 0 && filter.peer.is_none() {
-            if filter.local
-                && let Some(queued) = self.cx.outcomes.events.pop_front()
-            {
-                return Ok(Some(self.release(queued)));
-            }
-            if filter.remote
-                && let Some(&rank) = self.watch.hot.get(self.watch.turn)
-            {
-                self.watch.turn = if self.watch.turn + 1 < self.watch.hot.len() {
-                    self.watch.turn + 1
-                } else {
-                    0
-                };
-                if let Some((peer, cx)) = self.split(rank) {
-                    if let Some(record) = peer.link.rings.ledger_in.peek() {
-                        if let Some(event) = peer.deliver_short(record, cx) {
-                            return Ok(Some(event));
-                        }
-                    } else {
-                        peer.link.rings.ledger_in.prefetch(2);
-                        if peer.link.rings.control_in.peek().is_none() && self.is_quiet() {
-                            return Ok(None);
-                        }
-                    }
-                }
-            }
+        match self.glance(filter) {
+            Glance::Nothing => Ok(None),
+            Glance::Local(completion) => Ok(Some(completion.local())),
+            Glance::Remote(completion) => Ok(Some(completion.remote())),
+            Glance::Unsure => self.probe_fully(filter),
         }
-        self.probe_everything(filter)
+    }
+
+    /// A probe's fast path: the oldest local id, or the next record of the hot peer in turn.
+    #[inline(always)]
+    pub fn glance(&mut self, filter: Filter) -> Glance {
+        if self.cx.countdown == 0 || filter.peer.is_some() {
+            return Glance::Unsure;
+        }
+        self.cx.countdown -= 1;
+        if filter.local && !self.cx.outcomes.events.is_empty() {
+            let Some(completion) = self.cx.outcomes.take_plain() else { return Glance::Unsure };
+            self.release(Some(completion.peer));
+            return Glance::Local(completion);
+        }
+        let rank = match self.watch.hot[..] {
+            _ if !filter.remote => return Glance::Unsure,
+            [] => return Glance::Unsure,
+            [rank] => rank,
+            _ => self.watch.take_turn(),
+        };
+        let Some((peer, cx)) = self.split(rank) else { return Glance::Unsure };
+        if let Some(record) = peer.link.rings.ledger_in.peek() {
+            return peer.deliver_short(record, cx).map_or(Glance::Unsure, Glance::Remote);
+        }
+        peer.link.rings.ledger_in.prefetch(2);
+        let quiet = peer.link.rings.control_in.peek().is_none() && self.is_quiet();
+        if quiet { Glance::Nothing } else { Glance::Unsure }
     }
 
     /// Whether there is nothing to do, given that the one hot peer has nothing.
@@ -55,12 +94,14 @@ impl Engine {
             && self.posted.is_empty()
     }
 
+    /// A probe that looks everywhere.
     #[inline(never)]
-    fn probe_everything(&mut self, filter: Filter) -> Result<Option<Event>> {
+    pub fn probe_fully(&mut self, filter: Filter) -> Result<Option<Event>> {
         let due = self.cx.countdown == 0;
         if due {
             self.cx.countdown = CHORES_EVERY;
         }
+        self.cx.countdown -= 1;
         if let Some(rank) = filter.peer {
             self.check_rank(rank)?;
         }
@@ -91,25 +132,28 @@ impl Engine {
         })
     }
 
+    /// Stops counting a probed event against the queue depth.
     #[inline(always)]
-    fn release(&mut self, Queued { event, held }: Queued) -> Event {
-        match event.peer().filter(|_| held).and_then(|rank| self.split(rank)) {
+    fn release(&mut self, holder: Option<usize>) {
+        match holder.and_then(|rank| self.split(rank)) {
             Some((peer, _)) => peer.held -= 1,
             None => self.cx.outcomes.unheld -= 1,
         }
-        event
     }
 
     #[inline]
     fn find_local(&self, filter: Filter) -> Option<usize> {
         let mut events = self.cx.outcomes.events.iter();
-        filter.local.then(|| events.position(|queued| filter.matches(&queued.event)))?
+        filter.local.then(|| {
+            events.position(|queued| filter.peer.is_none_or(|peer| queued.peer() == Some(peer)))
+        })?
     }
 
     #[inline]
     fn take_local(&mut self, filter: Filter) -> Option<Event> {
-        let queued = self.cx.outcomes.events.remove(self.find_local(filter)?)?;
-        Some(self.release(queued))
+        let (event, holder) = self.cx.outcomes.events.remove(self.find_local(filter)?)?.open();
+        self.release(holder);
+        Some(event)
     }
 
     #[inline]
@@ -142,7 +186,7 @@ impl Engine {
     fn take_from(&mut self, rank: usize) -> Option<Event> {
         let (peer, cx) = self.split(rank)?;
         let record = peer.link.rings.ledger_in.peek()?;
-        peer.deliver_short(record, cx).or_else(|| peer.deliver(cx))
+        peer.deliver_short(record, cx).map(Completion::remote).or_else(|| peer.deliver(cx))
     }
 
     fn take_remote(&mut self, filter: Filter) -> Option<Event> {

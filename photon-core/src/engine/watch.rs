@@ -26,6 +26,14 @@ pub struct Watchlist {
 }
 
 impl Watchlist {
+    /// The hot peer whose turn it is. There is at least one.
+    #[inline]
+    pub fn take_turn(&mut self) -> usize {
+        let index = if self.turn < self.hot.len() { self.turn } else { 0 };
+        self.turn = index + 1;
+        self.hot[index]
+    }
+
     /// Queues a peer that is not polled, if its ledger holds something.
     pub fn note(&mut self, peer: &mut Peer) {
         if !peer.hot && !peer.ready && peer.link.rings.ledger_in.peek().is_some() {
@@ -41,7 +49,7 @@ impl Engine {
         let Some(peer) = self.peers.get_mut(rank).and_then(Option::as_deref_mut) else { return };
         let Some(near) = peer.link.near() else { return };
         if !peer.hot && self.watch.hot.len() < MAX_HOT {
-            near.watch().warm();
+            near.watch().warm(self.cx.fence);
             (peer.hot, peer.active) = (true, true);
             self.watch.hot.push(rank);
         }

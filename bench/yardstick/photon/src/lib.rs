@@ -96,7 +96,9 @@ pub unsafe extern "C" fn ys_open(config: &YardstickConfig) -> *mut u8 {
 pub unsafe extern "C" fn ys_put(local: usize, remote: usize, len: usize, id: u64) {
     let Contestant { endpoint, mine, theirs, peer, .. } = contestant();
     let from = check(mine.source(local..local + len));
-    if let Err(error) = endpoint.put_with_completion(*peer, from, theirs.at(remote), Notify::remote(id)) {
+    if let Err(error) =
+        endpoint.put_with_completion(*peer, from, theirs.at(remote), Notify::remote(id))
+    {
         put_again(error, local, remote, len, id);
     }
 }
@@ -122,9 +124,9 @@ fn put_again(mut error: photon::Error, local: usize, remote: usize, len: usize, 
 pub unsafe extern "C" fn ys_poll(found: &mut u64) -> bool {
     match contestant().endpoint.probe_completion() {
         Ok(None) => false,
-        Ok(Some(Event::Remote { id, id_bytes: None, .. })) => {
+        Ok(Some(Event::Remote { id, id_bytes, .. })) => {
             *found = id;
-            true
+            id_bytes.is_none()
         }
         other => die(other),
     }

@@ -144,14 +144,15 @@ impl Near {
     /// Makes sure that the neighbour notices what was just stored.
     #[inline(always)]
     pub fn announce(&self, peer: usize, cx: &mut Context) {
-        if self.theirs().watch.must_ring(cx.fence) {
+        if !self.theirs().watch.is_surely_polled() {
             self.ring(peer, cx);
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn ring(&self, peer: usize, cx: &mut Context) {
-        if self.doorbell.ring(cx.rank) {
+        if self.theirs().watch.must_ring() && self.doorbell.ring(cx.rank) {
             cx.near.iter_mut().for_each(|near| near.port.wake(peer));
         }
     }
