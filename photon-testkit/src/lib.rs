@@ -4,6 +4,7 @@
 
 use std::io::Write;
 
+pub mod conformance;
 pub mod sim;
 
 /// Says that the calling test is skipped for lack of `what`. The caller then returns.

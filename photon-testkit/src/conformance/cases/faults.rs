@@ -1,0 +1,103 @@
+//! A transport that fails posts and registrations, or falls silent.
+
+use super::Needs;
+use super::prelude::*;
+use crate::sim::Faults;
+
+pub const CASES: &[Case] = &[
+    case!(with_failing_posts_each_operation_ends_once).once().alone(&[]).needs(Needs::Simulator),
+    case!(a_failed_registration_is_an_error_and_leaks_nothing)
+        .once()
+        .alone(&[])
+        .needs(Needs::Simulator),
+    case!(silence_for_the_timeout_is_death_and_not_probing_is_not)
+        .once()
+        .alone(&[("PHOTON_TIMEOUT", "500ms")])
+        .needs(Needs::Simulator),
+];
+
+fn set_faults(r: &Rank, faults: Faults) {
+    r.barrier();
+    r.network.iter().for_each(|network| network.set_faults(faults));
+    r.barrier();
+}
+
+fn with_failing_posts_each_operation_ends_once(r: &mut Rank) {
+    let (count, next) = (r.count(3000), r.next);
+    let ((inbox, all), landing) = (r.expose(8 + count * 3000), r.region(3000));
+    let data = pattern(7, 3000);
+    set_faults(r, Faults { fail_post_every: 97, ..Faults::default() });
+    let len = |id: usize| [8, 3000][id % 2];
+    for id in 0..count {
+        let (place, ids) = (all[next].at(8 + id * 3000), Notify::both(id as u64, id as u64));
+        r.post(|e| match id % 4 {
+            0 | 1 => e.put_with_completion(next, &data[..len(id)], place, ids),
+            2 => e.atomic_with_completion(next, all[next].at(0), AtomicOp::Add(1), ids),
+            _ => e.get_with_completion(next, &landing, place, ids),
+        });
+    }
+    // Sums of squared ids stand for the sets of operations that succeeded and were announced.
+    let (mut ended, mut succeeded, mut added, mut announced) = (vec![false; count], 0, 0, 0);
+    let mut check = |event: Event| match event {
+        Event::Local { id, .. } | Event::Failed { id: Some(id), .. } => {
+            assert_eq!(event.peer(), Some(next));
+            assert!(!std::mem::replace(&mut ended[id as usize], true), "{id} ends twice");
+            if event.into_result().is_ok() {
+                (succeeded, added) = (succeeded + id * id + 1, added + u64::from(id % 4 == 2));
+            }
+            true
+        }
+        Event::Remote { id, .. } => {
+            if id % 4 < 2 {
+                assert_holds(&inbox, 8 + id as usize * 3000, &data[..len(id as usize)]);
+            }
+            announced += id * id + 1;
+            false
+        }
+        event => panic!("{event:?}"),
+    };
+    (0..count).for_each(|_| while !check(r.event()) {});
+    r.post(|e| e.send(next, "end", 0));
+    while let event @ (Event::Local { .. } | Event::Remote { .. } | Event::Failed { .. }) =
+        r.event()
+    {
+        check(event);
+    }
+    assert_eq!(announced, r.gather(succeeded)[r.previous]);
+    assert_eq!(r.gather(added)[r.previous], inbox.load::<u64>(0).unwrap());
+    assert_eq!(r.endpoint.outstanding(None), 0);
+    set_faults(r, Faults::default());
+    r.endpoint.put(next, &vec![1u8; count * 3000], all[next].at(8)).unwrap();
+}
+
+fn a_failed_registration_is_an_error_and_leaks_nothing(r: &mut Rank) {
+    let ((inbox, all), network, next) = (r.expose(8), r.network.clone().unwrap(), r.next);
+    let before = network.counts(r.me).registered_bytes;
+    set_faults(r, Faults { fail_registration_every: 1, ..Faults::default() });
+    assert_eq!(r.photon.alloc(64).unwrap_err().kind(), ErrorKind::Exhausted);
+    assert_eq!(r.photon.buffer(vec![1u8]).unwrap_err().kind(), ErrorKind::Exhausted);
+    let error = r.failure((next, 1), |e| {
+        e.put_with_completion(next, "no", all[next].at(2), Notify::both(1, 1))
+    });
+    assert_eq!(
+        (error.kind(), network.counts(r.me).registered_bytes),
+        (ErrorKind::Exhausted, before)
+    );
+    set_faults(r, Faults::default());
+    r.post(|e| e.put_with_completion(next, "ok", all[next].at(0), Notify::remote(2)));
+    assert_eq!((r.remote().id, &inbox.load(0).unwrap()), (2, b"ok\0\0"));
+}
+
+fn silence_for_the_timeout_is_death_and_not_probing_is_not(r: &mut Rank) {
+    let ((_, all), partner) = (r.expose(8), r.me ^ 1);
+    r.post(|e| e.notify(partner, Notify::remote(1)));
+    std::thread::sleep(Duration::from_millis(700));
+    assert_eq!(r.remote().id, 1);
+    r.barrier();
+    assert_eq!(r.arrived(), []);
+    r.barrier();
+    r.network.iter().for_each(|network| network.black_hole(r.me | 1));
+    let error = r.endpoint.atomic(partner, all[partner].at(0), AtomicOp::Add(1)).unwrap_err();
+    assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(partner)));
+    assert!(matches!(r.event(), Event::PeerLost { peer, .. } if peer == partner));
+}

@@ -1,0 +1,67 @@
+//! What the suite runs on.
+
+use std::time::Duration;
+
+use photon_core::backend::Capabilities;
+
+use crate::sim::Faults;
+
+/// A backend, and how hard to drive it.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub(super) simulated: Option<(Capabilities, Faults)>,
+    pub(super) environment: Vec<(String, String)>,
+    pub(super) scale: f64,
+    pub(super) limit: Duration,
+    pub(super) huge: bool,
+    pub(super) only: Vec<String>,
+}
+
+impl Target {
+    /// Ranks that are processes of this host, with `PHOTON_BACKEND` set to `backend`.
+    pub fn processes(backend: &str) -> Self {
+        Self::new(None).env("PHOTON_BACKEND", backend)
+    }
+
+    /// Ranks that are threads on a simulated network. `CONFORMANCE_SEED` changes its seed.
+    pub fn simulated(capabilities: Capabilities, faults: Faults) -> Self {
+        Self::new(Some((capabilities, faults)))
+    }
+
+    fn new(simulated: Option<(Capabilities, Faults)>) -> Self {
+        let (environment, only, limit) = (Vec::new(), Vec::new(), Duration::from_secs(60));
+        Self { simulated, environment, scale: 1.0, limit, huge: false, only }
+    }
+
+    /// Sets a variable for the ranks. Simulated ranks see only `PHOTON_*` settings.
+    #[must_use]
+    pub fn env(mut self, name: &str, value: impl ToString) -> Self {
+        self.environment.push((name.to_owned(), value.to_string()));
+        self
+    }
+
+    /// Multiplies the counts of operations, which suit shared memory, by `factor`.
+    #[must_use]
+    pub fn scale(self, factor: f64) -> Self {
+        Self { scale: factor, ..self }
+    }
+
+    /// Sets how long one case, or the start of a job, may take. The default is a minute.
+    #[must_use]
+    pub fn time_limit(self, limit: Duration) -> Self {
+        Self { limit, ..self }
+    }
+
+    /// Also moves more than 4 GiB in one transfer.
+    #[must_use]
+    pub fn with_huge_transfer(self) -> Self {
+        Self { huge: true, ..self }
+    }
+
+    /// Runs only the cases whose full name, such as `put::ids_arrive_in_order/own`, contains one
+    /// of `parts`. The variable `CONFORMANCE_CASE` narrows any run in the same way.
+    #[must_use]
+    pub fn only(self, parts: &[&str]) -> Self {
+        Self { only: parts.iter().map(|&part| part.to_owned()).collect(), ..self }
+    }
+}

@@ -1,0 +1,45 @@
+//! The conformance suite on shared memory, and on simulated devices of every kind.
+
+use photon_core::backend::{Atomics, Capabilities, Immediate};
+use photon_testkit::conformance;
+use photon_testkit::conformance::Target;
+use photon_testkit::sim::{CAPABLE, Faults};
+
+fn device(immediate: Immediate, ordered_writes: bool, atomics: Atomics) -> Capabilities {
+    Capabilities { immediate, ordered_writes, atomics, ..CAPABLE }
+}
+
+fn simulated(capabilities: Capabilities) -> Target {
+    Target::simulated(capabilities, Faults::default()).scale(0.1)
+}
+
+conformance!(shared_memory, Target::processes("shm").with_huge_transfer());
+
+conformance!(ordered_64_bits_coherent, simulated(Capabilities { costly_posts: true, ..CAPABLE }));
+conformance!(
+    ordered_32_bits_small_transfers,
+    simulated(Capabilities {
+        max_transfer: 1000,
+        ..device(Immediate::Bits32, true, Atomics::Device)
+    })
+);
+conformance!(
+    ordered_no_immediates_no_inline,
+    simulated(Capabilities { inline: 0, ..device(Immediate::None, true, Atomics::None) })
+);
+conformance!(
+    unordered_64_bits_no_descriptor,
+    Target::simulated(
+        device(Immediate::Bits64, false, Atomics::None),
+        Faults { descriptors: false, ..Faults::default() }
+    )
+    .scale(0.1)
+);
+conformance!(
+    unordered_32_bits_aligned_reads,
+    simulated(Capabilities {
+        read_alignment: 4,
+        ..device(Immediate::Bits32, false, Atomics::Device)
+    })
+);
+conformance!(unordered_no_immediates, simulated(device(Immediate::None, false, Atomics::Coherent)));
