@@ -2,6 +2,7 @@
 
 use crate::Error;
 use crate::backend::DeviceEvent;
+use crate::collective::Values;
 
 /// Something that has happened. It owns its contents, and can be sent to another thread.
 ///
@@ -80,6 +81,14 @@ pub enum Event {
         /// How that came to light.
         error: Error,
     },
+    /// A collective that this endpoint posted has ended.
+    #[non_exhaustive]
+    Collective {
+        /// The id that it was posted with.
+        id: u64,
+        /// This member's result, or why there is none.
+        result: Result<Values, Error>,
+    },
     /// A thread of this process posted an event of its own.
     #[non_exhaustive]
     Posted {
@@ -102,17 +111,19 @@ impl Event {
             | Self::Failed { peer, .. }
             | Self::Rejected { peer, .. }
             | Self::PeerLost { peer, .. } => Some(peer),
-            Self::Posted { .. } | Self::Device(_) => None,
+            Self::Collective { .. } | Self::Posted { .. } | Self::Device(_) => None,
         }
     }
 
-    /// Turns [`Failed`](Self::Failed), [`Rejected`](Self::Rejected) and
-    /// [`PeerLost`](Self::PeerLost) into their errors, for programs that stop at the first.
+    /// Turns [`Failed`](Self::Failed), [`Rejected`](Self::Rejected),
+    /// [`PeerLost`](Self::PeerLost) and a failed [`Collective`](Self::Collective) into their errors,
+    /// for programs that stop at the first.
     #[inline]
     pub fn into_result(self) -> Result<Self, Error> {
         match self {
             Self::Failed { error, .. }
             | Self::Rejected { error, .. }
+            | Self::Collective { result: Err(error), .. }
             | Self::PeerLost { error, .. } => Err(error),
             event => Ok(event),
         }

@@ -10,6 +10,7 @@ mod address;
 mod atomic;
 pub mod backend;
 pub mod bootstrap;
+pub mod collective;
 mod counters;
 pub mod doorbell;
 pub mod engine;

@@ -54,6 +54,8 @@ pub mod control {
     pub const DONE: u8 = 11;
     /// The request named no live region.
     pub const REFUSED: u8 = 12;
+    /// Part of a collective, which wants no reply. `engine::letters` has its form.
+    pub const LETTER: u8 = 13;
 
     /// The aux of a write that wants no reply.
     pub const UNANSWERED: u32 = u32::MAX;

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use photon_core::backend::Backend;
+pub use photon_core::collective::{Collective, Data, NumberType};
 use photon_core::settings::Settings;
 
 pub use crate::backends::{NETWORKS, Network};
 pub use crate::config::all_settings;
 use crate::{AtomicOp, Destination, Notify, RemoteAddress, Source, calls};
-use crate::{Bootstrap, Config, Photon, Result, SharedEndpoint};
+use crate::{Bootstrap, Config, Group, Photon, Result, SharedEndpoint};
 
 /// Starts a rank whose traffic all goes through `backend`.
 pub fn init_over(
@@ -100,4 +101,25 @@ pub fn get_scattered(
 ) -> Result<()> {
     let parts: Vec<_> = parts.iter().map(|(to, from)| (to.0, *from)).collect();
     endpoint.0.post(|engine| calls::get_parts(engine, peer, &parts, notify))
+}
+
+/// Runs a collective on the bytes `own`, and returns this member's result.
+pub fn collective(
+    endpoint: &SharedEndpoint,
+    group: &Group,
+    collective: Collective,
+    own: &[u8],
+) -> Result<Data> {
+    endpoint.0.collective(group, collective, own)
+}
+
+/// Posts a collective on a copy of the bytes `own`. It ends in an event with `id`.
+pub fn post_collective(
+    endpoint: &SharedEndpoint,
+    group: &Group,
+    collective: Collective,
+    own: &[u8],
+    id: u64,
+) -> Result<()> {
+    endpoint.0.post_collective(group, collective, own, id)
 }

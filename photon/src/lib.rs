@@ -34,6 +34,7 @@ mod backends;
 mod bootstrap;
 mod buffer;
 mod calls;
+mod collectives;
 mod config;
 mod endpoint;
 mod gate;
@@ -61,6 +62,7 @@ pub use local::{Destination, Part, Source, Stride};
 #[cfg(feature = "mpi")]
 pub use photon_bootstrap::mpi;
 pub use photon_core::backend::{Attribute, DeviceEvent, DeviceEventKind};
+pub use photon_core::collective::{Group, Number, Reduction, Values};
 pub use photon_core::{
     AtomicOp, Counters, Error, ErrorKind, Event, Filter, MAX_SLICE, Notify, PeerState,
     RemoteAddress, RemoteRegion, Result, Route,

@@ -60,12 +60,12 @@ convert! {
 }
 
 #[inline(always)]
-fn bytes<T: Pod>(values: &[T]) -> &[u8] {
+pub fn bytes<T: Pod>(values: &[T]) -> &[u8] {
     bytemuck::try_cast_slice(values).unwrap_or_default()
 }
 
 #[inline(always)]
-fn bytes_mut<T: Pod>(values: &mut [T]) -> &mut [u8] {
+pub fn bytes_mut<T: Pod>(values: &mut [T]) -> &mut [u8] {
     bytemuck::try_cast_slice_mut(values).unwrap_or_default()
 }
 

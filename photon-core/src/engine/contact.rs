@@ -129,6 +129,7 @@ impl Engine {
     pub fn begin_close(&mut self) {
         self.cx.closed = true;
         self.cx.keys.forget(|_| true);
+        self.advance_collectives();
         for index in 0..self.contacted.len() {
             if let Some((peer, cx)) = self.split(self.contacted[index]) {
                 if peer.gone.is_none() && peer.link.far().is_some() {
@@ -160,6 +161,7 @@ impl Engine {
     /// Ends whatever is still open, and closes the ports.
     pub fn close(&mut self) {
         self.cx.closed = true;
+        self.advance_collectives();
         let error = error!(Finalized, "this rank finalized before the operation ended");
         // The port goes first: that lets posted writes leave, and frees the operations' memory.
         self.cx.far = None;

@@ -5,10 +5,12 @@
 //! (`post`) that is taken through its stages by `peer`, `transfer` and `records`. The target's side is
 //! `serve` for the control ring and `deliver` for the ledger.
 
+mod collectives;
 mod contact;
 mod deliver;
 mod fast;
 mod keys;
+mod letters;
 mod link;
 mod op;
 mod outcomes;
@@ -28,11 +30,13 @@ use std::time::Duration;
 
 use crossbeam_queue::ArrayQueue;
 
+pub use self::collectives::Claim;
 pub use self::outcomes::Ticket;
 pub use self::post::{MAX_PARTS, Part, Told, check_parts};
 pub use self::probe::{Completion, Glance};
 pub use self::progress::Agenda;
 
+use self::collectives::Collectives;
 use self::keys::KeyCache;
 use self::link::{Neighbourhood, Network};
 use self::outcomes::Outcomes;
@@ -123,6 +127,7 @@ struct Context {
     registrar: Registrar,
     keys: KeyCache,
     outcomes: Outcomes,
+    collectives: Collectives,
     near: Option<Neighbourhood>,
     far: Option<Network>,
     /// The peers with unfinished work.
@@ -167,6 +172,7 @@ impl Engine {
             registrar,
             keys: KeyCache::default(),
             outcomes: Outcomes::default(),
+            collectives: Collectives::default(),
             near: near.transpose()?,
             far: far.transpose()?,
             busy: VecDeque::new(),

@@ -11,6 +11,7 @@ use std::time::Duration;
 use slab::Slab;
 
 use super::Context;
+use super::letters::Letter;
 use super::link::{Link, Medium};
 use super::op::{Action, Op, Piece, RecordState};
 use super::outcomes::Outcome;
@@ -54,6 +55,7 @@ pub struct Peer {
     pub flushes: Vec<usize>,
     pub fences: usize,
     pub replies: VecDeque<Reply>,
+    pub letters: VecDeque<Letter>,
     sequence: u64,
     /// Writes other than packed puts that may not be visible when their operation ends.
     pub loose_writes: u64,
@@ -99,6 +101,7 @@ impl Peer {
             flushes: Vec::new(),
             fences: 0,
             replies: VecDeque::new(),
+            letters: VecDeque::new(),
             sequence: 0,
             loose_writes: 0,
             flushed: 0,
@@ -198,6 +201,9 @@ impl Peer {
         if open && !self.replies.is_empty() {
             self.send_replies(cx);
         }
+        if !self.letters.is_empty() {
+            self.send_letters(cx);
+        }
         if open || self.gone.is_some() {
             // A stage may let an earlier one go on, but only by ending an operation.
             loop {
@@ -253,6 +259,7 @@ impl Peer {
     pub fn is_idle(&self) -> bool {
         self.ops.is_empty()
             && self.replies.is_empty()
+            && self.letters.is_empty()
             && self.link.is_idle()
             && self.fault.is_none()
             && !self.backed_up
@@ -317,6 +324,8 @@ impl Peer {
         self.gone.get_or_insert_with(|| error.clone());
         self.clear = false;
         let rank = self.rank();
+        cx.collectives.bereft = true;
+        cx.stir_collectives();
         cx.keys.forget(|target| target.peer == rank);
         let requests = self.pieces.iter().filter(|(_, piece)| !piece.kind.is_device());
         for piece in requests.map(|(index, _)| index).collect::<Vec<_>>() {

@@ -53,6 +53,9 @@ impl Engine {
         if self.cx.far.is_some() {
             self.poll_network();
         }
+        if self.cx.collectives.stirred {
+            self.advance_collectives();
+        }
         if self.watch.rounds.is_multiple_of(SWEEP_EVERY) {
             self.sweep();
         }
@@ -209,9 +212,9 @@ impl Engine {
         }
     }
 
-    /// Whether some peer has unfinished work.
+    /// Whether some peer has unfinished work, or a posted collective is open.
     pub fn is_busy(&self) -> bool {
-        !self.cx.busy.is_empty()
+        !self.cx.busy.is_empty() || self.cx.collectives.unattended > 0
     }
 
     /// Says whether the service thread will look again within a tick. If not, new work wakes it.

@@ -102,6 +102,7 @@ impl Peer {
                 });
                 old.flatten().map_or(Answer::Refused, Answer::Done)
             }
+            LETTER => return cx.take_letter(self.rank(), &record),
             FLUSH | BYE => Answer::Flush { position: word(0)? },
             // Replies can outlive the requests of a peer that was given up.
             KEY_FOUND | DATA | DATA_BOUNCED | DONE | REFUSED if self.gone.is_some() => {

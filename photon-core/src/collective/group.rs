@@ -1,0 +1,66 @@
+//! The members of a collective.
+
+use std::sync::Arc;
+
+use crate::{MAX_RANKS, Result, error};
+
+/// The ranks that take part in a collective.
+///
+/// It is a set: making one is local, and groups of the same ranks are the same group. Its members
+/// start its collectives in the same order. Different groups do not wait for each other.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Group {
+    /// In ascending order; absent for all ranks.
+    members: Option<Arc<[usize]>>,
+    /// A hash of the members, which names the group on the wire.
+    key: u64,
+}
+
+impl Group {
+    /// Every rank of the job.
+    pub const ALL: Self = Self { members: None, key: 0 };
+
+    /// The group of `ranks`, in any order. It fails if there are none, or one is named twice.
+    pub fn new(ranks: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let mut members: Vec<usize> = ranks.into_iter().take(MAX_RANKS + 1).collect();
+        members.sort_unstable();
+        if !(1..=MAX_RANKS).contains(&members.len()) {
+            return Err(error!(InvalidArgument, "a group has from 1 to {MAX_RANKS} ranks"));
+        }
+        if let Some(pair) = members.windows(2).find(|pair| pair[0] == pair[1]) {
+            return Err(error!(InvalidArgument, "the group names rank {} twice", pair[0]));
+        }
+        let mix = |key: u64, &rank: &usize| {
+            let product = u128::from(key ^ rank as u64) * 0x9e37_79b9_7f4a_7c15;
+            (product >> 64) as u64 ^ product as u64
+        };
+        let key = members.iter().fold(0x243f_6a88_85a3_08d3, mix).max(1);
+        Ok(Self { members: Some(members.into()), key })
+    }
+
+    /// Its key, and its number of members, in a job of `size` ranks.
+    #[inline]
+    pub(crate) fn within(&self, size: usize) -> Result<(u64, usize)> {
+        let Some(members) = &self.members else { return Ok((0, size)) };
+        match members.last() {
+            Some(&last) if last >= size => Err(error!(
+                InvalidArgument,
+                "the group names rank {}: the job's ranks are 0 to {}",
+                last as isize,
+                size - 1
+            )),
+            _ => Ok((if members.len() == size { 0 } else { self.key }, members.len())),
+        }
+    }
+
+    /// The place of a rank of the job among the members.
+    #[inline]
+    pub(crate) fn index(&self, rank: usize) -> Option<usize> {
+        self.members.as_ref().map_or(Some(rank), |members| members.binary_search(&rank).ok())
+    }
+
+    #[inline]
+    pub(crate) fn rank(&self, index: usize) -> usize {
+        self.members.as_ref().map_or(index, |members| members[index])
+    }
+}
