@@ -5,7 +5,7 @@ use std::io::Write;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use photon_backend_shm::Arena;
 use photon_core::backend::Attribute;
@@ -18,6 +18,9 @@ use crate::service::Service;
 use crate::station::Station;
 use crate::system::System;
 use crate::{Bootstrap, Buffer, Config, Endpoint, Pod, Region, init};
+
+/// How long finalize waits for a peer before it first checks that the peer is still there.
+const FIRST_PROD: Duration = Duration::from_millis(20);
 
 /// What memory is made from. Regions hold it, and may outlive the job.
 pub struct Space {
@@ -87,8 +90,13 @@ impl Job {
     fn drain(&self) -> Result<()> {
         let (start, timeout) = (Instant::now(), self.resolved.limits.timeout);
         self.stations.iter().for_each(|station| station.gate.visit().engine.begin_close());
+        let mut next_prod = FIRST_PROD;
         loop {
             let mut waiting = None;
+            if start.elapsed() > next_prod {
+                next_prod *= 2;
+                self.stations.iter().for_each(|station| station.gate.visit().engine.prod());
+            }
             for station in &self.stations {
                 let engine = &mut station.gate.visit().engine;
                 station.probed.store(true, Relaxed);
@@ -112,7 +120,7 @@ impl Job {
                     .with_peer(peer));
                 }
                 waited if waited.as_millis() < 2 => std::thread::yield_now(),
-                _ => std::thread::sleep(std::time::Duration::from_micros(100)),
+                _ => std::thread::sleep(Duration::from_micros(100)),
             }
         }
     }

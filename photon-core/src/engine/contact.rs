@@ -149,6 +149,19 @@ impl Engine {
             .find(|&rank| self.peer(rank).is_some_and(|peer| !peer.is_idle()))
     }
 
+    /// Writes to the distant peers that keep this rank waiting. One that has closed without a
+    /// goodbye says nothing, but a write to it fails.
+    pub fn prod(&mut self) {
+        for index in 0..self.cx.busy.len() {
+            if let Some((peer, cx)) = self.split(self.cx.busy[index])
+                && let Some(far) = peer.link.far()
+            {
+                far.beat();
+                peer.push(cx, true);
+            }
+        }
+    }
+
     /// Tells neighbours that this rank's going is no death. It comes before the regions are closed.
     pub fn leave(&mut self) {
         for peer in self.peers.iter_mut().flatten() {
