@@ -74,6 +74,11 @@ pub fn assert_holds(region: &Region, offset: usize, wanted: &[u8]) {
     assert_same(&found, wanted);
 }
 
+/// Unwinds without a message, because another rank's failure has ended the job.
+fn abandoned<T>(error: std::io::Error) -> T {
+    std::panic::resume_unwind(Box::new(error))
+}
+
 impl Rank {
     pub fn new(photon: Photon, line: Arc<Line>, orders: &Orders, network: Option<Network>) -> Self {
         let &Orders { rank: me, size, scale, patience, .. } = orders;
@@ -130,7 +135,7 @@ impl Rank {
 
     /// Every live rank's value, without a call of Photon, as with `MPI_Allgather`.
     pub fn gather(&self, value: u64) -> Vec<u64> {
-        let blocks = self.line.allgather(self.size, &value.to_ne_bytes()).expect("the job goes on");
+        let blocks = self.line.allgather(self.size, &value.to_ne_bytes()).unwrap_or_else(abandoned);
         blocks.into_iter().flat_map(|block| block.try_into().map(u64::from_ne_bytes)).collect()
     }
 
@@ -145,7 +150,7 @@ impl Rank {
         while !self.line.is_readable() {
             self.stash.extend(self.endpoint.wait(Duration::from_millis(1)).unwrap());
         }
-        self.line.gathered(self.size).expect("the job goes on");
+        self.line.gathered(self.size).unwrap_or_else(abandoned);
     }
 
     /// Repeats `attempt` until it gives something.

@@ -56,7 +56,8 @@ fn with_failing_posts_each_operation_ends_once(r: &mut Rank) {
         }
         event => panic!("{event:?}"),
     };
-    (0..count).for_each(|_| while !check(r.event()) {});
+    (0..count)
+        .for_each(|_| while !check(r.take(|event| !matches!(event, Event::Message { .. }))) {});
     r.post(|e| e.send(next, "end", 0));
     while let event @ (Event::Local { .. } | Event::Remote { .. } | Event::Failed { .. }) =
         r.event()

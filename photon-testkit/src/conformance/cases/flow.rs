@@ -11,7 +11,7 @@ const PLENTY: u64 = 1 << 13;
 pub const CASES: &[Case] = &[
     case!(full_ledgers_refuse_without_effect_and_block_nothing_else),
     case!(unprobed_local_ids_hold_back_the_poster).once(),
-    case!(a_flooding_peer_does_not_starve_the_others).once(),
+    case!(a_flooding_peer_does_not_starve_the_others).once().alone(&[]),
     case!(shallow_queues_deliver_each_id_once).alone(SHALLOW),
     case!(a_peer_that_is_never_addressed_stays_untouched).once().alone(&[]),
 ];
