@@ -13,6 +13,9 @@ pub const CASES: &[Case] = &[
     case!(unprobed_local_ids_hold_back_the_poster).once(),
     case!(a_flooding_peer_does_not_starve_the_others).once().alone(&[]),
     case!(shallow_queues_deliver_each_id_once).alone(SHALLOW),
+    case!(a_ledger_longer_than_the_32_bit_cursor_keeps_the_order)
+        .once()
+        .alone(&[("PHOTON_LEDGER_SIZE", "1M")]),
     case!(a_peer_that_is_never_addressed_stays_untouched).once().alone(&[]),
 ];
 
@@ -95,6 +98,23 @@ fn shallow_queues_deliver_each_id_once(r: &mut Rank) {
             Event::Remote { id, .. } if id == remote => remote += 1,
             event => panic!("{event:?}"),
         }
+    }
+}
+
+fn a_ledger_longer_than_the_32_bit_cursor_keeps_the_order(r: &mut Rank) {
+    // A round is three times the cursor's 8,192 cells, and the second one wraps the ledger.
+    let ((inbox, all), next, data) = (r.expose(400 * 2000), r.next, pattern(9, 2400));
+    for round in 0..2 {
+        for id in 0..400 {
+            let (from, to) = (&data[id + round..][..2000], all[next].at(id * 2000));
+            r.post(|e| e.put_with_completion(next, from, to, Notify::remote(id as u64)));
+        }
+        r.barrier();
+        for id in 0..400 {
+            assert_eq!(r.remote().id, id as u64);
+            assert_holds(&inbox, id * 2000, &data[id + round..][..2000]);
+        }
+        r.barrier();
     }
 }
 
