@@ -4,6 +4,7 @@
 
 mod atomics;
 mod checks;
+mod collectives;
 mod departures;
 mod faults;
 mod flow;
@@ -26,6 +27,7 @@ pub const ALL: &[&[Case]] = &[
     one_sided::CASES,
     messages::CASES,
     pgas::CASES,
+    collectives::CASES,
     checks::CASES,
     threads::CASES,
     faults::CASES,
