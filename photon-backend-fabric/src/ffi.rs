@@ -105,7 +105,7 @@ structures! {
     }
     head fi_tx_attr {
         caps: u64, mode: u64, op_flags: u64, msg_order: u64, comp_order: u64, inject_size: usize,
-        size: usize,
+        size: usize, iov_limit: usize, rma_iov_limit: usize,
     }
     head fi_rx_attr {
         caps: u64, mode: u64, op_flags: u64, msg_order: u64, comp_order: u64,

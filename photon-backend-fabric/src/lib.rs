@@ -18,6 +18,7 @@ mod object;
 mod operations;
 mod peers;
 mod port;
+mod posting;
 mod provider;
 mod registration;
 mod signals;
@@ -39,9 +40,10 @@ use crate::lane::Lane;
 use crate::memory::pinning_failure;
 use crate::object::Domain;
 use crate::port::FabricPort;
+use crate::posting::PEER_DEPTH;
 use crate::registration::FabricRegistration;
 use crate::signals::shielded;
-use crate::traffic::{Counters, PEER_DEPTH};
+use crate::traffic::Counters;
 
 const PROVIDER: Setting = Setting {
     name: "PHOTON_FABRIC_PROVIDER",

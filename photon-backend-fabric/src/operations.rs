@@ -31,6 +31,15 @@ struct Slot {
     scratch: fi_context2,
     /// `None` if the slot is free, or was given up and is only kept for the provider's sake.
     operation: Option<Operation>,
+    spare: [u8; SPARE_BYTES],
+}
+
+/// The room in each context for a copy of a short source.
+pub const SPARE_BYTES: usize = 128;
+
+/// The room in `context`, which lasts until the operation is reported.
+pub fn spare(context: Ptr) -> *mut u8 {
+    context.wrapping_byte_add(std::mem::offset_of!(Slot, spare)).cast()
 }
 
 /// A pool of contexts that grows to the most that were ever in use. Slots never move.
@@ -67,7 +76,8 @@ impl Operations {
 
     #[cold]
     fn grow(&mut self) -> NonNull<Slot> {
-        let slot = Slot { scratch: fi_context2 { internal: [null_mut(); 8] }, operation: None };
+        let scratch = fi_context2 { internal: [null_mut(); 8] };
+        let slot = Slot { scratch, operation: None, spare: [0; SPARE_BYTES] };
         let slot = NonNull::from(Box::leak(Box::new(slot)));
         self.all.push(slot);
         slot

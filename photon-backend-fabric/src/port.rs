@@ -16,7 +16,6 @@ use rustix::process::{Pid, getpid};
 use crate::PROVIDER;
 use crate::address::Address;
 use crate::choice::Choice;
-use crate::ffi::*;
 use crate::lane::Lane;
 use crate::memory::pinning_failure;
 use crate::operations::Waiter;
@@ -35,8 +34,8 @@ pub struct FabricPort {
     descriptor: Option<OwnedFd>,
     provider: Provider,
     capabilities: Capabilities,
-    /// The flag for a write of which nobody needs to know that it was delivered.
-    undelivered: u64,
+    /// Whether a write may be held for pairing.
+    holding: bool,
     /// Whether somebody may be asleep who would not notice what a call adds to the news.
     armed: bool,
     owner: Pid,
@@ -60,15 +59,13 @@ impl FabricPort {
             enrolment.map_err(|code| pinning_failure(choice, "register a page", code))?;
         let beacon = Beacon { enrolment, words };
         let traffic = Traffic::new(wire, beacon, choice.clone(), context.timeout);
-        // A provider that reconnects would carry on after losing a write that it called complete.
-        let reconnects = choice.provider.reconnects();
         Ok(Self {
             address: traffic.address(),
             lane: Arc::new(Lane::new(traffic, registrar, bell)),
             descriptor,
             provider: choice.provider.clone(),
             capabilities: choice.capabilities,
-            undelivered: if reconnects { FI_TRANSMIT_COMPLETE } else { FI_INJECT_COMPLETE },
+            holding: false,
             armed: false,
             owner: getpid(),
         })
@@ -134,19 +131,11 @@ impl Port for FabricPort {
     }
 
     unsafe fn write(&mut self, write: &Write) -> Result<(), Refusal> {
-        let (waiter, mut flags) = match write.report {
-            Report::Never => (Waiter::Nobody, self.undelivered),
-            Report::SourceFree(token) => (Waiter::Token(token), self.undelivered),
-            Report::Delivered(token) => (Waiter::Token(token), FI_DELIVERY_COMPLETE),
-        };
-        if write.len <= self.capabilities.inline {
-            flags |= FI_INJECT;
-        }
-        let transfer = Transfer { local: write.from, remote: write.to, len: write.len };
-        // SAFETY: the caller keeps the source for as long as these flags need it.
-        let post = |route| unsafe { transfer.write(route, write.immediate, flags) };
-        let result = self.with(|traffic| {
-            traffic.post(write.peer, waiter, post).inspect(|()| traffic.counters.writes += 1)
+        let result;
+        (result, self.holding) = self.with(|traffic| {
+            // SAFETY: as the caller promises.
+            let result = unsafe { traffic.write(write) };
+            (result.inspect(|()| traffic.counters.writes += 1), traffic.held.is_some())
         });
         if matches!(write.report, Report::SourceFree(_)) {
             self.disarm();
@@ -157,7 +146,7 @@ impl Port for FabricPort {
     unsafe fn read(&mut self, read: &Read) -> Result<(), Refusal> {
         let transfer = Transfer { local: read.to, remote: read.from, len: read.len };
         // SAFETY: the caller keeps the destination registered.
-        let post = |route| unsafe { transfer.read(route) };
+        let post = |route| unsafe { transfer::read(route, &transfer) };
         let result = self.with(|traffic| {
             let posted = traffic.post(read.peer, Waiter::Token(read.token), post);
             posted.inspect(|()| traffic.counters.reads += 1)
@@ -177,6 +166,12 @@ impl Port for FabricPort {
             posted.inspect(|()| traffic.counters.atomics += 1)
         });
         self.posted(result)
+    }
+
+    fn submit(&mut self) {
+        if std::mem::take(&mut self.holding) {
+            self.with(Traffic::post_held);
+        }
     }
 
     fn poll(&mut self, events: &mut Vec<PortEvent>) {

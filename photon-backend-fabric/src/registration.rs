@@ -17,7 +17,7 @@ use crate::lane::Lane;
 use crate::memory::Enrolment;
 use crate::operations::Waiter;
 use crate::traffic::Traffic;
-use crate::transfer::Transfer;
+use crate::transfer::{self, Transfer};
 
 /// How long a release spins before it sleeps between polls.
 const SPIN: Duration = Duration::from_micros(200);
@@ -118,7 +118,8 @@ fn ask(traffic: &mut Traffic, peer: usize, fence: u64) -> bool {
     let Some(remote) = traffic.address_of(peer).map(|address| address.beacon) else { return true };
     let read = Transfer { local: traffic.scratch(), remote, len: size_of::<u64>() };
     // SAFETY: the scratch word stays registered for as long as the port.
-    let posted = traffic.post(peer, Waiter::Fence(fence), |route| unsafe { read.read(route) });
+    let posted =
+        traffic.post(peer, Waiter::Fence(fence), |route| unsafe { transfer::read(route, &read) });
     if traffic.peers.entry(peer).lost {
         traffic.disconnect(peer);
         return true;

@@ -4,28 +4,24 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
-use photon_core::backend::{
-    DeviceEvent, DeviceEventKind, Directory, LocalPlace, PortEvent, Refusal,
-};
+use photon_core::backend::{DeviceEvent, DeviceEventKind, Directory, LocalPlace, PortEvent};
 use photon_core::{Error, Result, error};
 
 use crate::INTERFACE;
 use crate::address::Address;
 use crate::choice::Choice;
 use crate::connections::Change;
-use crate::ffi::*;
 use crate::memory::Enrolment;
 use crate::object::Completion;
 use crate::operations::{Operation, Operations, Waiter};
 use crate::peers::Peers;
+use crate::posting::{Held, PEER_DEPTH};
 use crate::wire::{Links, Wire};
 
 /// How often a busy port looks for new and broken connections, which costs two system calls.
 const TEND_INTERVAL: Duration = Duration::from_micros(200);
 /// How long a provider may try to make a broken connection anew.
 const RECONNECT_TIME: Duration = Duration::from_secs(1);
-/// The most operations that are open to one peer, so that a stalled one leaves room for others.
-pub const PEER_DEPTH: usize = 128;
 
 /// What a port has done so far.
 #[derive(Clone, Copy, Default)]
@@ -35,14 +31,6 @@ pub struct Counters {
     pub atomics: u64,
     pub immediates: u64,
     pub lost_peers: u64,
-}
-
-/// Where to post one operation, and its context.
-#[derive(Clone, Copy)]
-pub struct Route {
-    pub endpoint: *mut fid_ep,
-    pub number: u64,
-    pub context: Ptr,
 }
 
 /// Two registered words: peers read the first, and what this port reads goes to the second.
@@ -57,6 +45,7 @@ pub struct Traffic {
     pub operations: Operations,
     beacon: Beacon,
     pub peers: Peers,
+    pub held: Option<Held>,
     pub directory: Directory,
     /// Events for the core, oldest first.
     pub news: Vec<PortEvent>,
@@ -65,7 +54,7 @@ pub struct Traffic {
     /// learns of all that they wrote.
     losses: Vec<(usize, Error)>,
     changes: Vec<Change>,
-    choice: Choice,
+    pub choice: Choice,
     timeout: Duration,
     tended: Instant,
     broken: bool,
@@ -81,6 +70,7 @@ impl Traffic {
             operations: Operations::default(),
             beacon,
             peers: Peers::default(),
+            held: None,
             directory: Directory::default(),
             news: Vec::new(),
             counters: Counters::default(),
@@ -138,51 +128,6 @@ impl Traffic {
         Ok(())
     }
 
-    /// Runs `post`, which hands one operation to the provider and returns its result.
-    #[inline]
-    pub fn post(
-        &mut self,
-        peer: usize,
-        waiter: Waiter,
-        post: impl FnOnce(Route) -> isize,
-    ) -> Result<(), Refusal> {
-        let Some(entry) = self.peers.get(peer) else { return Err(unconnected(peer)) };
-        // A lost peer is refused in this way too: the core is about to hear why.
-        if entry.endpoint.is_null()
-            || entry.open >= PEER_DEPTH.min(self.wire.depth.div_ceil(4))
-            || self.operations.open() >= self.wire.depth
-        {
-            return Err(Refusal::Again);
-        }
-        let context = self.operations.begin(Operation { peer, waiter });
-        let code = post(Route { endpoint: entry.endpoint, number: entry.number, context });
-        if code == 0 {
-            entry.open += 1;
-            entry.reached = true;
-            self.peers.stop_waiting(peer);
-            return Ok(());
-        }
-        let idle = entry.open == 0;
-        // SAFETY: the provider did not take the context.
-        unsafe { self.operations.end(context) };
-        Err(self.refusal(peer, -code as c_int, idle))
-    }
-
-    #[cold]
-    fn refusal(&mut self, peer: usize, code: c_int, idle: bool) -> Refusal {
-        match code {
-            // With nothing open to the peer, what is lacking is the connection.
-            FI_EAGAIN if idle => self.peers.start_waiting(peer),
-            FI_EAGAIN | libc::EINTR => {}
-            libc::EINVAL | libc::ENOMEM | libc::ENOSYS | libc::EMSGSIZE | libc::EOPNOTSUPP => {
-                let what = format!("post to rank {peer}");
-                return Refusal::Failed(self.choice.library.failure(&what, code).with_peer(peer));
-            }
-            _ => self.lose(peer, &self.choice.library.explain(code)),
-        }
-        Refusal::Again
-    }
-
     /// Makes progress, and adds what it finds to the news. Returns whether the queue was empty.
     #[inline]
     pub fn poll(&mut self) -> bool {
@@ -196,6 +141,7 @@ impl Traffic {
 
     #[inline]
     pub fn read_queue(&mut self) -> bool {
+        self.post_held();
         let Self { wire: Wire { queue, links, .. }, operations, peers, news, counters, .. } = self;
         let mut failures = Vec::new();
         let count = queue.read(|Completion { context, immediate, outcome }| {
@@ -325,10 +271,10 @@ impl Traffic {
                     && (!has_descriptor || self.wire.queue.domain.may_sleep(&self.wire.queue.queue))
             }
         };
-        quiet && self.news.is_empty()
+        quiet && self.news.is_empty() && self.held.is_none()
     }
 
-    fn loss(&mut self, peer: usize, why: &str) -> Error {
+    pub fn loss(&mut self, peer: usize, why: &str) -> Error {
         let verb = if self.peers.entry(peer).reached { "lost" } else { "cannot reach" };
         let address = self.address_of(peer).map(|address| address.text()).unwrap_or_default();
         let (provider, place) = (&self.choice.provider.name, self.choice.place());
@@ -357,6 +303,7 @@ impl Traffic {
     /// Closes the way to `peer`, and ends all that is open to it.
     pub fn disconnect(&mut self, peer: usize) {
         self.bar(peer);
+        self.post_held();
         if let Links::Connections(connections) = &mut self.wire.links {
             connections.cut(peer);
         }
@@ -371,11 +318,4 @@ impl Traffic {
         let tokens = self.operations.give_up(peer).into_iter();
         self.news.extend(tokens.map(|token| PortEvent::Done(token, Err(error.clone()))));
     }
-}
-
-#[cold]
-fn unconnected(peer: usize) -> Refusal {
-    Refusal::Failed(
-        error!(InvalidArgument, "no connection to rank {peer} was begun").with_peer(peer),
-    )
 }

@@ -5,9 +5,10 @@ use std::ptr::with_exposed_provenance_mut;
 use photon_core::backend::{Atomic, DeviceAtomic, LocalPlace, RemotePlace};
 
 use crate::ffi::*;
-use crate::traffic::Route;
+use crate::posting::Route;
 
 /// The bytes of a read or a write.
+#[derive(Clone, Copy)]
 pub struct Transfer {
     pub local: LocalPlace,
     pub remote: RemotePlace,
@@ -18,53 +19,55 @@ fn descriptor(place: &LocalPlace) -> Ptr {
     with_exposed_provenance_mut(place.key[0] as usize)
 }
 
-impl Transfer {
-    #[inline]
-    fn with_message(
-        &self,
-        route: Route,
-        mut descriptor: Ptr,
-        data: u64,
-        post: impl FnOnce(&fi_msg_rma) -> isize,
-    ) -> isize {
-        post(&fi_msg_rma {
-            msg_iov: &libc::iovec { iov_base: self.local.address.cast(), iov_len: self.len },
-            desc: &mut descriptor,
-            iov_count: 1,
-            addr: route.number,
-            rma_iov: &fi_rma_iov {
-                addr: self.remote.address,
-                len: self.len,
-                key: self.remote.key[0],
-            },
-            rma_iov_count: 1,
-            context: route.context,
-            data,
-        })
-    }
+#[inline]
+fn with_message<const N: usize>(
+    route: Route,
+    transfers: [&Transfer; N],
+    data: u64,
+    post: impl FnOnce(&fi_msg_rma) -> isize,
+) -> isize {
+    let local = transfers.map(|t| libc::iovec { iov_base: t.local.address.cast(), iov_len: t.len });
+    let mut descriptors = transfers.map(|t| descriptor(&t.local));
+    let remote =
+        transfers.map(|t| fi_rma_iov { addr: t.remote.address, len: t.len, key: t.remote.key[0] });
+    post(&fi_msg_rma {
+        msg_iov: local.as_ptr(),
+        desc: descriptors.as_mut_ptr(),
+        iov_count: N,
+        addr: route.number,
+        rma_iov: remote.as_ptr(),
+        rma_iov_count: N,
+        context: route.context,
+        data,
+    })
+}
 
-    /// # Safety
-    /// The route is live, and the source lasts as long as `flags` require.
-    #[inline]
-    pub unsafe fn write(&self, route: Route, immediate: Option<u64>, flags: u64) -> isize {
-        let flags = flags | FI_COMPLETION | immediate.map_or(0, |_| FI_REMOTE_CQ_DATA);
-        let key =
-            if flags & FI_INJECT == 0 { descriptor(&self.local) } else { std::ptr::null_mut() };
-        // SAFETY: as the caller promises. The provider copies the message itself.
-        self.with_message(route, key, immediate.unwrap_or(0), |message| unsafe {
-            ((*(*route.endpoint).rma).writemsg)(route.endpoint, message, flags)
-        })
-    }
+/// Posts `transfers` as one write.
+///
+/// # Safety
+/// The route is live, the provider takes `N` parts, and the sources last as `flags` require.
+#[inline]
+pub unsafe fn write<const N: usize>(
+    route: Route,
+    transfers: [&Transfer; N],
+    immediate: Option<u64>,
+    flags: u64,
+) -> isize {
+    let flags = flags | FI_COMPLETION | immediate.map_or(0, |_| FI_REMOTE_CQ_DATA);
+    // SAFETY: as the caller promises. The provider copies the message itself.
+    with_message(route, transfers, immediate.unwrap_or(0), |message| unsafe {
+        ((*(*route.endpoint).rma).writemsg)(route.endpoint, message, flags)
+    })
+}
 
-    /// # Safety
-    /// The route is live, and the destination stays registered until the read is reported.
-    #[inline]
-    pub unsafe fn read(&self, route: Route) -> isize {
-        // SAFETY: as the caller promises. The provider copies the message itself.
-        self.with_message(route, descriptor(&self.local), 0, |message| unsafe {
-            ((*(*route.endpoint).rma).readmsg)(route.endpoint, message, FI_COMPLETION)
-        })
-    }
+/// # Safety
+/// The route is live, and the destination stays registered until the read is reported.
+#[inline]
+pub unsafe fn read(route: Route, transfer: &Transfer) -> isize {
+    // SAFETY: as the caller promises. The provider copies the message itself.
+    with_message(route, [transfer], 0, |message| unsafe {
+        ((*(*route.endpoint).rma).readmsg)(route.endpoint, message, FI_COMPLETION)
+    })
 }
 
 /// # Safety

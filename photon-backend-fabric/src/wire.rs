@@ -36,6 +36,10 @@ pub struct Wire {
     pub name: Vec<u8>,
     /// The most operations that may be open at once.
     pub depth: usize,
+    /// The flag for a write of which nobody needs to know that it was delivered.
+    pub undelivered: u64,
+    /// Whether two writes can leave as one, and save a system call by it.
+    pub pairs: bool,
     /// Whether there is a descriptor to sleep on.
     sleeps: bool,
 }
@@ -78,13 +82,21 @@ impl Wire {
         let sleeps = waitable.is_some();
         let queue = waitable.map_or_else(|| Queue::open(&domain, QUEUE_SIZE, FI_WAIT_NONE), Ok);
         let queue = Arc::new(queue?);
+        // A provider that reconnects would carry on after losing a write that it called complete.
+        let undelivered =
+            if choice.provider.reconnects() { FI_TRANSMIT_COMPLETE } else { FI_INJECT_COMPLETE };
         if choice.provider.is_connected() {
             let registrar = Registrar::new(choice, &info, &domain, None);
+            let transmit = info.attributes().0;
+            let pairs = transmit.iov_limit.min(transmit.rma_iov_limit) >= 2;
             let Context { job, rank, size, .. } = *context;
             let connections = Connections::listen(&queue, info, job, rank, size)?;
             let name = connections.name()?;
             let links = Links::Connections(Box::new(connections));
-            return Ok((Self { links, queue, name, depth: usize::MAX, sleeps: true }, registrar));
+            return Ok((
+                Self { links, queue, name, depth: usize::MAX, undelivered, pairs, sleeps: true },
+                registrar,
+            ));
         }
         let mut datagrams = Datagrams::open(&queue, &info, context.size)?;
         let mut idle = datagrams.receives();
@@ -94,7 +106,7 @@ impl Wire {
         let name = datagrams.endpoint.name()?;
         let depth = info.attributes().0.size.clamp(1, QUEUE_SIZE / 2);
         let links = Links::Datagrams(datagrams, idle);
-        Ok((Self { links, queue, name, depth, sleeps }, registrar))
+        Ok((Self { links, queue, name, depth, undelivered, pairs: false, sleeps }, registrar))
     }
 
     /// A copy of the descriptor to sleep on.

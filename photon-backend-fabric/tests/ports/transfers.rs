@@ -64,6 +64,40 @@ fn ranks_that_dial_each_other_at_once_get_all_writes_in_order() {
 }
 
 #[test]
+fn a_payload_lands_before_the_inline_write_behind_it_or_alone() {
+    for provider in providers(&PROVIDERS[..2]) {
+        let mut job = Job::new(provider, 2);
+        let (source, target) =
+            (job.0[0].memory(vec![3; 1 << 20]), job.0[1].memory(vec![0; 2 << 20]));
+        job.greet(0, 1, &source, &target);
+        let payload = |at, token| Write {
+            report: Report::SourceFree(token),
+            ..source.write(1, target.remote(at), 0)
+        };
+        job.write(0, payload(0, 1));
+        let mut word = 5u64;
+        let from = LocalPlace { address: (&raw mut word).cast(), key: [!0; 2] };
+        let record =
+            Write { from, len: 8, immediate: Some(9), report: Report::Never, ..payload(7, 0) };
+        job.write(0, record);
+        // SAFETY: it is the word above, which an inline write has finished with.
+        unsafe { from.address.write_volatile(0) };
+        job.until(|ranks| ranks[1].immediates == [9]);
+        assert_eq!((target.word(7), target.word((1 << 20) - 1)), (5, 3));
+        assert_eq!(job.done(0), (1, Ok(())));
+
+        job.write(0, payload(1 << 20, 2));
+        job.0[0].port.submit();
+        let mut sender = job.0.remove(0);
+        job.until(|_| target.word(1 << 20) == 3);
+        sender.port.disconnect(1);
+        job.0.insert(0, sender);
+        assert_eq!(job.done(0).0, 2);
+        drop(job);
+    }
+}
+
+#[test]
 fn a_device_atomic_returns_the_old_value() {
     for provider in providers(&["sockets"]) {
         let mut job = Job::new(provider, 2);
