@@ -98,10 +98,13 @@ impl Pair {
     #[inline(always)]
     pub(super) fn next_id(&mut self) -> Result<u64> {
         for _ in 0..SPINS {
-            match self.endpoint.probe_completion()? {
-                Some(Event::Remote { id, .. } | Event::Local { id, .. }) => return Ok(id),
-                Some(other) => drop(other.into_result()?),
-                None => {}
+            // Matched in place: `?` would copy the whole event, which stalls on its fresh stores.
+            match self.endpoint.probe_completion() {
+                Ok(None) => {}
+                Ok(Some(Event::Remote { id, id_bytes: None, .. })) => return Ok(id),
+                Ok(Some(Event::Local { id, id_bytes: None, .. })) => return Ok(id),
+                Ok(Some(other)) => drop(other.into_result()?),
+                Err(error) => return Err(error.into()),
             }
         }
         self.sleep_for_id()

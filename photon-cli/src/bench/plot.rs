@@ -37,8 +37,14 @@ pub(super) fn svg(report: &Report) -> Result<String> {
     Ok(svg)
 }
 
+/// The label of 2 to the `power`; none between the powers of two.
+fn size_at(power: f64) -> String {
+    let whole = power.round();
+    if (power - whole).abs() < 1e-6 { size_label(1 << whole as u32) } else { String::new() }
+}
+
 fn panel(area: &DrawingArea<SVGBackend, Shift>, lines: &[&[Row]]) -> Result<()> {
-    let point = |row: &Row| (f64::from((row.bytes.max(1) as f32).log2()), row.median);
+    let point = |row: &Row| ((row.bytes as f64).log2(), row.median);
     let points = || lines.iter().copied().flatten().map(point);
     let span = |(least, most): (f64, f64), value: f64| (least.min(value), most.max(value));
     let (left, right) = points().map(|(x, _)| x).fold((f64::MAX, 0.0), span);
@@ -56,9 +62,7 @@ fn panel(area: &DrawingArea<SVGBackend, Shift>, lines: &[&[Row]]) -> Result<()> 
         .configure_mesh()
         .x_labels(10)
         .x_max_light_lines(0)
-        .x_label_formatter(&|x| {
-            if x.fract() == 0.0 && *x >= 0.0 { size_label(1 << *x as u32) } else { String::new() }
-        })
+        .x_label_formatter(&|&power| size_at(power))
         .y_label_formatter(&|y| format!("{}", *y as f32))
         .x_desc("size")
         .y_desc(format!("{} ({})", first.test.quantity().0, first.unit))
