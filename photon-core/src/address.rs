@@ -77,11 +77,16 @@ impl RemoteAddress {
         Self { offset: self.offset.saturating_add(bytes as u64), ..self }
     }
 
-    /// The address in the owner's process, if `len` bytes there fit the region as it was named.
+    /// The address in the owner's process.
     #[inline(always)]
-    pub(crate) fn fit(&self, len: usize) -> Option<u64> {
-        let fits = self.offset.checked_add(len as u64)? <= self.region.len;
-        self.region.address.checked_add(self.offset).filter(|_| fits)
+    pub(crate) fn address(&self) -> u64 {
+        self.region.address.wrapping_add(self.offset)
+    }
+
+    /// Whether `len` bytes there fit the region as it was named.
+    #[inline(always)]
+    pub(crate) fn has_room(&self, len: usize) -> bool {
+        self.offset.checked_add(len as u64).is_some_and(|end| end <= self.region.len)
     }
 
     #[inline(always)]

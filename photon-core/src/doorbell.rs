@@ -100,6 +100,11 @@ const HOT: u64 = 1;
 const HOT_FENCED: u64 = 2;
 
 impl Watch {
+    #[cfg(not(loom))]
+    pub(crate) const fn cold() -> Self {
+        Self(AtomicU64::new(COLD))
+    }
+
     /// The sender's first look after it has published something. If it is true, that is all.
     #[inline(always)]
     pub fn is_surely_polled(&self) -> bool {

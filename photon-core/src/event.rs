@@ -137,12 +137,13 @@ impl Event {
 pub struct Filter {
     pub(crate) local: bool,
     pub(crate) remote: bool,
-    pub(crate) peer: Option<usize>,
+    /// Small, so that a filter is cheap to pass.
+    from: Option<u32>,
 }
 
 impl Filter {
     /// Every event.
-    pub const ANY: Self = Self { local: true, remote: true, peer: None };
+    pub const ANY: Self = Self { local: true, remote: true, from: None };
     /// What this rank started: local ids, failures, collectives and posted events.
     pub const LOCAL: Self = Self { remote: false, ..Self::ANY };
     /// What peers started: remote ids, rejections and messages.
@@ -152,7 +153,12 @@ impl Filter {
     #[inline]
     #[must_use]
     pub const fn peer(self, peer: usize) -> Self {
-        Self { peer: Some(peer), ..self }
+        Self { from: Some(if peer > u32::MAX as usize { u32::MAX } else { peer as u32 }), ..self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn only(self) -> Option<usize> {
+        self.from.map(|peer| peer as usize)
     }
 
     /// Whether a probe with this filter would take `event`.
@@ -162,7 +168,7 @@ impl Filter {
             Event::PeerLost { .. } | Event::Device(_) => self.local || self.remote,
             _ => self.local,
         };
-        side && self.peer.is_none_or(|peer| event.peer() == Some(peer))
+        side && self.only().is_none_or(|peer| event.peer() == Some(peer))
     }
 }
 

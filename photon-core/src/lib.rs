@@ -13,6 +13,8 @@ pub mod bootstrap;
 pub mod collective;
 mod counters;
 pub mod doorbell;
+// Under loom only the ring and the doorbell are modelled.
+#[cfg(not(loom))]
 pub mod engine;
 mod error;
 mod event;

@@ -185,3 +185,34 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         }
     }
 }
+
+/// Copies 1 to 8 bytes, which do not overlap, without a call.
+///
+/// # Safety
+/// As for [`std::ptr::copy`].
+#[inline(always)]
+pub(crate) unsafe fn copy_word(from: *const u8, to: *mut u8, len: usize) {
+    #[inline(always)]
+    unsafe fn ends<T>(from: *const u8, to: *mut u8, len: usize) {
+        for offset in [0, len - size_of::<T>()] {
+            // SAFETY: the caller's, and `len` is at least the size of `T`.
+            unsafe {
+                to.add(offset)
+                    .cast::<T>()
+                    .write_unaligned(from.add(offset).cast::<T>().read_unaligned())
+            };
+        }
+    }
+    // SAFETY: the caller's.
+    unsafe {
+        if len == 8 {
+            return copy(from, to, 8);
+        }
+        crate::sync::rarely();
+        match len {
+            4.. => ends::<u32>(from, to, len),
+            2.. => ends::<u16>(from, to, len),
+            _ => ends::<u8>(from, to, 1),
+        }
+    }
+}

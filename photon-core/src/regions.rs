@@ -167,7 +167,7 @@ impl Regions {
     pub fn release(&self, region: &RemoteRegion) {
         let [handle, _] = region.key();
         self.table.slot(handle).handle.store(0, Relaxed);
-        // Pairs with the light fence in `Visitor::visit`: either that sees the slot empty, or this
+        // Pairs with the light fence in `Visitor::enter`: either that sees the slot empty, or this
         // sees the visit.
         self.host.heavy_fence(Scope::Process);
         while self.visits.iter().any(|visit| visit.load(Acquire) == handle) {
@@ -215,8 +215,22 @@ impl Visitor {
         self.table.slot(handle).handle.load(Acquire) == handle
     }
 
-    /// Runs `work` on `len` bytes at `offset` of a region, if it is live and they are inside it.
-    /// The region cannot be released meanwhile, so `work` must not block or allocate.
+    /// Opens `len` bytes at `offset` of a region, if it is live and they are inside it. The region
+    /// cannot be released meanwhile, so the visitor must not block or allocate.
+    #[inline(always)]
+    pub fn enter(&self, handle: u64, offset: u64, len: usize) -> Option<Visit<'_>> {
+        // SAFETY: it points into `self.regions`.
+        let mut visit = Visit { start: std::ptr::null_mut(), mark: unsafe { self.visit.as_ref() } };
+        let slot = self.table.slot(handle);
+        visit.mark.store(handle, Relaxed);
+        self.fence.run();
+        let inside = slot.handle.load(Acquire) == handle
+            && offset.checked_add(len as u64)? <= slot.len.load(Relaxed);
+        visit.start = slot.address.load(Relaxed).wrapping_add(offset) as *mut u8;
+        inside.then_some(visit)
+    }
+
+    /// Runs `work` on the bytes that [`enter`](Self::enter) opens.
     #[inline(always)]
     pub fn visit<T>(
         &self,
@@ -225,16 +239,20 @@ impl Visitor {
         len: usize,
         work: impl FnOnce(*mut u8) -> T,
     ) -> Option<T> {
-        // SAFETY: it points into `self.regions`.
-        let visit = unsafe { self.visit.as_ref() };
-        let slot = self.table.slot(handle);
-        visit.store(handle, Relaxed);
-        self.fence.run();
-        let inside = slot.handle.load(Acquire) == handle
-            && offset.checked_add(len as u64).is_some_and(|end| end <= slot.len.load(Relaxed));
-        let result = inside.then(|| work((slot.address.load(Relaxed) + offset) as *mut u8));
+        self.enter(handle, offset, len).map(|visit| work(visit.start))
+    }
+}
+
+/// Access to some bytes of a region, until it is dropped.
+pub(crate) struct Visit<'a> {
+    pub start: *mut u8,
+    mark: &'a AtomicU64,
+}
+
+impl Drop for Visit<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
         // Release: pairs with the Acquire in `release`, so the work is over before the memory goes.
-        visit.store(0, Release);
-        result
+        self.mark.store(0, Release);
     }
 }

@@ -57,11 +57,20 @@ impl Cells {
         Slot(self.words.as_ptr().wrapping_add((position & self.mask) as usize * CELL_WORDS))
     }
 
+    /// The run from `position` up to `limit`, short of the ring's last cell.
+    #[inline(always)]
+    fn run(&self, position: u64, limit: u64) -> Run {
+        Run { end: limit.min(position | self.mask), tag: self.tag(position) }
+    }
+
     #[inline(always)]
     fn tag(&self, position: u64) -> u8 {
         ((position >> self.shift) as u8).wrapping_add(1)
     }
 }
+
+/// The longest body of a record of one cell.
+pub const ONE_CELL: usize = CELL - 8;
 
 /// The place of one record. It is used only between finding it and publishing or consuming it.
 #[derive(Clone, Copy)]
@@ -73,6 +82,21 @@ impl Slot {
         debug_assert!(index * 8 < SPILL);
         // SAFETY: a slot lies in a ring, and the spill leaves room for the longest record.
         unsafe { &*self.0.add(index) }
+    }
+
+    #[inline(always)]
+    fn seal(self, tag: u8, kind: u8, len: usize, aux: u32) {
+        let header = u64::from(aux) << 32 | (len as u64) << 16 | u64::from(kind) << 8;
+        // Release: pairs with the Acquire in `header`, so the body is visible before the tag.
+        self.word(0).store(header | u64::from(tag), Release);
+    }
+
+    /// The tag, and the record that is here if the tag is the right one.
+    #[inline(always)]
+    fn header(self) -> (u8, Record) {
+        let header = self.word(0).load(Acquire);
+        let (kind, len) = ((header >> 8) as u8, usize::from((header >> 16) as u16));
+        (header as u8, Record { kind, len, aux: (header >> 32) as u32, body: self })
     }
 
     /// Word `index` of the body.
@@ -121,12 +145,20 @@ pub struct Writer {
     limit: u64,
     /// The end of the last record that reached the end of the ring.
     lap_end: u64,
+    run: Run,
+}
+
+/// The positions before `end`, at which a record of one cell needs no other check and has this tag.
+#[derive(Clone, Copy, Default)]
+struct Run {
+    end: u64,
+    tag: u8,
 }
 
 impl Writer {
     /// The writer of an empty ring.
     pub fn new(ring: Cells) -> Self {
-        Self { ring, written: 0, limit: ring.mask + 1, lap_end: 0 }
+        Self { ring, written: 0, limit: ring.mask + 1, lap_end: 0, run: Run::default() }
     }
 
     /// The cells that may be written.
@@ -139,6 +171,12 @@ impl Writer {
     #[inline(always)]
     pub fn written(&self) -> u64 {
         self.written
+    }
+
+    /// Asks for a cache line that will be written soon.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, cells: u64) {
+        crate::sync::prefetch_write(self.ring.at(self.written + cells).0.cast());
     }
 
     /// The position up to which the reader has returned credit.
@@ -166,6 +204,27 @@ impl Writer {
         news
     }
 
+    /// Lets [`run_slot`](Self::run_slot) give out the room there is, short of the ring's last cell,
+    /// or stops it.
+    #[inline]
+    pub fn open_run(&mut self, open: bool) {
+        self.run = self.ring.run(self.written, if open { self.limit } else { 0 });
+    }
+
+    /// The place for a record of one cell, if the run has room.
+    #[inline(always)]
+    pub fn run_slot(&self) -> Option<Slot> {
+        (self.written < self.run.end).then(|| self.slot())
+    }
+
+    /// As [`publish`](Self::publish), for a record in [`run_slot`](Self::run_slot).
+    #[inline(always)]
+    pub fn publish_in_run(&mut self, slot: Slot, kind: u8, len: usize, aux: u32) {
+        debug_assert!(cells(len) == 1 && self.run.tag == self.ring.tag(self.written));
+        slot.seal(self.run.tag, kind, len, aux);
+        self.written += 1;
+    }
+
     /// Where the next record is built, once there is [`room`](Self::room) for it.
     #[inline(always)]
     pub fn slot(&self) -> Slot {
@@ -177,9 +236,7 @@ impl Writer {
     pub fn publish(&mut self, kind: u8, len: usize, aux: u32) {
         debug_assert!(len <= MAX_BODY && cells(len) <= self.room());
         let (start, end) = (self.written, self.written + cells(len));
-        let header = u64::from(aux) << 32 | (len as u64) << 16 | u64::from(kind) << 8;
-        // Release: pairs with the Acquire in `Reader::at`, so the body is visible before the tag.
-        self.ring.at(start).word(0).store(header | u64::from(self.ring.tag(start)), Release);
+        self.ring.at(start).seal(self.ring.tag(start), kind, len, aux);
         self.written = end;
         if (start ^ end) > self.ring.mask {
             self.lap_end = end;
@@ -194,6 +251,7 @@ pub struct Reader {
     returned: u64,
     /// The arrival mark; `POLLED` where the writer shares the memory.
     arrived: u64,
+    run: Run,
 }
 
 const POLLED: u64 = u64::MAX;
@@ -207,7 +265,7 @@ impl Reader {
 
     /// The reader of a ring that a device writes, which sees only what is marked as arrived.
     pub fn marked(ring: Cells) -> Self {
-        Self { ring, read: 0, returned: 0, arrived: 0 }
+        Self { ring, read: 0, returned: 0, arrived: 0, run: Run::default() }
     }
 
     /// The position of the next record.
@@ -253,18 +311,44 @@ impl Reader {
         if position >= self.arrived {
             return None;
         }
-        let body = self.ring.at(position);
-        let header = body.word(0).load(Acquire);
-        let len = usize::from((header >> 16) as u16);
-        let garbage = Record { kind: Record::GARBAGE, len: 0, aux: 0, body };
-        if header as u8 != self.ring.tag(position) {
+        let (tag, record) = self.ring.at(position).header();
+        let garbage = Record { kind: Record::GARBAGE, len: 0, ..record };
+        if tag != self.ring.tag(position) {
             return (self.arrived != POLLED).then_some(garbage);
         }
-        if len > MAX_BODY {
+        if record.len > MAX_BODY {
             return Some(garbage);
         }
-        let record = Record { kind: (header >> 8) as u8, len, aux: (header >> 32) as u32, body };
-        (position + cells(len) <= self.arrived).then_some(record)
+        (position + cells(record.len) <= self.arrived).then_some(record)
+    }
+
+    /// Lets [`peek_run`](Self::peek_run) look as far as no credit falls due, or stops it.
+    #[inline]
+    pub fn open_run(&mut self, open: bool) {
+        let limit = self.arrived.min(self.returned + self.ring.mask / 4);
+        self.run = self.ring.run(self.read, if open { limit } else { 0 });
+    }
+
+    /// As [`peek`](Self::peek) inside the run, but without checking the record's length. The outer
+    /// `None` is the end of the run.
+    #[inline(always)]
+    pub fn peek_run(&self) -> Option<Option<Record>> {
+        (self.read < self.run.end).then(|| {
+            let (tag, record) = self.ring.at(self.read).header();
+            (tag == self.run.tag).then_some(record)
+        })
+    }
+
+    /// Passes a record of one cell that [`peek_run`](Self::peek_run) gave.
+    #[inline(always)]
+    pub fn consume_in_run(&mut self) {
+        self.read += 1;
+    }
+
+    /// Whether a polled ring's next header is not there yet.
+    #[inline(always)]
+    pub fn is_silent(&self) -> bool {
+        self.ring.at(self.read).header().0 != self.ring.tag(self.read)
     }
 
     /// The record at `position`, looking ahead. Unlike [`at`](Self::at), it never mistakes the

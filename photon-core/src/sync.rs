@@ -20,15 +20,16 @@ impl LightFence {
         if self.asymmetric {
             std::sync::atomic::compiler_fence(SeqCst);
         } else {
-            full_fence();
+            rarely();
+            fence(SeqCst);
         }
     }
 }
 
+/// Tells the compiler that this branch is seldom taken.
 #[cold]
-fn full_fence() {
-    fence(SeqCst);
-}
+#[inline(always)]
+pub fn rarely() {}
 
 /// Asks for a cache line that is about to be read. Any address is harmless.
 #[inline(always)]
@@ -37,5 +38,15 @@ pub(crate) fn prefetch(_address: *const u8) {
     // SAFETY: a prefetch never faults, and SSE is part of x86-64.
     unsafe {
         std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
+    }
+}
+
+/// Asks for a cache line that is about to be written. Any address is harmless.
+#[inline(always)]
+pub(crate) fn prefetch_write(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and CPUs without this one take it for a no-op.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
     }
 }

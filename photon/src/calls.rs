@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use photon_core::engine::{self, Engine, Glance, Ticket, Told, check_parts};
 use photon_core::memory::Span;
+use photon_core::sync::rarely;
 use photon_core::{AtomicOp, Event, Filter, MAX_SLICE, Notify, RemoteAddress, Result, error};
 
 use crate::Part;
@@ -144,14 +145,20 @@ impl<const SHARED: bool> Handle<SHARED> {
             Glance::Local(completion) => Ok(Some(completion.local())),
             Glance::Remote(completion) => Ok(Some(completion.remote())),
             Glance::Nothing if !self.station.crowded => Ok(None),
-            _ => self.probe_fully(filter),
+            _ => {
+                rarely();
+                self.probe_fully(filter)
+            }
         }
     }
 
     #[inline(never)]
     fn probe_fully(&self, filter: Filter) -> Result<Option<Event>> {
+        if !self.station.crowded {
+            return self.poll(|engine| engine.probe_fully(filter));
+        }
         let result = self.poll(|engine| engine.probe_fully(filter));
-        if self.station.crowded && matches!(result, Ok(None)) {
+        if matches!(result, Ok(None)) {
             std::thread::yield_now();
         }
         result
@@ -188,19 +195,25 @@ impl<const SHARED: bool> Handle<SHARED> {
         to: RemoteAddress,
         notify: Notify<'_>,
     ) -> Result<()> {
-        match quickly!(self, |engine| try_put(engine, peer, from, &to, notify)) {
+        match quickly!(self, |engine| engine.try_put_word(peer, from, &to, notify)) {
             Some(()) => Ok(()),
-            None => self.put_slowly(&Transfer { peer, local: from, remote: to, notify }),
+            None => {
+                rarely();
+                self.put_slowly(&Transfer { peer, local: from, remote: to, notify })
+            }
         }
     }
 
     #[inline(never)]
     fn put_slowly(&self, transfer: &Transfer<'_>) -> Result<()> {
         let &Transfer { peer, local, remote, notify } = transfer;
-        self.post(|engine| match try_put(engine, peer, local, &remote, notify) {
-            Some(()) => Ok(()),
-            None => put_parts(engine, peer, &[(local, remote)], None, notify),
-        })
+        self.post(
+            #[inline(always)]
+            |engine| match try_put(engine, peer, local, &remote, notify) {
+                Some(()) => Ok(()),
+                None => put_parts(engine, peer, &[(local, remote)], None, notify),
+            },
+        )
     }
 
     /// The span comes from a `Destination`.

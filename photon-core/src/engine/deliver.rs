@@ -3,7 +3,7 @@
 use super::peer::Peer;
 use super::serve::garbage;
 use super::{Completion, Context};
-use crate::memory::copy;
+use crate::memory::{copy, copy_word};
 use crate::record::ledger::*;
 use crate::ring::{Record, cells};
 use crate::{Event, error};
@@ -76,20 +76,31 @@ impl Notice<'_> {
 }
 
 impl Peer {
-    /// The next id, if its record has one of the two short forms and names a live region.
+    /// The id of a record in the reader's run, if it is of one cell and names a live region.
     #[inline(always)]
-    pub fn deliver_short(&mut self, record: Record, cx: &mut Context) -> Option<Completion> {
-        if record.kind != PACKED && record.kind != PLACED {
-            return None;
-        }
-        let notice = Notice::parse(&record)?;
-        if !notice.admit(self.link.rings.ledger_in.position() >= self.applied, cx) {
-            return None;
-        }
-        let Notice { id, len, .. } = notice;
-        self.pass(record, cx);
+    pub fn deliver_cell(&mut self, record: Record, cx: &Context) -> Option<Completion> {
+        let Record { kind, aux, body, .. } = record;
+        let (id, handle) = (body.get(0), body.get(1));
+        let len = match (kind, record.len.wrapping_sub(SHORT_HEAD)) {
+            (PACKED, len @ 1..=8) => {
+                let visit = cx.visitor.enter(handle, aux.into(), len)?;
+                // SAFETY: the visit checks the destination, and the record holds the source.
+                unsafe { copy_word(body.bytes(SHORT_HEAD), visit.start, len) };
+                len
+            }
+            (PLACED, 8) if handle == 0 || cx.visitor.is_live(handle) => body.get(2) as usize,
+            _ => return None,
+        };
+        self.link.rings.ledger_in.consume_in_run();
         self.counters.received += 1;
         Some(Completion { peer: self.rank(), id, len, value: 0 })
+    }
+
+    /// Lets the fast path read on, unless a flush has already put the next payloads in place.
+    #[inline]
+    pub fn open_run(&mut self) {
+        let reader = &mut self.link.rings.ledger_in;
+        reader.open_run(reader.position() >= self.applied);
     }
 
     /// The ledger's next event, whatever its form.
@@ -98,6 +109,10 @@ impl Peer {
             let record = self.link.rings.ledger_in.peek()?;
             let event = match record.kind {
                 MESSAGE => self.take_message(record, cx),
+                PREVIEW => {
+                    self.preview(record, cx);
+                    Some(None)
+                }
                 _ => self.take_notice(record, cx),
             };
             let Some(event) = event else {
@@ -118,16 +133,29 @@ impl Peer {
     #[inline(always)]
     fn pass(&mut self, record: Record, cx: &mut Context) {
         self.link.rings.ledger_in.consume(record);
-        self.active = true;
         if self.link.rings.ledger_in.owes_credit() {
             self.return_credit(cx);
         }
+        self.open_run();
     }
 
     #[inline(never)]
     fn return_credit(&mut self, cx: &mut Context) {
         if self.link.return_credit(cx) {
             self.push(cx, true);
+        }
+    }
+
+    /// Pulls a stretch of a put into the cache, if there is nothing better to do.
+    fn preview(&self, record: Record, cx: &Context) {
+        let reader = &self.link.rings.ledger_in;
+        if reader.ahead(reader.position() + 1).is_none() {
+            let (body, len) = (record.body, record.body.get(2) as usize);
+            cx.visitor.visit(body.get(0), body.get(1), len, |start| {
+                (0..len)
+                    .step_by(64)
+                    .for_each(|offset| crate::sync::prefetch(start.wrapping_add(offset)));
+            });
         }
     }
 
@@ -182,11 +210,12 @@ impl Peer {
         while let Some(record) = reader.ahead(position).filter(|_| position < until) {
             match Notice::parse(&record) {
                 Some(notice) => _ = notice.admit(true, cx),
-                None if record.kind == MESSAGE => {}
+                None if matches!(record.kind, MESSAGE | PREVIEW) => {}
                 None => break,
             }
             position += cells(record.len);
         }
         self.applied = position;
+        self.open_run();
     }
 }

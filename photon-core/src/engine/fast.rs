@@ -10,11 +10,15 @@ use super::outcomes::Queued;
 use super::peer::Peer;
 use super::records::{write_placed, write_short};
 use super::{Completion, Context, Engine};
-use crate::memory::{Span, copy};
+use crate::memory::{Span, copy, copy_word};
 use crate::record::MAX_PAYLOAD;
-use crate::record::ledger::{MESSAGE, PACKED, PLACED_LEN, SHORT_HEAD};
-use crate::ring::cells;
+use crate::record::ledger::{MESSAGE, PACKED, PLACED_LEN, PREVIEW, SHORT_HEAD};
+use crate::ring::{ONE_CELL, cells};
 use crate::{AtomicOp, Notify, RemoteAddress};
+
+const STRETCH: usize = 8 << 10;
+/// A longer put would push its own start out of the target's cache.
+const MAX_PREVIEWED: usize = 256 << 10;
 
 impl Peer {
     /// Whether a record of `len` bytes can be written now, and the local id queued.
@@ -28,6 +32,14 @@ impl Peer {
     /// Gets a ledger record that was just published on its way.
     #[inline(always)]
     fn announce(&mut self, cx: &mut Context) {
+        if !self.link.watch().is_surely_polled() {
+            self.announce_slowly(cx);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn announce_slowly(&mut self, cx: &mut Context) {
         match &self.link.medium {
             Medium::Near(near) => near.announce(self.link.peer, cx),
             Medium::Far(far) if far.gathers(&self.link.rings.ledger_out) => {}
@@ -42,6 +54,35 @@ impl Peer {
             cx.outcomes.events.push_back(Queued::Plain(completion));
             self.held += 1;
         }
+    }
+
+    /// Copies the start of a long put stretch by stretch, and tells the target of each, so that it
+    /// can pull one into its cache while the next is written. Returns the bytes copied. It leaves
+    /// most of the ledger's room alone.
+    ///
+    /// # Safety
+    /// As for a copy of `len` bytes.
+    unsafe fn copy_with_previews(
+        &mut self,
+        (from, to, len): (*const u8, *mut u8, usize),
+        [handle, offset]: [u64; 2],
+        cx: &mut Context,
+    ) -> usize {
+        let mut done = 0;
+        let stretch = STRETCH;
+        while len - done > stretch && len <= MAX_PREVIEWED {
+            let ledger = &mut self.link.rings.ledger_out;
+            if ledger.room() < self.reserved + ledger.capacity() * 5 / 8 {
+                break;
+            }
+            // SAFETY: the caller's.
+            unsafe { copy(from.add(done), to.add(done), stretch) };
+            ledger.slot().set([handle, offset + done as u64, stretch as u64]);
+            ledger.publish(PREVIEW, ONE_CELL, 0);
+            self.announce(cx);
+            done += stretch;
+        }
+        done
     }
 
     /// Gives out the ids of a get or an atomic that is done.
@@ -60,7 +101,36 @@ impl Peer {
 type Ids = (Option<u64>, Option<u64>);
 
 impl Engine {
-    /// A put that is packed, or copied to mapped memory.
+    /// A put of 1 to 8 bytes with a remote id, which fills exactly one cell.
+    #[inline(always)]
+    pub fn try_put_word(
+        &mut self,
+        rank: usize,
+        from: Span<'_>,
+        to: &RemoteAddress,
+        notify: Notify<'_>,
+    ) -> Option<()> {
+        let ((local, Some(id)), len @ 1..=8) = (notify.values()?, from.len) else { return None };
+        let (peer, cx) = self.split(rank)?;
+        let (target, offset) = cx.keys.hit(rank, to, len)?;
+        let (ledger, offset) = (&mut peer.link.rings.ledger_out, u32::try_from(offset).ok()?);
+        let slot =
+            ledger.run_slot().filter(|_| local.is_none() || peer.held < cx.limits.queue_depth)?;
+        let head = [id, target.key[0]];
+        // SAFETY: the cell has room, and the span is borrowed.
+        unsafe { copy_word(from.start, slot.bytes(SHORT_HEAD), len) };
+        slot.set(head);
+        ledger.publish_in_run(slot, PACKED, SHORT_HEAD + len, offset);
+        ledger.prefetch(12);
+        peer.counters.packed += 1;
+        peer.counters.puts += 1;
+        peer.counters.bytes_sent += len as u64;
+        peer.announce(cx);
+        peer.complete(local, len, 0, cx);
+        Some(())
+    }
+
+    /// Any put that is packed, or copied to mapped memory.
     #[inline(always)]
     pub fn try_put(
         &mut self,
@@ -87,7 +157,16 @@ impl Engine {
                 let clear = peer.is_clear_for(remote.map(|_| PLACED_LEN), local, cx);
                 (clear && !target.mapped.is_null()).then_some(())?;
                 // SAFETY: the range is inside the mapping, and the span is borrowed.
-                unsafe { copy(from.start, target.mapped.add(offset as usize), len) };
+                let to = unsafe { target.mapped.add(offset as usize) };
+                let mut done = 0;
+                if remote.is_some() && len > STRETCH {
+                    // SAFETY: as above.
+                    done = unsafe {
+                        peer.copy_with_previews((from.start, to, len), [handle, offset], cx)
+                    };
+                }
+                // SAFETY: as above.
+                unsafe { copy(from.start.add(done), to.add(done), len - done) };
                 if let Some(id) = remote {
                     write_placed(&mut peer.link.rings.ledger_out, id, handle, len);
                     peer.announce(cx);
@@ -102,6 +181,7 @@ impl Engine {
         peer.counters.puts += 1;
         peer.counters.bytes_sent += len as u64;
         peer.complete(local, len, 0, cx);
+        peer.link.rings.ledger_out.open_run(peer.reserved == 0);
         Some(())
     }
 

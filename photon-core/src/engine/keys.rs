@@ -44,8 +44,9 @@ impl Target {
     /// The offset of `place` in the region, if `len` bytes there are inside it.
     #[inline(always)]
     pub fn offset(&self, place: &RemoteAddress, len: usize) -> Option<u64> {
-        let offset = place.fit(len)?.checked_sub(self.address)?;
-        (offset.checked_add(len as u64)? <= self.len).then_some(offset)
+        // A place before the region wraps round to an offset beyond it.
+        let offset = place.address().wrapping_sub(self.address);
+        (place.has_room(len) && offset.checked_add(len as u64)? <= self.len).then_some(offset)
     }
 
     /// False if the region is known to have been released.
@@ -58,8 +59,7 @@ impl Target {
     /// As [`offset`](Self::offset), with the reason for a refusal.
     pub fn locate(&self, place: &RemoteAddress, len: usize) -> Result<u64> {
         self.offset(place, len).ok_or_else(|| {
-            let offset = place.region.address().wrapping_add(place.offset);
-            outside(self.peer, offset.wrapping_sub(self.address) as i64, len, self.len)
+            outside(self.peer, place.address().wrapping_sub(self.address) as i64, len, self.len)
         })
     }
 }

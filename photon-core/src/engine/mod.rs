@@ -12,6 +12,7 @@ mod fast;
 mod keys;
 mod letters;
 mod link;
+mod lone;
 mod op;
 mod outcomes;
 mod peer;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::keys::Known;
+use super::lone::Lone;
 use super::outcomes::Ending;
 use super::staging::Staged;
 use crate::memory::{Memory, Span};
@@ -217,6 +218,8 @@ pub struct Piece {
 }
 
 pub enum PieceKind {
+    /// A request that is a whole operation by itself.
+    Lone(Lone),
     /// A key look-up.
     Key,
     /// A served write's acknowledgement.

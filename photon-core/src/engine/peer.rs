@@ -14,7 +14,7 @@ use super::Context;
 use super::letters::Letter;
 use super::link::{Link, Medium};
 use super::op::{Action, Op, Piece, RecordState};
-use super::outcomes::Outcome;
+use super::outcomes::{Ending, Outcome};
 use super::serve::Reply;
 use crate::{Counters, Error, ErrorKind, PeerState};
 
@@ -75,9 +75,12 @@ pub struct Peer {
     pub starved: bool,
     /// When the peer's service thread is woken if nothing is heard first, and the wait before that.
     pub nudge: Option<(Duration, Duration)>,
-    /// Whether its rings are polled directly, and whether anything came since the last sweep.
+    /// Whether its rings are polled directly.
     pub hot: bool,
-    pub active: bool,
+    /// Whether the last look at its ledger found nothing.
+    pub awaited: bool,
+    /// How far its rings had been read at the last sweep.
+    pub swept: u64,
     /// Whether it is in the queue of unpolled peers whose ledger may hold records.
     pub ready: bool,
 }
@@ -113,7 +116,8 @@ impl Peer {
             starved: false,
             nudge: None,
             hot: false,
-            active: false,
+            awaited: false,
+            swept: 0,
             ready: false,
         }
     }
@@ -204,7 +208,7 @@ impl Peer {
         if !self.letters.is_empty() {
             self.send_letters(cx);
         }
-        if open || self.gone.is_some() {
+        if !self.ops.is_empty() && (open || self.gone.is_some()) {
             // A stage may let an earlier one go on, but only by ending an operation.
             loop {
                 let before = self.ops.len();
@@ -222,6 +226,7 @@ impl Peer {
             && self.gone.is_none()
             && self.records.is_empty()
             && self.fences == 0;
+        self.link.rings.ledger_out.open_run(self.clear && self.reserved == 0);
     }
 
     /// Sends what was published, and makes sure that whatever is left is not forgotten.
@@ -241,6 +246,7 @@ impl Peer {
     pub fn set_fault(&mut self, fault: Error, cx: &mut Context) {
         self.fault.get_or_insert(fault);
         self.clear = false;
+        self.link.rings.ledger_out.open_run(false);
         self.mark_busy(cx);
     }
 
@@ -258,6 +264,7 @@ impl Peer {
 
     pub fn is_idle(&self) -> bool {
         self.ops.is_empty()
+            && self.requests == 0
             && self.replies.is_empty()
             && self.letters.is_empty()
             && self.link.is_idle()
@@ -313,7 +320,12 @@ impl Peer {
             }
         }
         let result = error.map_or(Ok(value), |error| Err(error.with_peer(self.rank())));
-        let outcome = Outcome { peer: self.rank(), len, remote, result };
+        self.report(ending, Outcome { peer: self.rank(), len, remote, result }, cx);
+    }
+
+    /// Tells whoever is to know that an operation has ended.
+    #[inline]
+    pub fn report(&mut self, ending: Ending, outcome: Outcome, cx: &mut Context) {
         cx.outcomes.open -= 1;
         cx.activity += 1;
         self.held -= usize::from(!cx.outcomes.end(ending, outcome, cx.rank));
@@ -323,6 +335,7 @@ impl Peer {
     pub fn abandon(&mut self, error: &Error, cx: &mut Context) {
         self.gone.get_or_insert_with(|| error.clone());
         self.clear = false;
+        self.link.rings.ledger_out.open_run(false);
         let rank = self.rank();
         cx.collectives.bereft = true;
         cx.stir_collectives();

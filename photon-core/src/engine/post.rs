@@ -75,6 +75,11 @@ impl Engine {
     /// The spans may be written. Plain slices come only with a waiter, and stay valid until the
     /// ticket is redeemed or the peer given up.
     pub unsafe fn get(&mut self, rank: usize, parts: &[Part<'_>], told: Told<'_>) -> Result<()> {
+        if let [(to, place)] = parts
+            && self.try_lone(rank, (Some(*to), place), None, told).is_some()
+        {
+            return Ok(());
+        }
         let mut op = self.draft(rank, Action::Get, told)?;
         self.add_parts(&mut op, rank, parts)?;
         self.submit(rank, op)
@@ -92,6 +97,9 @@ impl Engine {
         result: Option<Span<'_>>,
         told: Told<'_>,
     ) -> Result<()> {
+        if self.try_lone(rank, (result, &word), Some(atomic), told).is_some() {
+            return Ok(());
+        }
         let mut op = self.draft(rank, Action::Atomic(atomic), told)?;
         op.segments.push(self.word(rank, word, result)?);
         op.len = 8;
@@ -225,7 +233,8 @@ impl Engine {
                 .with_peer(rank));
         }
         let size = place.region.len() as u64;
-        place.fit(len).ok_or_else(|| keys::outside(rank, place.offset, len, size))
+        let address = place.has_room(len).then(|| place.address());
+        address.ok_or_else(|| keys::outside(rank, place.offset, len, size))
     }
 
     fn check_span(&self, span: Span<'_>) -> Result<()> {

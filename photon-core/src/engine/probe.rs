@@ -58,7 +58,7 @@ impl Engine {
     /// A probe's fast path: the oldest local id, or the next record of the hot peer in turn.
     #[inline(always)]
     pub fn glance(&mut self, filter: Filter) -> Glance {
-        if self.cx.countdown == 0 || filter.peer.is_some() {
+        if self.cx.countdown == 0 || filter.only().is_some() {
             return Glance::Unsure;
         }
         self.cx.countdown -= 1;
@@ -74,11 +74,21 @@ impl Engine {
             _ => self.watch.take_turn(),
         };
         let Some((peer, cx)) = self.split(rank) else { return Glance::Unsure };
-        if let Some(record) = peer.link.rings.ledger_in.peek() {
-            return peer.deliver_short(record, cx).map_or(Glance::Unsure, Glance::Remote);
+        match peer.link.rings.ledger_in.peek_run() {
+            Some(Some(record)) => {
+                if std::mem::take(&mut peer.awaited) {
+                    peer.link.rings.ledger_out.prefetch(0);
+                }
+                peer.link.rings.ledger_in.prefetch(2);
+                return peer.deliver_cell(record, cx).map_or(Glance::Unsure, Glance::Remote);
+            }
+            Some(None) => peer.awaited = true,
+            None => {
+                peer.open_run();
+                return Glance::Unsure;
+            }
         }
-        peer.link.rings.ledger_in.prefetch(2);
-        let quiet = peer.link.rings.control_in.peek().is_none() && self.is_quiet();
+        let quiet = peer.link.rings.control_in.is_silent() && self.is_quiet();
         if quiet { Glance::Nothing } else { Glance::Unsure }
     }
 
@@ -102,7 +112,7 @@ impl Engine {
             self.cx.countdown = CHORES_EVERY;
         }
         self.cx.countdown -= 1;
-        if let Some(rank) = filter.peer {
+        if let Some(rank) = filter.only() {
             self.check_rank(rank)?;
         }
         if !due && let Some(event) = self.take(filter) {
@@ -127,7 +137,7 @@ impl Engine {
     fn take_overdue(&mut self, filter: Filter) -> Option<Event> {
         self.take_notice(filter).or_else(|| match self.watch.rounds % 3 {
             0 => self.take_posted(filter),
-            1 if filter.remote && filter.peer.is_none() => self.take_ready(),
+            1 if filter.remote && filter.only().is_none() => self.take_ready(),
             _ => self.take_remote(filter),
         })
     }
@@ -145,7 +155,7 @@ impl Engine {
     fn find_local(&self, filter: Filter) -> Option<usize> {
         let mut events = self.cx.outcomes.events.iter();
         filter.local.then(|| {
-            events.position(|queued| filter.peer.is_none_or(|peer| queued.peer() == Some(peer)))
+            events.position(|queued| filter.only().is_none_or(|peer| queued.peer() == Some(peer)))
         })?
     }
 
@@ -158,7 +168,7 @@ impl Engine {
 
     #[inline]
     fn take_posted(&mut self, filter: Filter) -> Option<Event> {
-        let wanted = filter.local && filter.peer.is_none() && !self.posted.is_empty();
+        let wanted = filter.local && filter.only().is_none() && !self.posted.is_empty();
         let (id, data) = wanted.then(|| self.posted.pop())??;
         Some(Event::Posted { id, data })
     }
@@ -185,15 +195,15 @@ impl Engine {
     #[inline]
     fn take_from(&mut self, rank: usize) -> Option<Event> {
         let (peer, cx) = self.split(rank)?;
-        let record = peer.link.rings.ledger_in.peek()?;
-        peer.deliver_short(record, cx).map(Completion::remote).or_else(|| peer.deliver(cx))
+        peer.link.rings.ledger_in.peek()?;
+        peer.deliver(cx)
     }
 
     fn take_remote(&mut self, filter: Filter) -> Option<Event> {
         if !filter.remote {
             return None;
         }
-        if let Some(rank) = filter.peer {
+        if let Some(rank) = filter.only() {
             return self.take_from(rank);
         }
         // The fast path has just moved the turn on, so the peer that it looked at comes first.
@@ -226,12 +236,12 @@ impl Engine {
     /// Whether a probe with `filter` has something to take.
     pub(super) fn has_event(&self, filter: Filter) -> bool {
         let mut watched = self.watch.hot.iter().chain(&self.watch.ready);
-        let remote = match filter.peer {
+        let remote = match filter.only() {
             Some(rank) => self.has_record(rank),
             None => watched.any(|&rank| self.has_record(rank)),
         };
         (filter.remote && remote)
-            || (filter.local && filter.peer.is_none() && !self.posted.is_empty())
+            || (filter.local && filter.only().is_none() && !self.posted.is_empty())
             || self.find_local(filter).is_some()
             || self.find_notice(filter).is_some()
     }

@@ -51,6 +51,13 @@ impl Peer {
             }
             leaving |= record.kind == BYE;
             self.link.rings.control_in.consume(record);
+            // A put's id goes out while its bytes are still in this CPU's cache.
+            if record.kind == WRITE_BOUNCED
+                && until == u64::MAX
+                && self.link.rings.ledger_in.peek().is_some()
+            {
+                break;
+            }
         }
         // A peer that is not polled will not say again that there is more.
         self.backed_up = !self.hot && self.link.rings.control_in.peek().is_some();
@@ -58,7 +65,7 @@ impl Peer {
             return;
         }
         cx.activity += 1;
-        (self.active, self.nudge) = (true, None);
+        self.nudge = None;
         if self.link.rings.control_in.owes_credit() {
             self.link.return_credit(cx);
         }
@@ -110,9 +117,11 @@ impl Peer {
             }
             _ => return self.take_reply(record, cx),
         };
-        if self.link.is_live() {
-            self.replies.push_back(Reply(aux, answer));
-        }
+        let rest = match self.replies.is_empty() && self.link.is_open() {
+            true => self.send_reply(aux, answer, cx).unwrap_or_else(Some),
+            false => self.link.is_live().then_some(answer),
+        };
+        self.replies.extend(rest.map(|answer| Reply(aux, answer)));
         Some(())
     }
 
@@ -141,6 +150,12 @@ impl Peer {
         let result = match (record.kind, &piece.kind) {
             (REFUSED, _) => Err(keys::stale(rank)),
             (DONE, PieceKind::Ack | PieceKind::Atomic | PieceKind::Flush { .. }) => Ok(body.get(0)),
+            (DONE, PieceKind::Lone(lone)) if lone.is_atomic => Ok(body.get(0)),
+            (DATA, PieceKind::Lone(lone)) if !lone.is_atomic && lone.len == record.len => {
+                // SAFETY: the request holds that many bytes, and the record has them.
+                unsafe { copy(body.bytes(0), lone.to, lone.len) };
+                Ok(0)
+            }
             (KEY_FOUND, PieceKind::Key) => {
                 let op = &self.ops[piece.op];
                 let target = Target {
@@ -188,6 +203,7 @@ impl Peer {
     }
 
     /// Returns what is left of the answer after a step, or fails with all of it if it has to wait.
+    #[inline]
     fn send_reply(
         &mut self,
         number: u32,

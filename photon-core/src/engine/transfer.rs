@@ -481,6 +481,9 @@ impl Peer {
     pub fn end_request(&mut self, index: usize, result: Result<u64>, cx: &mut Context) {
         let Piece { op: id, kind } = self.pieces.remove(index);
         self.requests -= 1;
+        if let PieceKind::Lone(lone) = kind {
+            return self.end_lone(lone, result, cx);
+        }
         let op = &mut self.ops[id];
         op.pending -= 1;
         match (result, kind) {

@@ -50,7 +50,7 @@ impl Engine {
         let Some(near) = peer.link.near() else { return };
         if !peer.hot && self.watch.hot.len() < MAX_HOT {
             near.watch().warm(self.cx.fence);
-            (peer.hot, peer.active) = (true, true);
+            (peer.hot, peer.swept) = (true, u64::MAX);
             self.watch.hot.push(rank);
         }
         self.look_once(rank);
@@ -76,7 +76,11 @@ impl Engine {
     /// Lets the hot peers go cold that have been silent since the last sweep.
     pub(super) fn sweep(&mut self) {
         if self.watch.hot.len() > ALWAYS_HOT {
-            self.cool(|peer| !std::mem::take(&mut peer.active));
+            self.cool(|peer| {
+                let rings = &peer.link.rings;
+                let read = rings.ledger_in.position().wrapping_add(rings.control_in.position());
+                std::mem::replace(&mut peer.swept, read) == read
+            });
         }
     }
 

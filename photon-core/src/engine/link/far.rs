@@ -143,7 +143,7 @@ impl Link {
             silence: 0,
             beats: 0,
         };
-        Ok(Self { rings, medium: Medium::Far(far), peer })
+        Ok(Self { rings, medium: Medium::Far(far), ..Self::pending(peer, &cx.layout) })
     }
 }
 

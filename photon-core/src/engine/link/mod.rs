@@ -11,11 +11,14 @@ pub use self::network::Network;
 use std::ptr::NonNull;
 
 use super::Context;
+use crate::doorbell::Watch;
 use crate::host::Pages;
 use crate::layout::Layout;
 use crate::memory::Memory;
 use crate::ring::{Cells, Reader, Writer};
 use crate::{Counters, Result};
+
+static COLD: Watch = Watch::cold();
 
 /// A ledger and a control ring in each direction.
 pub struct Rings {
@@ -79,12 +82,21 @@ pub struct Link {
     pub rings: Rings,
     pub medium: Medium,
     pub peer: usize,
+    /// A neighbour's word on whether it polls this link. Any other peer never does.
+    watch: *const Watch,
 }
 
 impl Link {
     /// The link to a neighbour that is being reached.
     pub fn pending(peer: usize, layout: &Layout) -> Self {
-        Self { rings: Rings::absent(layout), medium: Medium::Pending, peer }
+        Self { rings: Rings::absent(layout), medium: Medium::Pending, peer, watch: &COLD }
+    }
+
+    /// Whether the peer polls this link, and so needs no telling.
+    #[inline(always)]
+    pub fn watch(&self) -> &Watch {
+        // SAFETY: it is static, or in the inbound window, which lives as long as the link.
+        unsafe { &*self.watch }
     }
 
     /// Whether records can be written.

@@ -106,7 +106,7 @@ impl Link {
             (rings, here.add(layout.bounce()), there.add(layout.bounce()))
         };
         self.rings = rings;
-        self.medium = Medium::Near(Near {
+        let near = Near {
             theirs: inbound.start().cast(),
             ours: outbound.start().cast(),
             doorbell,
@@ -119,7 +119,9 @@ impl Link {
             table,
             inbound,
             _outbound: [outbound, doorbell_pages],
-        });
+        };
+        self.watch = &*near.theirs().watch;
+        self.medium = Medium::Near(near);
         Ok(())
     }
 }
