@@ -3,7 +3,7 @@
 use photon_core::backend::{Atomics, Capabilities, Immediate};
 use photon_testkit::conformance;
 use photon_testkit::conformance::Target;
-use photon_testkit::sim::{CAPABLE, Faults};
+use photon_testkit::sim::{CAPABLE, Damage, Faults, Tamper};
 
 fn device(immediate: Immediate, ordered_writes: bool, atomics: Atomics) -> Capabilities {
     Capabilities { immediate, ordered_writes, atomics, ..CAPABLE }
@@ -43,3 +43,14 @@ conformance!(
     })
 );
 conformance!(unordered_no_immediates, simulated(device(Immediate::None, false, Atomics::Coherent)));
+
+conformance!(
+    #[should_panic(expected = "first wrong")]
+    the_suite_catches_a_transport_that_corrupts,
+    Target::simulated(CAPABLE, corrupting()).only(&["put::any_size"])
+);
+
+fn corrupting() -> Faults {
+    let tamper = Some(Tamper { damage: Damage::Corrupt, min_len: 4096, every: 5 });
+    Faults { tamper, ..Faults::default() }
+}

@@ -11,11 +11,13 @@ pub const CASES: &[Case] = &[
     case!(a_put_after_the_release_delivers_no_remote_id).alone(&[]),
 ];
 
+type Post<'a> = &'a dyn Fn(&mut Endpoint) -> Result<()>;
+
 /// Checks that every kind of operation on 8 bytes at `place` fails with `kind`.
 #[track_caller]
 fn all_fail(r: &mut Rank, place: RemoteAddress, kind: ErrorKind) {
     let (peer, landing, ids) = (r.next, r.region(8), Notify::both(5, 6));
-    let posts: [&dyn Fn(&mut Endpoint) -> Result<()>; 4] = [
+    let posts: [Post<'_>; 4] = [
         &|e| e.put_with_completion(peer, &[!0u64], place, ids),
         &|e| e.put_with_completion(peer, &[!0u64], place, Notify::local(5)),
         &|e| e.get_with_completion(peer, &landing, place, ids),

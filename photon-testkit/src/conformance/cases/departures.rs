@@ -82,8 +82,8 @@ fn all_ranks_can_finalize_with_traffic_in_flight(r: &mut Rank) {
 fn a_death_ends_each_open_operation_once_and_the_others_carry_on(r: &mut Rank) {
     let ((_, all), victim) = (r.expose(1 << 16), r.size - 1);
     if r.is_last() {
-        for peer in 0..victim {
-            r.post(|e| e.put_with_completion(peer, "bye", all[peer].at(0), Notify::remote(7)));
+        for (peer, region) in all[..victim].iter().enumerate() {
+            r.post(|e| e.put_with_completion(peer, "bye", region.at(0), Notify::remote(7)));
         }
         r.endpoint.flush_all().unwrap();
         r.barrier();
