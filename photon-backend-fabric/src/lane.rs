@@ -44,6 +44,7 @@ struct Inside {
 pub struct Lane {
     inside: Mutex<Inside>,
     chores: Sender<Chore>,
+    has_chores: AtomicBool,
     registrar: Registrar,
     /// An eventfd that is readable while there is news that the provider will not signal.
     pub bell: OwnedFd,
@@ -63,6 +64,7 @@ impl Lane {
         Self {
             inside: Mutex::new(Inside { traffic: Some(traffic), chores }),
             chores: sender,
+            has_chores: AtomicBool::new(false),
             registrar,
             bell,
             guests: AtomicUsize::new(0),
@@ -97,8 +99,9 @@ impl Lane {
     fn hold(&self) -> Guard<'_> {
         let guard = Guard(lock(&self.inside));
         HELD.set(self);
-        while let Ok(chore) = guard.0.chores.try_recv() {
-            self.attend_to(chore);
+        // Acquire: pairs with the Release in `leave`.
+        while self.has_chores.load(Relaxed) && self.has_chores.swap(false, Acquire) {
+            guard.0.chores.try_iter().for_each(|chore| self.attend_to(chore));
         }
         guard
     }
@@ -148,6 +151,7 @@ impl Lane {
     fn leave(&self, chore: Chore) {
         // It cannot fail: the receiver is a part of `self`.
         let _ = self.chores.send(chore);
+        self.has_chores.store(true, Release);
     }
 
     /// Runs `work`, which registers or releases, while no other thread runs in the domain.

@@ -20,6 +20,7 @@ use crate::wire::{Links, Wire};
 
 /// How often a busy port looks for new and broken connections, which costs two system calls.
 const TEND_INTERVAL: Duration = Duration::from_micros(200);
+const POLLS_PER_CLOCK: u32 = 16;
 /// How long a provider may try to make a broken connection anew.
 const RECONNECT_TIME: Duration = Duration::from_secs(1);
 
@@ -57,6 +58,7 @@ pub struct Traffic {
     pub choice: Choice,
     timeout: Duration,
     tended: Instant,
+    polls: u32,
     broken: bool,
 }
 
@@ -79,6 +81,7 @@ impl Traffic {
             choice,
             timeout,
             tended: Instant::now(),
+            polls: 0,
             broken: false,
         }
     }
@@ -132,7 +135,9 @@ impl Traffic {
     #[inline]
     pub fn poll(&mut self) -> bool {
         let empty = self.read_queue();
-        if self.tended.elapsed() >= TEND_INTERVAL {
+        self.polls = self.polls.wrapping_add(1);
+        let looks = self.is_waiting() || self.polls.is_multiple_of(POLLS_PER_CLOCK);
+        if looks && self.tended.elapsed() >= TEND_INTERVAL {
             self.tend();
             return false;
         }

@@ -141,8 +141,13 @@ impl Peer {
 
     #[inline(never)]
     fn return_credit(&mut self, cx: &mut Context) {
-        if self.link.return_credit(cx) {
-            self.push(cx, true);
+        // Where a post is costly, the credit leaves behind the program's answer, or with its next
+        // probe, and does not hold up this event.
+        let costly = cx.far.as_ref().is_some_and(|far| far.capabilities.costly_posts);
+        match self.link.return_credit(cx) {
+            true if costly => self.push_later(cx),
+            true => self.push(cx, true),
+            false => {}
         }
     }
 

@@ -242,6 +242,12 @@ impl Peer {
         }
     }
 
+    /// Has the next probe send what is due, or else the service thread.
+    pub fn push_later(&mut self, cx: &mut Context) {
+        cx.countdown = 1;
+        self.mark_busy(cx);
+    }
+
     /// Has the engine give the peer up.
     pub fn set_fault(&mut self, fault: Error, cx: &mut Context) {
         self.fault.get_or_insert(fault);

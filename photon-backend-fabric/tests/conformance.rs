@@ -1,0 +1,20 @@
+//! The conformance suite on libfabric's three TCP providers, over loopback.
+
+use photon_testkit::conformance;
+use photon_testkit::conformance::Target;
+
+fn on(provider: &str) -> Option<Target> {
+    const LIBRARY: &str = "PHOTON_FABRIC_LIBRARY";
+    let library = std::env::var(LIBRARY).unwrap_or_default();
+    let mut settings = photon_core::settings::Settings::default();
+    settings.set(LIBRARY, &library);
+    if let Err(why) = photon_backend_fabric::survey(&settings) {
+        photon_testkit::missing(&format!("libfabric: {why}"));
+        return None;
+    }
+    Some(Target::processes("fabric").env("PHOTON_FABRIC_PROVIDER", provider).env(LIBRARY, library))
+}
+
+conformance!(net, on("net"));
+conformance!(tcp_rxm, on("tcp;ofi_rxm").map(|target| target.scale(0.25)));
+conformance!(sockets, on("sockets").map(|target| target.scale(0.1)));
