@@ -12,8 +12,12 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::retry_on_intr;
 use rustix::process::{Resource, getrlimit};
 
-use crate::pages::Mapping;
+use crate::pages::{HUGE_PAGE, Mapping};
 use crate::socket::os_error;
+
+/// Huge pages make long copies a quarter faster, but are committed at once. A region larger than
+/// this may be meant to stay sparse, and gets its pages as they are touched.
+const MAX_HUGE: usize = 64 << 20;
 
 /// A sparse file that only grows. A released region's pages go back to the system and its offsets
 /// are never used again, so a neighbour's stale mapping cannot reach a later region.
@@ -30,14 +34,15 @@ impl Arena {
             .and_then(|file| fs::fcntl_add_seals(&file, SealFlags::SHRINK).map(|()| file))
             .map_err(|errno| os_error("create shared memory", errno))?;
         let arena = Self { file, end: Mutex::new(0), process: std::process::id() };
-        arena.grow(reserved)?;
+        arena.grow(reserved, PAGE)?;
         Ok(Arc::new(arena))
     }
 
-    /// Adds `len` bytes, and returns their offset.
-    fn grow(&self, len: u64) -> Result<u64> {
+    /// Adds `len` bytes at a multiple of `alignment`, and returns their offset.
+    fn grow(&self, len: u64, alignment: usize) -> Result<u64> {
         let mut end = self.end.lock().unwrap_or_else(PoisonError::into_inner);
-        let wanted = end.saturating_add(len.next_multiple_of(PAGE as u64));
+        let offset = end.next_multiple_of(alignment as u64);
+        let wanted = offset.saturating_add(len.next_multiple_of(PAGE as u64));
         // Going over this limit would raise SIGXFSZ.
         if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| wanted > limit) {
             return Err(error!(
@@ -50,7 +55,8 @@ impl Arena {
         }
         retry_on_intr(|| fs::ftruncate(&self.file, wanted))
             .map_err(|errno| os_error("grow shared memory", errno))?;
-        Ok(std::mem::replace(&mut *end, wanted))
+        *end = wanted;
+        Ok(offset)
     }
 
     pub(crate) fn file(&self) -> BorrowedFd<'_> {
@@ -64,8 +70,12 @@ impl Arena {
 
     /// New zeroed pages, and their offset.
     pub fn allocate(self: &Arc<Self>, len: usize) -> Result<(Box<dyn Pages>, u64)> {
-        let offset = self.grow(len.max(1) as u64)?;
-        let mapping = self.map(offset, len)?;
+        let offset =
+            self.grow(len.max(1) as u64, if len < HUGE_PAGE { PAGE } else { HUGE_PAGE })?;
+        let mut mapping = self.map(offset, len)?;
+        if len <= MAX_HUGE {
+            mapping.make_huge(len);
+        }
         Ok((Box::new(Allocation { mapping, arena: self.clone(), offset, len }), offset))
     }
 }

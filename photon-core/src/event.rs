@@ -137,13 +137,15 @@ impl Event {
 pub struct Filter {
     pub(crate) local: bool,
     pub(crate) remote: bool,
-    /// Small, so that a filter is cheap to pass.
-    from: Option<u32>,
+    /// A rank, or `ANYBODY`. It is no `Option`, so that a filter is passed in one register.
+    from: u32,
 }
+
+const ANYBODY: u32 = u32::MAX;
 
 impl Filter {
     /// Every event.
-    pub const ANY: Self = Self { local: true, remote: true, from: None };
+    pub const ANY: Self = Self { local: true, remote: true, from: ANYBODY };
     /// What this rank started: local ids, failures, collectives and posted events.
     pub const LOCAL: Self = Self { remote: false, ..Self::ANY };
     /// What peers started: remote ids, rejections and messages.
@@ -153,12 +155,12 @@ impl Filter {
     #[inline]
     #[must_use]
     pub const fn peer(self, peer: usize) -> Self {
-        Self { from: Some(if peer > u32::MAX as usize { u32::MAX } else { peer as u32 }), ..self }
+        Self { from: if peer < ANYBODY as usize { peer as u32 } else { ANYBODY - 1 }, ..self }
     }
 
     #[inline(always)]
     pub(crate) fn only(self) -> Option<usize> {
-        self.from.map(|peer| peer as usize)
+        (self.from != ANYBODY).then_some(self.from as usize)
     }
 
     /// Whether a probe with this filter would take `event`.

@@ -11,6 +11,7 @@ mod atomic;
 pub mod backend;
 pub mod bootstrap;
 pub mod collective;
+mod copier;
 mod counters;
 pub mod doorbell;
 // Under loom only the ring and the doorbell are modelled.

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -170,7 +171,7 @@ fn outside(offset: usize, len: usize, size: usize) -> crate::Error {
     )
 }
 
-/// Copies bytes, which may overlap, and spares the call for one word.
+/// Copies bytes, which may overlap, and spares the call for 8 to 64 of them.
 ///
 /// # Safety
 /// As for [`std::ptr::copy`].
@@ -178,41 +179,66 @@ fn outside(offset: usize, len: usize, size: usize) -> crate::Error {
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's.
     unsafe {
-        if len == 8 {
-            to.cast::<u64>().write_unaligned(from.cast::<u64>().read_unaligned());
-        } else {
-            std::ptr::copy(from, to, len);
+        match len {
+            8..=16 => copy_ends::<u64>(from, to, len),
+            65.. | ..8 => std::ptr::copy(from, to, len),
+            ..=32 => copy_ends::<[u64; 2]>(from, to, len),
+            _ => copy_ends::<[u64; 4]>(from, to, len),
         }
     }
 }
 
-/// Copies 1 to 8 bytes, which do not overlap, without a call.
+/// Copies 1 to 8 bytes without a call.
 ///
 /// # Safety
 /// As for [`std::ptr::copy`].
 #[inline(always)]
 pub(crate) unsafe fn copy_word(from: *const u8, to: *mut u8, len: usize) {
-    #[inline(always)]
-    unsafe fn ends<T>(from: *const u8, to: *mut u8, len: usize) {
-        for offset in [0, len - size_of::<T>()] {
-            // SAFETY: the caller's, and `len` is at least the size of `T`.
-            unsafe {
-                to.add(offset)
-                    .cast::<T>()
-                    .write_unaligned(from.add(offset).cast::<T>().read_unaligned())
-            };
-        }
-    }
     // SAFETY: the caller's.
     unsafe {
         if len == 8 {
-            return copy(from, to, 8);
+            return to.cast::<u64>().write_unaligned(from.cast::<u64>().read_unaligned());
         }
         crate::sync::rarely();
         match len {
-            4.. => ends::<u32>(from, to, len),
-            2.. => ends::<u16>(from, to, len),
-            _ => ends::<u8>(from, to, 1),
+            4.. => copy_ends::<u32>(from, to, len),
+            2.. => copy_ends::<u16>(from, to, len),
+            _ => to.write(from.read()),
+        }
+    }
+}
+
+/// Copies the first and the last `T` of some bytes, which is all of them up to twice its size.
+///
+/// # Safety
+/// As for [`std::ptr::copy`], and `len` is at least the size of `T`.
+#[inline(always)]
+unsafe fn copy_ends<T>(from: *const u8, to: *mut u8, len: usize) {
+    let last = len - size_of::<T>();
+    // SAFETY: the caller's. The bytes of a caller's own memory need not be initialized.
+    unsafe {
+        let ends = [0, last].map(|at| from.add(at).cast::<MaybeUninit<T>>().read_unaligned());
+        let [first, second] = ends;
+        to.cast::<MaybeUninit<T>>().write_unaligned(first);
+        to.add(last).cast::<MaybeUninit<T>>().write_unaligned(second);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_copies_are_exact_however_they_overlap() {
+        let start: [u8; 200] = std::array::from_fn(|index| index as u8);
+        for (len, to) in (1..70).flat_map(|len| (0..130).map(move |to| (len, to))) {
+            let (mut found, mut expected) = (start, start);
+            expected.copy_within(65..65 + len, to);
+            let base = found.as_mut_ptr();
+            let copy = if len <= 8 && to % 2 == 0 { copy_word } else { copy };
+            // SAFETY: both ranges are inside the array.
+            unsafe { copy(base.add(65), base.add(to), len) };
+            assert_eq!(found, expected, "{len} bytes to {to}");
         }
     }
 }

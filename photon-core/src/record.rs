@@ -12,9 +12,6 @@ pub mod ledger {
     /// A piece of a message. Body: id, the whole length, the next bytes.
     pub const MESSAGE: u8 = 4;
 
-    /// A stretch of a put that is still being copied is in place. Body: handle, offset, length.
-    pub const PREVIEW: u8 = 5;
-
     /// The id is a byte string.
     pub const BYTE_ID: u32 = 1 << 16;
     /// The payload follows; the argument is its offset in the region.

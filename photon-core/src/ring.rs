@@ -69,9 +69,6 @@ impl Cells {
     }
 }
 
-/// The longest body of a record of one cell.
-pub const ONE_CELL: usize = CELL - 8;
-
 /// The place of one record. It is used only between finding it and publishing or consuming it.
 #[derive(Clone, Copy)]
 pub struct Slot(*const AtomicU64);

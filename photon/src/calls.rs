@@ -132,11 +132,9 @@ impl<const SHARED: bool> Handle<SHARED> {
     /// A probe's fast path.
     #[inline(always)]
     pub fn glance(&self, filter: Filter) -> Glance {
-        let glance = quickly!(self, |engine| {
-            self.station.probed.store(true, Relaxed);
-            Some(engine.glance(filter))
-        });
-        glance.unwrap_or(Glance::Unsure)
+        // It does not say that the program is probing: whatever the service thread would have to do
+        // makes it unsure, and the full probe says so.
+        quickly!(self, |engine| Some(engine.glance(filter))).unwrap_or(Glance::Unsure)
     }
 
     #[inline(always)]
@@ -317,10 +315,13 @@ impl<const SHARED: bool> Handle<SHARED> {
     #[inline(never)]
     fn get_blocking_slowly(&self, &(peer, part): &(usize, engine::Part<'_>)) -> Result<()> {
         // SAFETY: as above.
-        if self
-            .post(|engine| unsafe { engine.try_get(peer, part.0, &part.1, Notify::NONE) })
-            .is_some()
-        {
+        if let Some(result) = unsafe { self.ask(peer, (Some(part.0), &part.1), None) } {
+            return result.map(drop);
+        }
+        // SAFETY: as above.
+        let copy =
+            |engine: &mut Engine| unsafe { engine.try_get(peer, part.0, &part.1, Notify::NONE) };
+        if self.post(copy).is_some() {
             return Ok(());
         }
         // SAFETY: as above, and `run` returns only when the operation has let go of it.
@@ -340,6 +341,10 @@ impl<const SHARED: bool> Handle<SHARED> {
         &self,
         &(peer, word, op): &(usize, RemoteAddress, AtomicOp),
     ) -> Result<u64> {
+        // SAFETY: there is no span.
+        if let Some(result) = unsafe { self.ask(peer, (None, &word), Some(op)) } {
+            return result;
+        }
         if let Some(old) = self.post(|engine| engine.try_atomic(peer, &word, op, Notify::NONE)) {
             return Ok(old);
         }
@@ -347,16 +352,37 @@ impl<const SHARED: bool> Handle<SHARED> {
         self.run(None, |engine, told| unsafe { engine.atomic(peer, word, op, None, told) })
     }
 
+    /// Runs a short get or an atomic as a request to a neighbour that is polling, if it can be.
+    ///
+    /// # Safety
+    /// The span may be written.
+    #[inline(always)]
+    unsafe fn ask(
+        &self,
+        peer: usize,
+        places: (Option<Span<'_>>, &RemoteAddress),
+        atomic: Option<AtomicOp>,
+    ) -> Option<Result<u64>> {
+        (!self.station.crowded).then_some(())?;
+        // SAFETY: the caller's, and `redeem` returns only when the request has let go of the span.
+        let asked = quickly!(self, |engine| unsafe { engine.try_ask(peer, places, atomic) })?;
+        Some(asked.or_else(|ticket| self.redeem(places.0.map(|_| peer), || Ok(ticket))))
+    }
+
     /// Posts an operation, and waits for its result. `peer` is given up if the wait unwinds, since
     /// the operation may be using the caller's slice.
-    #[inline(never)]
     pub fn run(
         &self,
         peer: Option<usize>,
         post: impl FnOnce(&mut Engine, Told<'_>) -> Result<()>,
     ) -> Result<u64> {
+        self.redeem(peer, || self.post_for_ticket(post))
+    }
+
+    #[inline(never)]
+    fn redeem(&self, peer: Option<usize>, ticket: impl FnOnce() -> Result<Ticket>) -> Result<u64> {
         let unwinding = Unwinding { handle: self, peer };
-        let result = self.post_for_ticket(post).and_then(|ticket| {
+        let result = ticket().and_then(|ticket| {
             let redeem = |engine: &mut Engine| {
                 engine.progress();
                 engine.redeem(&ticket).transpose()

@@ -6,6 +6,7 @@ use super::{Completion, Context};
 use crate::memory::{copy, copy_word};
 use crate::record::ledger::*;
 use crate::ring::{Record, cells};
+use crate::sync::rarely;
 use crate::{Event, error};
 
 /// How many pieces of a long message one probe takes.
@@ -76,9 +77,9 @@ impl Notice<'_> {
 }
 
 impl Peer {
-    /// The id of a record in the reader's run, if it is of one cell and names a live region.
+    /// The id of a record in the reader's run, if it has a short form and names a live region.
     #[inline(always)]
-    pub fn deliver_cell(&mut self, record: Record, cx: &Context) -> Option<Completion> {
+    pub fn deliver_cell(&mut self, record: Record, cx: &mut Context) -> Option<Completion> {
         let Record { kind, aux, body, .. } = record;
         let (id, handle) = (body.get(0), body.get(1));
         let len = match (kind, record.len.wrapping_sub(SHORT_HEAD)) {
@@ -88,12 +89,32 @@ impl Peer {
                 unsafe { copy_word(body.bytes(SHORT_HEAD), visit.start, len) };
                 len
             }
+            (PACKED, len) => {
+                rarely();
+                let id = self.deliver_packed(cx)?;
+                return Some(Completion { peer: self.rank(), id, len, value: 0 });
+            }
             (PLACED, 8) if handle == 0 || cx.visitor.is_live(handle) => body.get(2) as usize,
             _ => return None,
         };
         self.link.rings.ledger_in.consume_in_run();
         self.counters.received += 1;
         Some(Completion { peer: self.rank(), id, len, value: 0 })
+    }
+
+    /// The id of a longer packed put in the reader's run, if it names a live region.
+    #[inline(never)]
+    fn deliver_packed(&mut self, cx: &mut Context) -> Option<u64> {
+        let record = self.link.rings.ledger_in.peek().filter(|record| record.kind == PACKED)?;
+        let len = record.len.checked_sub(SHORT_HEAD)?;
+        let (id, handle) = (record.body.get(0), record.body.get(1));
+        let visit = cx.visitor.enter(handle, record.aux.into(), len)?;
+        // SAFETY: the visit checks the destination, and the record holds the source.
+        unsafe { copy(record.body.bytes(SHORT_HEAD), visit.start, len) };
+        drop(visit);
+        self.pass(record, cx);
+        self.counters.received += 1;
+        Some(id)
     }
 
     /// Lets the fast path read on, unless a flush has already put the next payloads in place.
@@ -109,10 +130,6 @@ impl Peer {
             let record = self.link.rings.ledger_in.peek()?;
             let event = match record.kind {
                 MESSAGE => self.take_message(record, cx),
-                PREVIEW => {
-                    self.preview(record, cx);
-                    Some(None)
-                }
                 _ => self.take_notice(record, cx),
             };
             let Some(event) = event else {
@@ -148,19 +165,6 @@ impl Peer {
             true if costly => self.push_later(cx),
             true => self.push(cx, true),
             false => {}
-        }
-    }
-
-    /// Pulls a stretch of a put into the cache, if there is nothing better to do.
-    fn preview(&self, record: Record, cx: &Context) {
-        let reader = &self.link.rings.ledger_in;
-        if reader.ahead(reader.position() + 1).is_none() {
-            let (body, len) = (record.body, record.body.get(2) as usize);
-            cx.visitor.visit(body.get(0), body.get(1), len, |start| {
-                (0..len)
-                    .step_by(64)
-                    .for_each(|offset| crate::sync::prefetch(start.wrapping_add(offset)));
-            });
         }
     }
 
@@ -215,7 +219,7 @@ impl Peer {
         while let Some(record) = reader.ahead(position).filter(|_| position < until) {
             match Notice::parse(&record) {
                 Some(notice) => _ = notice.admit(true, cx),
-                None if matches!(record.kind, MESSAGE | PREVIEW) => {}
+                None if record.kind == MESSAGE => {}
                 None => break,
             }
             position += cells(record.len);

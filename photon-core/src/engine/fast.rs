@@ -12,13 +12,12 @@ use super::records::{write_placed, write_short};
 use super::{Completion, Context, Engine};
 use crate::memory::{Span, copy, copy_word};
 use crate::record::MAX_PAYLOAD;
-use crate::record::ledger::{MESSAGE, PACKED, PLACED_LEN, PREVIEW, SHORT_HEAD};
-use crate::ring::{ONE_CELL, cells};
+use crate::record::ledger::{MESSAGE, PACKED, PLACED_LEN, SHORT_HEAD};
+use crate::ring::cells;
 use crate::{AtomicOp, Notify, RemoteAddress};
 
-const STRETCH: usize = 8 << 10;
-/// A longer put would push its own start out of the target's cache.
-const MAX_PREVIEWED: usize = 256 << 10;
+/// A stream of short puts asks for its cache lines this many cells early.
+const WRITE_AHEAD: u64 = 8;
 
 impl Peer {
     /// Whether a record of `len` bytes can be written now, and the local id queued.
@@ -54,35 +53,6 @@ impl Peer {
             cx.outcomes.events.push_back(Queued::Plain(completion));
             self.held += 1;
         }
-    }
-
-    /// Copies the start of a long put stretch by stretch, and tells the target of each, so that it
-    /// can pull one into its cache while the next is written. Returns the bytes copied. It leaves
-    /// most of the ledger's room alone.
-    ///
-    /// # Safety
-    /// As for a copy of `len` bytes.
-    unsafe fn copy_with_previews(
-        &mut self,
-        (from, to, len): (*const u8, *mut u8, usize),
-        [handle, offset]: [u64; 2],
-        cx: &mut Context,
-    ) -> usize {
-        let mut done = 0;
-        let stretch = STRETCH;
-        while len - done > stretch && len <= MAX_PREVIEWED {
-            let ledger = &mut self.link.rings.ledger_out;
-            if ledger.room() < self.reserved + ledger.capacity() * 5 / 8 {
-                break;
-            }
-            // SAFETY: the caller's.
-            unsafe { copy(from.add(done), to.add(done), stretch) };
-            ledger.slot().set([handle, offset + done as u64, stretch as u64]);
-            ledger.publish(PREVIEW, ONE_CELL, 0);
-            self.announce(cx);
-            done += stretch;
-        }
-        done
     }
 
     /// Gives out the ids of a get or an atomic that is done.
@@ -121,7 +91,7 @@ impl Engine {
         unsafe { copy_word(from.start, slot.bytes(SHORT_HEAD), len) };
         slot.set(head);
         ledger.publish_in_run(slot, PACKED, SHORT_HEAD + len, offset);
-        ledger.prefetch(12);
+        ledger.prefetch(WRITE_AHEAD);
         peer.counters.packed += 1;
         peer.counters.puts += 1;
         peer.counters.bytes_sent += len as u64;
@@ -157,16 +127,9 @@ impl Engine {
                 let clear = peer.is_clear_for(remote.map(|_| PLACED_LEN), local, cx);
                 (clear && !target.mapped.is_null()).then_some(())?;
                 // SAFETY: the range is inside the mapping, and the span is borrowed.
-                let to = unsafe { target.mapped.add(offset as usize) };
-                let mut done = 0;
-                if remote.is_some() && len > STRETCH {
-                    // SAFETY: as above.
-                    done = unsafe {
-                        peer.copy_with_previews((from.start, to, len), [handle, offset], cx)
-                    };
-                }
-                // SAFETY: as above.
-                unsafe { copy(from.start.add(done), to.add(done), len - done) };
+                unsafe {
+                    peer.copier.copy(from.start, target.mapped.add(offset as usize), len, &*cx.host)
+                };
                 if let Some(id) = remote {
                     write_placed(&mut peer.link.rings.ledger_out, id, handle, len);
                     peer.announce(cx);

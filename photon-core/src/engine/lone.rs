@@ -5,16 +5,20 @@
 use std::sync::Arc;
 
 use super::op::{Piece, PieceKind};
-use super::outcomes::{Ending, Outcome};
+use super::outcomes::{Ending, Outcome, Ticket};
 use super::peer::Peer;
 use super::post::Told;
+use super::probe::CHORES_EVERY;
 use super::transfer::MAX_REQUESTS;
 use super::{Context, Engine};
-use crate::memory::{Memory, Span};
+use crate::memory::{Memory, Span, copy};
 use crate::notify::OwnedId;
 use crate::record::{MAX_PAYLOAD, control};
 use crate::ring::cells;
 use crate::{AtomicOp, RemoteAddress, Result};
+
+/// How often a blocking call looks for its reply before it takes the general way: for about 1 µs.
+const WATCHES: usize = 1024;
 
 /// What is needed to end it.
 pub struct Lone {
@@ -24,6 +28,94 @@ pub struct Lone {
     pub is_atomic: bool,
     memory: Option<Arc<Memory>>,
     ending: Ending,
+}
+
+/// A request that has been published, and whose reply nothing waits for yet.
+struct Asked {
+    number: u32,
+    len: usize,
+}
+
+impl Peer {
+    /// Publishes the request, or does nothing.
+    #[inline(always)]
+    fn ask(
+        &mut self,
+        (to, place): (Option<Span<'_>>, &RemoteAddress),
+        atomic: Option<AtomicOp>,
+        cx: &Context,
+    ) -> Option<Asked> {
+        let len = if atomic.is_some() { 8 } else { to?.len };
+        let (target, offset) = cx.keys.hit(self.rank(), place, len)?;
+        let near = !target.live.is_null();
+        let served = match atomic {
+            Some(_) => {
+                (target.address + offset).is_multiple_of(8)
+                    && to.is_none_or(|to| to.len >= 8)
+                    && (near || cx.far.as_ref().is_some_and(|far| !far.device_atomics))
+            }
+            None => near && (1..=MAX_PAYLOAD).contains(&len),
+        };
+        let ring = &mut self.link.rings.control_out;
+        let room = self.clear && self.requests < MAX_REQUESTS && ring.room() >= cells(40);
+        (served && room && target.mapped.is_null()).then_some(())?;
+
+        let (handle, number) = (target.key[0], self.pieces.vacant_key() as u32);
+        if let Some([code, first, second]) = atomic.map(AtomicOp::encode) {
+            ring.slot().set([handle, offset, code, first, second]);
+            ring.publish(control::ATOMIC, 40, number);
+            self.counters.atomics += 1;
+            self.loose_writes += 1;
+        } else {
+            ring.slot().set([handle, offset, len as u64]);
+            ring.publish(control::READ, 24, number);
+            self.counters.gets += 1;
+            self.counters.bytes_fetched += len as u64;
+        }
+        self.counters.served += 1;
+        Some(Asked { number, len })
+    }
+
+    /// Leaves the request to end when its reply is served.
+    #[inline(always)]
+    fn expect(&mut self, lone: Lone, cx: &mut Context) {
+        self.pieces.insert(Piece { op: usize::MAX, kind: PieceKind::Lone(lone) });
+        self.requests += 1;
+        self.held += 1;
+        cx.outcomes.open += 1;
+        self.push(cx, true);
+    }
+
+    /// Watches the control ring for a moment, and takes the reply if it is the next record. Returns
+    /// an atomic's old value, or 0.
+    ///
+    /// # Safety
+    /// A get's bytes may be written at `to`.
+    #[inline(always)]
+    unsafe fn catch_reply(&mut self, asked: &Asked, to: Option<*mut u8>) -> Option<u64> {
+        let reader = &mut self.link.rings.control_in;
+        let record = (0..WATCHES).find_map(|_| reader.peek())?;
+        let value = match (record.kind, to) {
+            _ if record.aux != asked.number => return None,
+            (control::DONE, None) => record.body.get(0),
+            (control::DATA, Some(to)) if record.len == asked.len => {
+                // SAFETY: the caller's, and the record has that many bytes.
+                unsafe { copy(record.body.bytes(0), to, asked.len) };
+                0
+            }
+            _ => return None,
+        };
+        reader.consume(record);
+        Some(value)
+    }
+}
+
+impl Lone {
+    fn new(to: Option<Span<'_>>, asked: &Asked, is_atomic: bool, ending: Ending) -> Self {
+        let memory = to.and_then(|to| to.memory.cloned());
+        let to = to.map_or(std::ptr::null_mut(), |to| to.start);
+        Self { to, len: asked.len, is_atomic, memory, ending }
+    }
 }
 
 impl Engine {
@@ -46,47 +138,45 @@ impl Engine {
                 Ending::Event(local.map(|value| OwnedId { value, bytes: None }))
             }
         };
-        let len = if atomic.is_some() { 8 } else { to?.len };
-        let (target, offset) = cx.keys.hit(rank, place, len)?;
-        let near = !target.live.is_null();
-        let served = match atomic {
-            Some(_) => {
-                (target.address + offset).is_multiple_of(8)
-                    && to.is_none_or(|to| to.len >= 8)
-                    && (near || cx.far.as_ref().is_some_and(|far| !far.device_atomics))
-            }
-            None => near && (1..=MAX_PAYLOAD).contains(&len),
-        };
-        let ring = &mut peer.link.rings.control_out;
-        let room = peer.clear && peer.requests < MAX_REQUESTS && ring.room() >= cells(40);
-        (served && room && target.mapped.is_null()).then_some(())?;
-
-        let (handle, number) = (target.key[0], peer.pieces.vacant_key() as u32);
-        if let Some([code, first, second]) = atomic.map(AtomicOp::encode) {
-            ring.slot().set([handle, offset, code, first, second]);
-            ring.publish(control::ATOMIC, 40, number);
-            peer.counters.atomics += 1;
-            peer.loose_writes += 1;
-        } else {
-            ring.slot().set([handle, offset, len as u64]);
-            ring.publish(control::READ, 24, number);
-            peer.counters.gets += 1;
-            peer.counters.bytes_fetched += len as u64;
-        }
-        let lone = Lone {
-            to: to.map_or(std::ptr::null_mut(), |to| to.start),
-            len,
-            is_atomic: atomic.is_some(),
-            memory: to.and_then(|to| to.memory.cloned()),
-            ending,
-        };
-        peer.pieces.insert(Piece { op: usize::MAX, kind: PieceKind::Lone(lone) });
-        peer.counters.served += 1;
-        peer.requests += 1;
-        peer.held += 1;
-        cx.outcomes.open += 1;
-        peer.push(cx, true);
+        let asked = peer.ask((to, place), atomic, cx)?;
+        peer.expect(Lone::new(to, &asked, atomic.is_some(), ending), cx);
         Some(())
+    }
+
+    /// The same for a blocking call to a neighbour that is polling, whose reply usually comes
+    /// within this call. If it does not, the error is the claim on it.
+    ///
+    /// # Safety
+    /// A get's span may be written, and stays valid until the ticket is redeemed or the peer given
+    /// up. An atomic has none.
+    #[inline(always)]
+    pub unsafe fn try_ask(
+        &mut self,
+        rank: usize,
+        (to, place): (Option<Span<'_>>, &RemoteAddress),
+        atomic: Option<AtomicOp>,
+    ) -> Option<Result<u64, Ticket>> {
+        let (peer, cx) = self.split(rank)?;
+        // Now and then the general path has to run, which attends to everybody else.
+        let due = peer.counters.served.is_multiple_of(CHORES_EVERY.into());
+        (!due && peer.link.watch().is_surely_polled()).then_some(())?;
+        let asked = peer.ask((to, place), atomic, cx)?;
+        // SAFETY: the caller's.
+        let caught = peer
+            .link
+            .watch()
+            .is_surely_polled()
+            .then(|| unsafe { peer.catch_reply(&asked, to.map(|to| to.start)) });
+        if let Some(value) = caught.flatten() {
+            if peer.link.rings.control_in.owes_credit() {
+                peer.link.return_credit(cx);
+                peer.collect_credit();
+            }
+            return Some(Ok(value));
+        }
+        let ticket = cx.outcomes.ticket();
+        peer.expect(Lone::new(to, &asked, atomic.is_some(), Ending::Waiter(ticket.0)), cx);
+        Some(Err(ticket))
     }
 }
 

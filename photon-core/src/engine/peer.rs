@@ -16,6 +16,7 @@ use super::link::{Link, Medium};
 use super::op::{Action, Op, Piece, RecordState};
 use super::outcomes::{Ending, Outcome};
 use super::serve::Reply;
+use crate::copier::Copier;
 use crate::{Counters, Error, ErrorKind, PeerState};
 
 /// How long a neighbour's program has to answer before its service thread is woken.
@@ -42,6 +43,7 @@ pub struct Peer {
     /// The bytes of open messages.
     pub message_bytes: usize,
     pub counters: Counters,
+    pub copier: Copier,
     /// Why it has gone. The kind is `PeerLeft` if it finalized.
     pub gone: Option<Error>,
     /// A fault of the link, for which the engine has yet to give the peer up.
@@ -94,6 +96,7 @@ impl Peer {
             reserved: 0,
             message_bytes: 0,
             counters: Counters::default(),
+            copier: Copier::default(),
             gone: None,
             fault: None,
             ops: Slab::new(),

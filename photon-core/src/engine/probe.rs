@@ -4,7 +4,7 @@ use super::Engine;
 use crate::{Event, Filter, Result};
 
 /// How many probes may pass without the chores, while events keep coming.
-const CHORES_EVERY: u32 = 64;
+pub const CHORES_EVERY: u32 = 64;
 
 /// What a probe finds at a glance. It is plain data, so that it stays in registers.
 #[derive(Clone, Copy)]
@@ -67,29 +67,35 @@ impl Engine {
             self.release(Some(completion.peer));
             return Glance::Local(completion);
         }
-        let rank = match self.watch.hot[..] {
-            _ if !filter.remote => return Glance::Unsure,
-            [] => return Glance::Unsure,
-            [rank] => rank,
-            _ => self.watch.take_turn(),
-        };
+        if !filter.remote {
+            return Glance::Unsure;
+        }
+        let rank = self.watch.take_turn();
         let Some((peer, cx)) = self.split(rank) else { return Glance::Unsure };
         match peer.link.rings.ledger_in.peek_run() {
             Some(Some(record)) => {
-                if std::mem::take(&mut peer.awaited) {
+                // What was waited for is likely to be answered.
+                if peer.awaited {
+                    peer.awaited = false;
                     peer.link.rings.ledger_out.prefetch(0);
                 }
-                peer.link.rings.ledger_in.prefetch(2);
                 return peer.deliver_cell(record, cx).map_or(Glance::Unsure, Glance::Remote);
             }
-            Some(None) => peer.awaited = true,
+            Some(None) => {
+                peer.awaited = true;
+                // A record's second cache line then arrives with its first, and not after it.
+                peer.link.rings.ledger_in.prefetch(2);
+            }
             None => {
                 peer.open_run();
                 return Glance::Unsure;
             }
         }
-        let quiet = peer.link.rings.control_in.is_silent() && self.is_quiet();
-        if quiet { Glance::Nothing } else { Glance::Unsure }
+        if !peer.link.rings.control_in.is_silent() {
+            peer.serve(u64::MAX, cx);
+            return Glance::Unsure;
+        }
+        if self.is_quiet() { Glance::Nothing } else { Glance::Unsure }
     }
 
     /// Whether there is nothing to do, given that the one hot peer has nothing.

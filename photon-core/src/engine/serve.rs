@@ -259,10 +259,10 @@ impl Peer {
         self.has_control_room(body).then_some(())?;
         let slot = self.link.rings.control_out.slot();
         let (to, len) = if bounced { self.bounce_room(left)? } else { (slot.bytes(0), body) };
+        let Some(visit) = cx.visitor.enter(handle, offset, len) else { return Some(None) };
         // SAFETY: the visit checks the source, and there is room at `to`.
-        if cx.visitor.visit(handle, offset, len, |from| unsafe { copy(from, to, len) }).is_none() {
-            return Some(None);
-        }
+        unsafe { self.copier.copy(visit.start, to, len, &*cx.host) };
+        drop(visit);
         if let Some(near) = self.link.near().filter(|_| bounced) {
             slot.set([len as u64]);
             near.bounce_sent(len);

@@ -181,7 +181,7 @@ impl Peer {
     fn write(&mut self, id: usize, rest: &Rest, cx: &mut Context) -> Result<usize, Stop> {
         if !rest.mapped.is_null() {
             // SAFETY: both ranges were checked, and the operation holds both.
-            unsafe { copy(rest.local, rest.mapped, rest.len) };
+            unsafe { self.copier.copy(rest.local, rest.mapped, rest.len, &*cx.host) };
             return Ok(rest.len);
         }
         let (Medium::Far(_), Some(network)) = (&self.link.medium, &cx.far) else {
@@ -233,7 +233,7 @@ impl Peer {
             false => control::UNANSWERED,
         };
         // SAFETY: the source was checked, and there is room at `to`.
-        unsafe { copy(rest.local, to, len) };
+        unsafe { self.copier.copy(rest.local, to, len, &*cx.host) };
         slot.set([rest.handle, rest.offset]);
         if let Some(near) = self.link.near().filter(|_| !inline) {
             slot.set([rest.handle, rest.offset, len as u64]);

@@ -18,6 +18,8 @@ const ALWAYS_HOT: usize = 2;
 #[derive(Default)]
 pub struct Watchlist {
     pub hot: Vec<usize>,
+    /// The hot peer, if there is exactly one. It spares the fast path a look into the list.
+    only: Option<usize>,
     pub ready: VecDeque<usize>,
     /// The index in `hot` of the peer whose turn it is.
     pub turn: usize,
@@ -26,12 +28,20 @@ pub struct Watchlist {
 }
 
 impl Watchlist {
-    /// The hot peer whose turn it is. There is at least one.
-    #[inline]
+    /// The hot peer whose turn it is, or else no rank.
+    #[inline(always)]
     pub fn take_turn(&mut self) -> usize {
+        if let Some(rank) = self.only {
+            return rank;
+        }
         let index = if self.turn < self.hot.len() { self.turn } else { 0 };
         self.turn = index + 1;
-        self.hot[index]
+        self.hot.get(index).copied().unwrap_or(usize::MAX)
+    }
+
+    /// Follows a change of the hot peers.
+    fn recount(&mut self) {
+        self.only = if let [rank] = self.hot[..] { Some(rank) } else { None };
     }
 
     /// Queues a peer that is not polled, if its ledger holds something.
@@ -52,6 +62,7 @@ impl Engine {
             near.watch().warm(self.cx.fence);
             (peer.hot, peer.swept) = (true, u64::MAX);
             self.watch.hot.push(rank);
+            self.watch.recount();
         }
         self.look_once(rank);
     }
@@ -67,6 +78,7 @@ impl Engine {
     /// Stops polling a peer that has gone.
     pub(super) fn retire(&mut self, rank: usize) {
         self.watch.hot.retain(|&hot| hot != rank);
+        self.watch.recount();
         if let Some(peer) = self.peers[rank].as_deref_mut() {
             peer.hot = false;
             self.watch.note(peer);
@@ -96,6 +108,7 @@ impl Engine {
             }
             peer.hot
         });
+        self.watch.recount();
         if count > 0 {
             self.cx.host.heavy_fence(Scope::Host);
             cooled[..count].iter().for_each(|&rank| self.look_once(rank));

@@ -19,7 +19,7 @@ use crate::regions::{TABLE_BYTES, Table};
 use crate::ring::Reader;
 
 /// The longest piece of a bounced transfer. Both sides copy at once, one piece apart.
-const BOUNCE_PIECE: usize = 16 << 10;
+const BOUNCE_PIECE: usize = 32 << 10;
 const LINE: usize = 64;
 /// A put to mapped memory is packed only while its record is within a cache line's size.
 const PACK_MAPPED: usize = LINE - 8 - ledger::SHORT_HEAD;
