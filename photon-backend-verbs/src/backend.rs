@@ -199,12 +199,13 @@ impl Depths {
             all_sends: (2 * send).saturating_mul(ranks).min(8192.max(2 * send)).min(room / 2),
             // Some drivers keep one entry of a shared queue for themselves.
             receive: receive.min(limits.max_srq_wr as u32 - 1).min(room / 4),
-            datagram: (4 * ranks).clamp(16, 512).min(requests).min(room / 8),
+            datagram: (4 * ranks).clamp(16, 512).min(requests).min(room / 16),
         })
     }
 
     pub fn completions(&self) -> u32 {
-        self.all_sends + self.receive + 2 * self.datagram
+        // Datagrams count twice: those from before a restart of their queue pair may be left.
+        self.all_sends + self.receive + 4 * self.datagram
     }
 }
 

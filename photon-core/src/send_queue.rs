@@ -52,12 +52,27 @@ pub struct Budget {
     limit: u32,
     outstanding: u32,
     unsignalled: u32,
+    /// Whether a request was turned away since the last completion.
+    refused: bool,
+    relieved: bool,
 }
 
 impl Budget {
     /// Room for `limit` requests.
     pub fn new(limit: u32) -> Self {
-        Self { limit, outstanding: 0, unsignalled: 0 }
+        Self { limit, outstanding: 0, unsignalled: 0, refused: false, relieved: false }
+    }
+
+    /// Whether room has come for a request that was turned away. A completion that carries no token
+    /// is no event, so a port asks this before it lets its poster sleep.
+    pub fn take_relief(&mut self) -> bool {
+        std::mem::take(&mut self.relieved)
+    }
+
+    #[inline]
+    fn release(&mut self, requests: u32) {
+        self.outstanding -= requests;
+        self.relieved |= std::mem::take(&mut self.refused);
     }
 
     /// Whether every request is known to have ended.
@@ -105,6 +120,7 @@ impl SendQueue {
         token: Option<Token>,
     ) -> Option<Slot> {
         if self.outstanding == self.depth || budget.outstanding == budget.limit {
+            budget.refused = true;
             return None;
         }
         let sequence = self.next;
@@ -138,7 +154,7 @@ impl SendQueue {
         if left >= self.outstanding {
             return;
         }
-        budget.outstanding -= self.outstanding - left;
+        budget.release(self.outstanding - left);
         self.outstanding = left;
         while let Some(&(oldest, _, token)) = self.reported.front()
             && self.next.wrapping_sub(oldest) > left
@@ -156,7 +172,7 @@ impl SendQueue {
 
     /// Reports the failure of all that is outstanding, once the device has let go of it.
     pub fn fail(&mut self, budget: &mut Budget, error: &Error, events: &mut Vec<PortEvent>) {
-        budget.outstanding -= std::mem::take(&mut self.outstanding);
+        budget.release(std::mem::take(&mut self.outstanding));
         budget.unsignalled -= std::mem::take(&mut self.unsignalled);
         let reported = std::mem::take(&mut self.reported).into_iter();
         events.extend(reported.map(|(.., token)| PortEvent::Done(token, Err(error.clone()))));
@@ -205,6 +221,17 @@ mod tests {
         queue.complete(&mut budget, 3, &mut events);
         assert_eq!(ended(&events), [(0, true), (1, true), (2, false), (3, false)]);
         assert!(budget.is_idle());
+    }
+
+    #[test]
+    fn room_after_a_refusal_is_told_once() {
+        let (mut budget, mut queue) = (Budget::new(64), SendQueue::new(2));
+        while queue.push(&mut budget, 32, Operation::Write, None).is_some() {}
+        assert!(!budget.take_relief());
+        queue.complete(&mut budget, 0, &mut Vec::new());
+        assert!(budget.take_relief());
+        queue.complete(&mut budget, 1, &mut Vec::new());
+        assert!(!budget.take_relief());
     }
 
     #[test]

@@ -46,8 +46,9 @@ pub(crate) struct Datagrams {
     /// The letters that no send is using.
     unused: Vec<u32>,
     depth: u32,
+    /// It moves on at each start, so that completions from before are known as stale.
     ids: u64,
-    queue_key: u32,
+    path: Path,
 }
 
 impl Datagrams {
@@ -62,12 +63,20 @@ impl Datagrams {
         let (len, start) = (size_of_val(&letters[..]), letters.as_mut_ptr().cast());
         // SAFETY: the letters never move, and are dropped after the region.
         let memory = unsafe { Memory::new(&completions.domain, start, len, false) }?;
-        let pair = QueuePair::datagram(completions, path, depth)?;
-        let unused = (depth..2 * depth).collect();
-        let datagrams =
-            Self { pair, memory, letters, unused, depth, ids, queue_key: path.queue_key() };
-        (0..depth).try_for_each(|letter| datagrams.listen(letter))?;
+        let pair = QueuePair::datagram(completions, depth)?;
+        let mut datagrams =
+            Self { pair, memory, letters, unused: Vec::new(), depth, ids, path: *path };
+        datagrams.start()?;
         Ok(datagrams)
+    }
+
+    /// Takes back all letters, and listens.
+    fn start(&mut self) -> io::Result<()> {
+        self.ids += self.letters.len() as u64;
+        self.unused.clear();
+        self.pair.start_datagrams(&self.path)?;
+        self.unused.extend(self.depth..2 * self.depth);
+        (0..self.depth).try_for_each(|letter| self.listen(letter))
     }
 
     pub fn number(&self) -> u32 {
@@ -104,7 +113,7 @@ impl Datagrams {
         };
         request.wr.ud.ah = route.raw.get();
         request.wr.ud.remote_qpn = route.queue_pair;
-        request.wr.ud.remote_qkey = self.queue_key;
+        request.wr.ud.remote_qkey = self.path.queue_key();
         // SAFETY: the device was not using the letter, which outlives the queue pair.
         let posted = unsafe {
             (*self.letters[letter as usize].get()).hello = hello;
@@ -115,14 +124,15 @@ impl Datagrams {
 
     /// Takes one of its own completions, and returns the datagram if one came.
     pub fn complete(&mut self, completion: &ibv_wc) -> io::Result<Option<Hello>> {
-        let letter = (completion.wr_id() - self.ids) as u32;
+        let Some(letter) = completion.wr_id().checked_sub(self.ids) else { return Ok(None) };
+        let letter = letter as u32;
+        if let Some((status, _)) = completion.error() {
+            // One failure, such as a missing route to one peer, stops the queue pair for all.
+            tracing::debug!("a datagram ended with status {status}");
+            return self.start().map(|()| None);
+        }
         if letter >= self.depth {
             self.unused.push(letter);
-        }
-        if let Some((status, _)) = completion.error() {
-            return Err(io::Error::other(format!("a datagram ended with status {status}")));
-        }
-        if letter >= self.depth {
             return Ok(None);
         }
         // SAFETY: the receive has completed, so the device has let go of the letter.

@@ -4,7 +4,9 @@ use std::io;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Arc;
 
-use ibverbs_sys::ibv_qp_state::{IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
+use ibverbs_sys::ibv_qp_state::{
+    IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS,
+};
 use ibverbs_sys::*;
 
 use super::queues::provider;
@@ -106,12 +108,8 @@ impl QueuePair {
         Self::create(completions, wanted)
     }
 
-    /// A datagram queue pair, ready to send, all of whose sends are signalled.
-    pub(super) fn datagram(
-        completions: &Arc<CompletionQueue>,
-        path: &Path,
-        depth: u32,
-    ) -> io::Result<Self> {
+    /// A datagram queue pair, not yet started, all of whose sends are signalled.
+    pub(super) fn datagram(completions: &Arc<CompletionQueue>, depth: u32) -> io::Result<Self> {
         let cap = ibv_qp_cap {
             max_send_wr: depth,
             max_recv_wr: depth,
@@ -125,17 +123,21 @@ impl QueuePair {
             sq_sig_all: 1,
             ..Default::default()
         };
-        let pair = Self::create(completions, wanted)?;
+        Self::create(completions, wanted)
+    }
+
+    /// Empties a datagram queue pair, in whatever state, and makes it ready to send.
+    pub(super) fn start_datagrams(&self, path: &Path) -> io::Result<()> {
         let attributes = ibv_qp_attr {
             pkey_index: path.pkey_index,
             port_num: path.port,
             qkey: path.queue_key(),
             ..Default::default()
         };
-        pair.enter(IBV_QPS_INIT, attributes, mask!(IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY))?;
-        pair.enter(IBV_QPS_RTR, attributes, 0)?;
-        pair.enter(IBV_QPS_RTS, attributes, mask!(IBV_QP_SQ_PSN))?;
-        Ok(pair)
+        self.enter(IBV_QPS_RESET, attributes, 0)?;
+        self.enter(IBV_QPS_INIT, attributes, mask!(IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY))?;
+        self.enter(IBV_QPS_RTR, attributes, 0)?;
+        self.enter(IBV_QPS_RTS, attributes, mask!(IBV_QP_SQ_PSN))
     }
 
     pub fn number(&self) -> u32 {

@@ -168,6 +168,7 @@ impl VerbsPort {
         }
         let (next, answers) = hello.advance(stage);
         link.state = State::Open(next);
+        self.connected |= next == Stage::Up && stage != Stage::Up;
         self.counters.add(Count::Connections, (stage == Stage::Created).into());
         if answers {
             self.greet(peer);

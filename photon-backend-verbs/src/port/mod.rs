@@ -48,6 +48,8 @@ pub(crate) struct VerbsPort {
     early: Option<ibv_wc>,
     /// Whether a wake-up has been asked for and not yet taken.
     armed: bool,
+    /// Whether a connection has come up since the last `arm`, so that refused posts can go.
+    connected: bool,
     /// The peers to which datagrams are being repeated.
     calling: Vec<usize>,
     /// The peers whose queue pairs have been halted, each with the number of full polls after
@@ -89,6 +91,7 @@ impl VerbsPort {
             chained: 0,
             early: None,
             armed: false,
+            connected: false,
             calling: Vec::new(),
             closing: Vec::new(),
             unreported: Vec::new(),
@@ -318,7 +321,9 @@ impl Port for VerbsPort {
 
     fn arm(&mut self) -> bool {
         self.submit();
-        if self.early.is_some() || !self.closing.is_empty() || !self.unreported.is_empty() {
+        let retry = self.budget.take_relief() | std::mem::take(&mut self.connected);
+        if retry || self.early.is_some() || !self.closing.is_empty() || !self.unreported.is_empty()
+        {
             return false;
         }
         // A request that has not fired still stands, and one made on top of it could fire twice.
