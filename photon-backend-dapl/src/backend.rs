@@ -74,7 +74,7 @@ fn entries() -> Result<Vec<(String, bool)>> {
     Ok(entries)
 }
 
-/// Providers complain on standard output when they find no device, so they are not asked then.
+/// A clearer error than each provider's own.
 fn need_a_device() -> Result<()> {
     match std::fs::read_dir("/sys/class/infiniband").ok().and_then(|mut devices| devices.next()) {
         Some(_) => Ok(()),
@@ -85,10 +85,16 @@ fn need_a_device() -> Result<()> {
     }
 }
 
-fn open_entry((name, thread_safe): &(String, bool)) -> Result<Arc<Adapter>> {
-    Adapter::open(dat::load()?, name, *thread_safe).map_err(|cause| match failure("open the adapter", name, cause) {
-        error if cause.is(abi::INSUFFICIENT_RESOURCES) => error,
-        _ => error!(Unavailable, "cannot open {name}: {cause}. Check the device and the library that dat.conf gives for it"),
+fn open_entry((name, thread_safe): &(String, bool), one_host: bool) -> Result<Arc<Adapter>> {
+    Adapter::open(dat::load()?, (name, *thread_safe), one_host).map_err(|cause| {
+        if cause.is(abi::INSUFFICIENT_RESOURCES) {
+            return failure("open the adapter", name, cause);
+        }
+        error!(
+            Unavailable,
+            "cannot open {name}: {cause}. Check the device and the library that dat.conf gives \
+             for it. With DAPL_DBG_TYPE=3 the provider says more"
+        )
     })
 }
 
@@ -214,7 +220,7 @@ pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
     let entries = candidates(entries()?, settings)?;
     need_a_device()?;
     let report = |entry: (String, bool)| {
-        let opened = open_entry(&entry);
+        let opened = open_entry(&entry, false);
         let adapter = opened.as_ref().ok();
         Device {
             name: entry.0,
@@ -234,9 +240,9 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
     let entries = candidates(entries()?, &context.settings)?;
     need_a_device()?;
     let mut errors = Vec::new();
-    let Some(adapter) =
-        entries.iter().find_map(|entry| open_entry(entry).map_err(|error| errors.push(error)).ok())
-    else {
+    let opens =
+        |entry| open_entry(entry, context.one_host).map_err(|error| errors.push(error)).ok();
+    let Some(adapter) = entries.iter().find_map(opens) else {
         return Err(match errors.swap_remove(0) {
             only if errors.is_empty() => only,
             first => error!(

@@ -12,6 +12,7 @@ use super::abi::{
     self, AdapterFacts, Functions, Handle, ProviderFacts, ProviderInfo, Region, Status,
 };
 use super::dispatcher::Bell;
+use super::environment::{LOOPBACK, QUIET_PROVIDER, with_defaults};
 use super::{Failure, Outcome, Owned, check, load, text, without_signals};
 
 fn c_text(bytes: &[u8]) -> String {
@@ -74,7 +75,13 @@ unsafe extern "C" fn close(adapter: Handle) -> Status {
 }
 
 impl Adapter {
-    pub fn open(dat: &'static Functions, name: &str, thread_safe: bool) -> Outcome<Arc<Self>> {
+    /// Opens an entry of `dat.conf`. For `one_host`, a provider that uses sockets keeps to loopback.
+    pub fn open(
+        dat: &'static Functions,
+        (name, thread_safe): (&str, bool),
+        one_host: bool,
+    ) -> Outcome<Arc<Self>> {
+        let defaults: &[_] = if one_host { &[QUIET_PROVIDER, LOOPBACK] } else { &[QUIET_PROVIDER] };
         let c_name = CString::new(name).unwrap_or_default();
         let (mut errors, mut limits, mut provider) =
             (null_mut(), AdapterFacts::zeroed(), ProviderFacts::zeroed());
@@ -84,7 +91,7 @@ impl Adapter {
             let open = |place| {
                 (dat.ia_openv)(c_name.as_ptr(), 256, &mut errors, place, 2, 0, thread_safe.into())
             };
-            let raw = without_signals(|| Owned::new(close, open))?;
+            let raw = with_defaults(defaults, || without_signals(|| Owned::new(close, open)))?;
             let (ours, theirs) = (abi::ALL_ADAPTER_FIELDS, abi::ALL_PROVIDER_FIELDS.into());
             check((dat.ia_query)(
                 raw.handle,

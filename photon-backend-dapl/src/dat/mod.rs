@@ -4,6 +4,7 @@ pub(crate) mod abi;
 mod adapter;
 mod dispatcher;
 mod endpoint;
+mod environment;
 #[cfg(test)]
 mod layout_test;
 
@@ -25,7 +26,7 @@ const LIBRARY: &str = "libdat2.so.2";
 /// Loads the library on the first call.
 pub(crate) fn load() -> Result<&'static Functions> {
     static LOADED: OnceLock<Result<Functions>> = OnceLock::new();
-    let load = || {
+    let open = || {
         // SAFETY: this is DAT 2, and it is never unloaded. Its providers, which it loads itself,
         // expect its symbols to be global.
         unsafe {
@@ -34,6 +35,7 @@ pub(crate) fn load() -> Result<&'static Functions> {
             Functions::find(&library)
         }
     };
+    let load = || environment::with_defaults(&[environment::QUIET_REGISTRY], open);
     let explain = |cause: libloading::Error| {
         error!(Unavailable, "cannot load uDAPL: {cause}. Install it (libdapl2 on Debian)")
     };

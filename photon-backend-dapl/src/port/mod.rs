@@ -245,7 +245,8 @@ impl Port for DaplPort {
                 Some(Ok(_)) => {
                     return Err(error!(
                         Setting,
-                        "of this rank and rank {rank}, only one shares its receives. Give all ranks the same PHOTON_DAPL_SHARED_RECEIVES"
+                        "of this rank and rank {rank}, only one shares its receives. Give all \
+                         ranks the same PHOTON_DAPL_SHARED_RECEIVES"
                     ));
                 }
                 _ => return Err(error!(Bootstrap, "rank {rank} gave no uDAPL address")),
@@ -326,7 +327,7 @@ impl Port for DaplPort {
     }
 
     fn arm(&mut self) -> bool {
-        self.closing.is_empty() && self.queues.transfers.arm()
+        !self.budget.take_relief() && self.closing.is_empty() && self.queues.transfers.arm()
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
