@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use photon_core::backend::{
     Access, Attribute, Backend, Capabilities, Context, DeviceKey, Port, Registration, RemotePlace,
 };
-use photon_core::settings::Settings;
+use photon_core::settings::{Setting, Settings, wrong};
 use photon_core::{Result, error};
 
 use crate::domain::{Domain, Pinned};
@@ -128,9 +128,10 @@ impl Backend for Ugni {
 
     /// The threshold is the only settable attribute.
     fn set_attribute(&self, _name: &str, value: &str) -> Result<()> {
-        let mut settings = Settings::default();
-        settings.set(BTE_THRESHOLD.name, value);
-        let threshold = settings.number(&BTE_THRESHOLD)?.unwrap_or_default();
+        let setting = Setting { name: "bte_threshold", default: "", ..BTE_THRESHOLD };
+        let mut given = Settings::default();
+        given.set(setting.name, value);
+        let threshold = given.number(&setting)?.ok_or_else(|| wrong(&setting, value, "a size"))?;
         self.bte_threshold.store(threshold, Relaxed);
         self.ports.read().iter().for_each(|port| port.1.bte_threshold.store(threshold, Relaxed));
         Ok(())

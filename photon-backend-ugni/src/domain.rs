@@ -4,8 +4,10 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use parking_lot::ReentrantMutex;
-use photon_core::Result;
 use photon_core::backend::Access;
+use photon_core::settings::size_text;
+use photon_core::{Error, Result, error};
+use rustix::process::{Resource, getrlimit};
 
 use crate::identity::Identity;
 use crate::sys::{self, Code, Descriptor, Entry, Library, Mem};
@@ -148,11 +150,24 @@ impl Pinned {
         let code =
             unsafe { register(domain.nic, start, len as u64, queue, flags, !0, &mut handle) };
         drop(held);
-        code.or_cannot(format_args!(
-            "register {len} bytes with uGNI (fewer regions, or huge pages, need less of the NIC)"
-        ))?;
-        Ok(Self { domain: domain.clone(), handle })
+        match code {
+            Code::SUCCESS => Ok(Self { domain: domain.clone(), handle }),
+            code => Err(not_registered(len, code)),
+        }
     }
+}
+
+/// uGNI does not say whether the NIC or the process is at its limit.
+fn not_registered(len: usize, code: Code) -> Error {
+    let start = format!("cannot register {} on uGNI: {code}", size_text(len as u64));
+    if !matches!(code, Code::ERROR_RESOURCE | Code::ERROR_NOMEM) {
+        return error!(Transport, "{start}");
+    }
+    let limit = getrlimit(Resource::Memlock).current.map_or(String::new(), |limit| {
+        let limit = size_text(limit);
+        format!(" The locked-memory limit is {limit}. Raise it with `ulimit -l unlimited`.")
+    });
+    error!(Exhausted, "{start}.{limit} Fewer regions, or huge pages, need less of the NIC")
 }
 
 impl Drop for Pinned {

@@ -335,6 +335,11 @@ impl Port for UgniPort {
         bytemuck::bytes_of(&Address { nic, instance, board, board_key }).to_vec()
     }
 
+    fn describe(&self, peer: usize) -> Option<String> {
+        let address: Address = bytemuck::try_pod_read_unaligned(self.directory.get(peer)?).ok()?;
+        Some(format!("NIC {:#x}", address.nic))
+    }
+
     fn start(&mut self, directory: Directory) -> Result<()> {
         self.peers.resize_with(directory.len(), || None);
         self.directory = directory;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use photon_core::ErrorKind;
 use photon_core::backend::*;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::*;
 use crate::device::Ugni;
@@ -18,11 +19,12 @@ fn settings() -> Settings {
     settings
 }
 
-fn fail_next(count: u32) {
+/// Calls one of the stand-in's own functions, which inject faults.
+fn inject(function: &str, argument: u32) {
     // SAFETY: the stand-in has no initializers, and exports the function with this signature.
     unsafe {
         let library = libloading::Library::new(ugni_standin::path()).unwrap();
-        library.get::<extern "C" fn(u32)>(b"standin_fail_next").unwrap()(count);
+        library.get::<extern "C" fn(u32)>(function.as_bytes()).unwrap()(argument);
     }
 }
 
@@ -113,8 +115,28 @@ fn the_threshold_chooses_between_fma_and_bte() {
     ranks[1].write(to, 64).unwrap();
     assert_eq!(ranks[1].counter("fma_posts"), fma);
     assert_eq!(ranks[0].memory, ranks[1].memory);
-    let error = ranks[1].device.set_attribute("bte_threshold", "1M").unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Setting);
+    for wrong in ["1M", ""] {
+        let error = ranks[1].device.set_attribute("bte_threshold", wrong).unwrap_err();
+        assert!(error.to_string().starts_with("bte_threshold is "), "{error}");
+    }
+}
+
+#[test]
+fn a_refused_registration_names_the_bytes_the_locked_memory_limit_and_the_remedy() {
+    let Rank { memory, device, .. } = &mut job(1)[0];
+    let (start, limit) = (NonNull::from(&mut memory[..]).cast(), getrlimit(Resource::Memlock));
+    setrlimit(Resource::Memlock, Rlimit { current: Some(64 << 10), ..limit }).unwrap();
+    inject("standin_pin_at_most", 64 << 10);
+    // SAFETY: the memory outlives the registrations.
+    let [small, large] =
+        [64 << 10, LEN].map(|len| unsafe { device.register(start, len, Access::Local) });
+    setrlimit(Resource::Memlock, limit).unwrap();
+    assert!(small.is_ok());
+    let error = large.err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::Exhausted);
+    let wanted = "cannot register 128 KiB on uGNI: GNI_RC_ERROR_RESOURCE. The locked-memory limit \
+                  is 64 KiB. Raise it with `ulimit -l unlimited`";
+    assert!(error.to_string().starts_with(wanted), "{error}");
 }
 
 #[test]
@@ -154,14 +176,14 @@ fn a_target_that_does_not_poll_holds_senders_back_and_loses_no_event() {
 fn a_recoverable_error_is_retried_a_bounded_number_of_times() {
     let mut ranks = job(2);
     let to = ranks[0].area.remote(0);
-    fail_next(17);
+    inject("standin_fail_next", 17);
     let error = ranks[1].write(to, 8).unwrap_err();
     assert!(error.to_string().contains("a packet was dropped"), "{error}");
     assert_eq!(
         (error.kind(), error.peer(), ranks[0].memory[0]),
         (ErrorKind::Transport, Some(0), 0)
     );
-    fail_next(10);
+    inject("standin_fail_next", 10);
     ranks[1].write(to, 8).unwrap();
     assert!(ranks[1].counter("reposts") >= 26);
     assert_eq!(ranks[0].memory[0], 1);

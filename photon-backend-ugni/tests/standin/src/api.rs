@@ -88,6 +88,14 @@ extern "C" fn standin_fail_next(count: u32) {
     DOOMED.set(count);
 }
 
+thread_local!(static PINNABLE: Cell<u64> = const { Cell::new(u64::MAX) });
+
+/// Not part of uGNI: the calling thread can register no more than `bytes` at once.
+#[unsafe(no_mangle)]
+extern "C" fn standin_pin_at_most(bytes: u32) {
+    PINNABLE.set(bytes.into());
+}
+
 fn give<T>(out: &mut T, value: T) -> i32 {
     *out = value;
     SUCCESS
@@ -293,6 +301,9 @@ extern "C" fn GNI_MemRegister(
     let fits = |cq: &Cq| std::ptr::eq(nic, cq.nic) && cq.queue.lock().take_role(Role::Destination);
     if start == 0 || len == 0 || flags != 0 || vmdh != u32::MAX || !cq.is_none_or(fits) {
         return INVALID_PARAM;
+    }
+    if len > PINNABLE.get() {
+        return ERROR_RESOURCE;
     }
     *handle = [fastrand::u64(..), fastrand::u64(..)];
     let events = cq.map(|cq| cq.queue.clone());
