@@ -189,7 +189,11 @@ impl Peer {
         };
         let capabilities = network.capabilities;
         let signals_by_device = self.ops[id].signal.is_some() && network.device_atomics;
+        let delivered = !capabilities.ordered_writes || signals_by_device;
         let mut len = rest.len.min(capabilities.max_transfer);
+        if len <= capabilities.inline && !delivered {
+            return self.write_inline(rest, len, cx);
+        }
         let mut staged = None;
         let from = match rest.registered {
             Some(place) => place,
@@ -204,7 +208,6 @@ impl Peer {
         };
         let peer = self.rank();
         self.post(id, PieceKind::Device { staged, copy_out: None }, cx, |port, token| {
-            let delivered = !capabilities.ordered_writes || signals_by_device;
             let report =
                 if delivered { Report::Delivered(token) } else { Report::SourceFree(token) };
             // SAFETY: the operation holds the memory, or the slot, until the report.
@@ -213,6 +216,17 @@ impl Peer {
             }
         })?;
         self.loose_writes += u64::from(capabilities.ordered_writes);
+        Ok(len)
+    }
+
+    /// The port copies so short a source, so no completion is asked for. A failure loses the peer.
+    fn write_inline(&mut self, rest: &Rest, len: usize, cx: &mut Context) -> Result<usize, Stop> {
+        let port = &mut cx.far.as_mut().ok_or(Stop::Blocked)?.port;
+        let from = rest.registered.unwrap_or(LocalPlace { address: rest.local, key: [0; 2] });
+        let (peer, to, report) = (self.rank(), rest.device, Report::Never);
+        // SAFETY: the source was checked, and an inline one need only outlive the call.
+        unsafe { port.write(&Write { peer, from, to, len, immediate: None, report }) }?;
+        self.loose_writes += 1;
         Ok(len)
     }
 
