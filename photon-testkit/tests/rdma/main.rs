@@ -1,9 +1,14 @@
 //! Tests on a real RDMA device, of the backend that the `PHOTON_*` variables choose.
 //! `scripts/suites/rdma` runs them.
 
-mod jobs;
+mod costs;
+mod dapl;
+mod limits;
+mod link;
+mod pair;
 mod ports;
 mod rig;
+mod verbs;
 
 use photon_testkit::conformance::Target;
 
@@ -14,4 +19,8 @@ fn target() -> Target {
     Target::processes(&backend).scale(scale)
 }
 
-photon_testkit::conformance!(conformance, target());
+photon_testkit::conformance!(
+    #[ignore = "needs an RDMA device"]
+    conformance,
+    target()
+);

@@ -6,15 +6,16 @@ use std::time::{Duration, Instant};
 use photon_core::ErrorKind;
 use photon_core::backend::*;
 
-use crate::rig::{Rig, context, is_verbs, open};
+use crate::rig::{Rig, context};
 
-const SHALLOW: &[(&str, &str)] = &[
+pub const SHALLOW: &[(&str, &str)] = &[
     ("PHOTON_VERBS_SEND_DEPTH", "8"),
     ("PHOTON_VERBS_RECEIVE_DEPTH", "8"),
     ("PHOTON_DAPL_SEND_DEPTH", "8"),
 ];
 
 #[test]
+#[ignore = "needs an RDMA device"]
 fn ranks_that_all_start_at_once_reach_each_other_and_themselves() {
     let mut rig = Rig::new(3, &[]);
     let pairs = || (0..3).flat_map(|rank| (0..3).map(move |peer| (rank, peer)));
@@ -33,6 +34,7 @@ fn ranks_that_all_start_at_once_reach_each_other_and_themselves() {
 }
 
 #[test]
+#[ignore = "needs an RDMA device"]
 fn reads_and_atomics_need_no_help_from_the_target() {
     let mut rig = Rig::new(2, &[]);
     rig.introduce(0, 1);
@@ -68,6 +70,7 @@ fn reads_and_atomics_need_no_help_from_the_target() {
 }
 
 #[test]
+#[ignore = "needs an RDMA device"]
 fn shallow_queues_that_are_served_only_on_refusal_lose_and_repeat_nothing() {
     let mut rig = Rig::new(2, SHALLOW);
     rig.0[0].port.connect(1).unwrap();
@@ -87,6 +90,7 @@ fn shallow_queues_that_are_served_only_on_refusal_lose_and_repeat_nothing() {
 }
 
 #[test]
+#[ignore = "needs an RDMA device"]
 fn a_bad_key_fails_its_write_and_all_behind_it() {
     let mut rig = Rig::new(2, &[]);
     rig.introduce(0, 1);
@@ -104,6 +108,7 @@ fn a_bad_key_fails_its_write_and_all_behind_it() {
 }
 
 #[test]
+#[ignore = "needs an RDMA device"]
 fn what_a_dropped_port_had_posted_arrives_and_posts_to_it_fail() {
     let mut rig = Rig::new(2, &[]);
     rig.introduce(0, 1);
@@ -119,6 +124,7 @@ fn what_a_dropped_port_had_posted_arrives_and_posts_to_it_fail() {
 }
 
 #[test]
+#[ignore = "needs an RDMA device"]
 fn a_rank_of_another_job_is_never_connected() {
     let ours = Context { timeout: Duration::from_millis(700), ..context(0, 2, &[]) };
     let mut rig = Rig::of([ours.clone(), Context { rank: 1, job: ours.job ^ 1 << 40, ..ours }]);
@@ -129,6 +135,7 @@ fn a_rank_of_another_job_is_never_connected() {
 }
 
 #[test]
+#[ignore = "needs an RDMA device"]
 fn a_forked_child_that_uses_the_memory_and_drops_everything_does_no_harm() {
     let mut rig = Rig::new(2, &[]);
     rig.introduce(0, 1);
@@ -148,63 +155,19 @@ fn a_forked_child_that_uses_the_memory_and_drops_everything_does_no_harm() {
     assert_eq!(rig.0[1].words[5].load(SeqCst), 5);
 }
 
-mod verbs {
-    use super::*;
-
-    #[test]
-    fn a_receiver_that_is_not_ready_is_waited_for_and_counted() {
-        let mut rig = Rig::new(2, SHALLOW);
-        rig.introduce(0, 1);
-        rig.0[1].away = true;
-        (0..12).for_each(|n| rig.write(0, Write { immediate: Some(n), ..rig.copy(0, 1, 1) }));
-        // Longer than all the retries of a lost packet.
-        let back = Instant::now() + Duration::from_millis(1200);
-        rig.run_until(|_| Instant::now() > back);
-        rig.0[1].away = false;
-        rig.run_until(|sides| sides[1].immediates.len() == 12 && !sides[1].news.is_empty());
-        assert!(rig.0[0].lost.is_empty());
-        assert_eq!(rig.0[1].news[0].kind, DeviceEventKind::ReceiveQueueLimit);
-        assert_ne!(rig.0[1].attribute("receiver_not_ready"), "0");
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_poster_that_was_refused_is_not_let_to_sleep_once_there_is_room() {
+    let mut rig = Rig::new(2, SHALLOW);
+    rig.introduce(0, 1);
+    let (write, port) = (rig.copy(0, 1, 1), &mut rig.0[0].port);
+    // SAFETY: the words outlive the port.
+    while unsafe { port.write(&write) }.is_ok() {}
+    let (limit, mut events) = (Instant::now() + Duration::from_secs(30), Vec::new());
+    // SAFETY: as above.
+    while unsafe { port.write(&write) }.is_err() {
+        assert!(Instant::now() < limit, "the queue stays full");
+        port.poll(&mut events);
     }
-
-    #[test]
-    fn a_run_of_posts_rings_the_doorbell_and_completes_once() {
-        let mut rig = Rig::new(2, &[]);
-        rig.introduce(0, 1);
-        let counts = |rig: &Rig| {
-            ["work_requests", "doorbells", "signalled_requests"].map(|name| rig.0[0].count(name))
-        };
-        assert_eq!(counts(&rig), [1, 1, 1]);
-        (0..20).for_each(|n| {
-            rig.write(0, Write { report: Report::SourceFree(n), ..rig.copy(0, 1, 1) })
-        });
-        rig.run_until(|sides| sides[0].ended.len() == 20);
-        assert_eq!(counts(&rig), [21, 2, 2]);
-    }
-
-    #[test]
-    fn an_unanswered_call_is_repeated_until_the_peer_is_there() {
-        let mut rig = Rig::new(2, &[]);
-        rig.0[1].away = true;
-        rig.0[0].port.connect(1).unwrap();
-        rig.run_until(|sides| sides[0].count("connect_retries") >= 3);
-        rig.0[1].away = false;
-        rig.write(0, Write { immediate: Some(1), ..rig.copy(0, 1, 1) });
-        rig.run_until(|sides| sides[1].immediates == [1]);
-        assert_eq!(rig.0[1].count("connections"), 1);
-    }
-
-    #[test]
-    fn a_setting_that_the_port_cannot_meet_is_refused_with_the_choices() {
-        assert!(is_verbs());
-        for (name, value, choices) in [
-            ("PHOTON_VERBS_GID_INDEX", "250", "a GID of "),
-            ("PHOTON_VERBS_DEVICE", "none9", "one of "),
-            ("PHOTON_VERBS_MTU", "1500", "a power of two from 256"),
-            ("PHOTON_VERBS_PKEY", "0x1234", "fff"),
-        ] {
-            let error = open(&context(0, 1, &[(name, value)])).err().expect(name).to_string();
-            assert!(error.starts_with(name) && error.contains(choices), "{error}");
-        }
-    }
+    assert!(events.is_empty() && !port.arm());
 }
