@@ -88,6 +88,9 @@ pub struct ShmPort {
     retries: Vec<usize>,
     /// Closed when descriptors run out, so that a caller can be told.
     spare: Option<OwnedFd>,
+    /// Whether callers are waiting that could not be accepted even so. The listener is not watched
+    /// meanwhile, since it would stay readable.
+    deaf: bool,
 }
 
 impl ShmPort {
@@ -99,10 +102,10 @@ impl ShmPort {
         door: Arc<Door>,
         arena: Arc<Arena>,
         names: Arc<[Option<Name>]>,
-    ) -> Self {
+    ) -> Result<Self> {
         let (neighbours, departed, strangers, retries) = Default::default();
-        let spare = eventfd(0, EventfdFlags::CLOEXEC).ok();
-        Self {
+        let spare = new_spare().map_err(|errno| os_error("listen for neighbours", errno))?;
+        Ok(Self {
             rank,
             index,
             job,
@@ -113,7 +116,15 @@ impl ShmPort {
             departed,
             strangers,
             retries,
-            spare,
+            spare: Some(spare),
+            deaf: false,
+        })
+    }
+
+    /// Takes the spare descriptor back, before a neighbour's can take its place for good.
+    fn restore_spare(&mut self) {
+        if self.spare.is_none() {
+            self.spare = new_spare().ok();
         }
     }
 
@@ -124,6 +135,7 @@ impl ShmPort {
     /// Sends this side's arena, connecting first if need be. Returns whether the link is now up.
     fn greet(&mut self, peer: usize) -> Result<bool> {
         let name = self.name(peer).ok_or_else(|| unreachable(peer))?;
+        self.restore_spare();
         let neighbour = self.neighbours.entry(peer).or_default();
         let hello = |socket: &Socket| {
             self.door.watch(socket, peer as u64)?;
@@ -169,20 +181,28 @@ impl ShmPort {
         for socket in std::mem::take(&mut self.strangers) {
             self.hear_stranger(socket, events);
         }
+        let mut deaf = false;
         for _ in 0..4096 {
             match self.door.listener.accept() {
                 Ok(socket) => self.hear_stranger(socket, events),
                 Err(Errno::ACCESS | Errno::CONNABORTED) => {}
                 Err(Errno::MFILE | Errno::NFILE) if self.spare.take().is_some() => {}
-                Err(_) => break,
+                Err(errno) => {
+                    deaf = errno != Errno::AGAIN;
+                    break;
+                }
             }
         }
-        if self.spare.is_none() {
-            self.spare = eventfd(0, EventfdFlags::CLOEXEC).ok();
+        self.restore_spare();
+        if std::mem::replace(&mut self.deaf, deaf) != deaf {
+            let flags = if deaf { epoll::EventFlags::empty() } else { epoll::EventFlags::IN };
+            let data = epoll::EventData::new_u64(DOOR);
+            let _ = epoll::modify(&self.door.poller, &self.door.listener, data, flags);
         }
     }
 
     fn hear_stranger(&mut self, socket: Socket, events: &mut Vec<LinkEvent>) {
+        self.restore_spare();
         let (peer, file) = match socket.receive(self.job) {
             Ok(Some(Message { word: Word::Hello, rank, file })) => (rank, file),
             Ok(None) if self.strangers.len() < MAX_STRANGERS => {
@@ -215,6 +235,7 @@ impl ShmPort {
     }
 
     fn hear(&mut self, peer: usize, events: &mut Vec<LinkEvent>) {
+        self.restore_spare();
         for _ in 0..256 {
             let Some(neighbour) = self.neighbours.get_mut(&peer) else { return };
             let Some(socket) = &neighbour.socket else { return };
@@ -259,6 +280,10 @@ impl ShmPort {
             let _ = socket.send(self.job, self.rank, word, None);
         }
     }
+}
+
+fn new_spare() -> rustix::io::Result<OwnedFd> {
+    eventfd(0, EventfdFlags::CLOEXEC)
 }
 
 fn unreachable(peer: usize) -> Error {
@@ -308,6 +333,9 @@ impl SharedPort for ShmPort {
                 self.greet_and_report(peer, events);
             }
         }
+        if self.deaf {
+            self.answer_door(events);
+        }
         let mut ready = [MaybeUninit::uninit(); 64];
         if let Ok((ready, _)) =
             epoll::wait(&self.door.poller, &mut ready, Some(&Timespec::default()))
@@ -319,7 +347,7 @@ impl SharedPort for ShmPort {
                 }
             }
         }
-        !self.retries.is_empty()
+        self.deaf || !self.retries.is_empty()
     }
 }
 

@@ -37,9 +37,15 @@ impl Name {
 
     /// Whether the rank of this name can be given memory: whether it shares this process's kernel,
     /// network namespace and user. Host names say none of that.
-    pub fn is_reachable(self) -> bool {
-        // A full backlog shows that it is there, too.
-        matches!(Socket::connect(self, 0), Ok(_) | Err(Errno::AGAIN))
+    pub fn is_reachable(self) -> photon_core::Result<bool> {
+        match Socket::connect(self, 0) {
+            // A full backlog shows that it is there, too.
+            Ok(_) | Err(Errno::AGAIN) => Ok(true),
+            Err(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)) => {
+                Err(os_error("look for neighbours", errno))
+            }
+            Err(_) => Ok(false),
+        }
     }
 }
 

@@ -52,6 +52,7 @@ pub struct Buffer<T> {
 
 impl<T: Pod + Send + Sync> Buffer<T> {
     pub(crate) fn new(space: &Space, mut data: Vec<T>) -> Result<Self> {
+        space.check_not_inherited()?;
         let (len, bytes) = (data.len(), size_of_val(&data[..]));
         let start = NonNull::new(data.as_mut_ptr()).unwrap_or(NonNull::dangling()).cast();
         // SAFETY: the vector is the owner, and nothing makes it move its elements.

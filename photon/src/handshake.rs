@@ -20,7 +20,7 @@ const KINDS: [ErrorKind; 4] =
 type Envelope<T> = std::result::Result<T, (usize, String)>;
 
 /// A rank's first message.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Hello {
     /// The values of the settings on which ranks must agree.
     pub agreed: Vec<String>,

@@ -29,16 +29,16 @@ pub fn start(
 ) -> Result<Job> {
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
     let prepared = prepare(config);
-    let hello = prepared.as_ref().map_err(Clone::clone).and_then(|(r, name, _)| hello(r, *name));
+    let hello = prepared.as_ref().map(|(_, hello, _)| hello.clone()).map_err(Clone::clone);
     let hellos = round(&mut *bootstrap, hello)?;
     let (resolved, _, doors) = prepared?;
     check_agreement(&resolved, &hellos)?;
 
     // A host's first rank stands for the host.
     let same_kernel = |other: usize| hellos[other].kernel == hellos[rank].kernel;
-    let first =
-        (0..rank).find(|&other| same_kernel(other) && Name(hellos[other].name).is_reachable());
-    let hosts: Vec<usize> = round(&mut *bootstrap, Ok(first.unwrap_or(rank)))?;
+    let reach = |other: usize| Ok(Name(hellos[other].name).is_reachable()?.then_some(other));
+    let first = (0..rank).filter(|&other| same_kernel(other)).find_map(|o| reach(o).transpose());
+    let hosts: Vec<usize> = round(&mut *bootstrap, first.unwrap_or(Ok(rank)))?;
     let distant = hosts.iter().position(|&host| host != hosts[0]);
     let shares = given.is_none() && matches!(resolved.backend, "auto" | "shm");
     if let (Some(distant), "shm", true) = (distant, resolved.backend, shares) {
@@ -74,27 +74,29 @@ pub fn start(
         true => round(&mut *bootstrap, built.as_ref().map(Built::addresses).map_err(Clone::clone))?,
         false => Vec::new(),
     };
-    let Built { space, engines } = built?;
-    let mut stations = Vec::new();
-    for (index, (mut engine, door)) in engines.into_iter().enumerate() {
-        let of_rank = |all: &Vec<Vec<u8>>| all.get(index).map(|a| a[..].into()).unwrap_or_default();
-        engine.start(&directories.iter().map(of_rank).collect::<Directory>())?;
-        stations.push(Arc::new(Station::new(engine, door, &space.system)?));
+    let running = built.and_then(|built| built.run(&directories));
+    // A rank that fails this late must not leave the others in a job that lacks it.
+    let all_run = round(&mut *bootstrap, running.as_ref().map(drop).map_err(Clone::clone));
+    let (service, stations, space) = running?;
+    if let Err(error) = all_run {
+        service.stop();
+        return Err(error);
     }
-    let service = Service::start(&stations, &space.system)?;
     let job = Job::new(resolved, bootstrap, space, stations, service);
     tracing::info!(rank, size, backend = job.backend_name(), crowded, "started");
     Ok(job)
 }
 
 /// What a rank does before it meets the others.
-fn prepare(config: &Config) -> Result<(Resolved, Name, Vec<Arc<Door>>)> {
+fn prepare(config: &Config) -> Result<(Resolved, Hello, Vec<Arc<Door>>)> {
     let resolved = config.resolve()?;
     crate::log::start(resolved.log);
     config.unknown().for_each(|name| tracing::warn!("{name} is not a setting of Photon"));
     let name = Name(random()?);
+    // First, so that it cannot lack a descriptor unless the doors do too.
+    let hello = hello(&resolved, name)?;
     let doors = (0..resolved.endpoints).map(|index| Door::open(name, index));
-    Ok((resolved, name, doors.collect::<Result<_>>()?))
+    Ok((resolved, hello, doors.collect::<Result<_>>()?))
 }
 
 fn random() -> Result<u64> {
@@ -239,6 +241,19 @@ impl Built {
     fn addresses(&self) -> Vec<Vec<u8>> {
         self.engines.iter().map(|(engine, _)| engine.address()).collect()
     }
+
+    /// Starts the engines and the service thread, given each rank's [`addresses`](Self::addresses).
+    fn run(self, directories: &[Vec<Vec<u8>>]) -> Result<(Service, Vec<Arc<Station>>, Space)> {
+        let Self { space, engines } = self;
+        let mut stations = Vec::new();
+        for (index, (mut engine, door)) in engines.into_iter().enumerate() {
+            let of_rank =
+                |all: &Vec<Vec<u8>>| all.get(index).map(|a| a[..].into()).unwrap_or_default();
+            engine.start(&directories.iter().map(of_rank).collect::<Directory>())?;
+            stations.push(Arc::new(Station::new(engine, door, &space.system)?));
+        }
+        Ok((Service::start(&stations, &space.system)?, stations, space))
+    }
 }
 
 /// Each endpoint's door, and by rank the name of each neighbour.
@@ -269,8 +284,9 @@ fn build(
         let door = neighbours.as_ref().map(|(doors, _)| doors[index].clone());
         let shared = neighbours.as_ref().zip(arena.clone()).map(|((doors, names), arena)| {
             let port = ShmPort::new(rank, index, job, doors[index].clone(), arena, names.clone());
-            Box::new(port) as Box<dyn SharedPort>
+            port.map(|port| Box::new(port) as Box<dyn SharedPort>)
         });
+        let shared = shared.transpose()?;
         let network = network.as_mut().map(|network| NetworkSetup {
             port: network.ports.remove(0),
             capabilities: network.capabilities,

@@ -36,6 +36,17 @@ impl Space {
     pub fn is_inherited(&self) -> bool {
         std::process::id() != self.process
     }
+
+    /// Fails in a forked child, which shares the rank's region table and its line to the launcher.
+    pub fn check_not_inherited(&self) -> Result<()> {
+        if self.is_inherited() {
+            return Err(error!(
+                Finalized,
+                "a forked child is no rank: only its parent can do this"
+            ));
+        }
+        Ok(())
+    }
 }
 
 pub struct Job {
@@ -278,6 +289,7 @@ impl Photon {
     ///
     /// It goes through the bootstrap, so it is slow, and meant for setting up.
     pub fn allgather_bytes(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.0.space.check_not_inherited()?;
         match &mut *lock(&self.0.bootstrap) {
             Some(bootstrap) => bootstrap.allgather(mine),
             None => Err(error!(Finalized, "this rank has finalized")),

@@ -52,6 +52,7 @@ pub struct Region {
 
 impl Region {
     pub(crate) fn allocate(space: &Arc<Space>, len: usize) -> Result<Self> {
+        space.check_not_inherited()?;
         check_size(len)?;
         let (pages, offset) = match &space.arena {
             Some(arena) => arena.allocate(len).map(|(pages, offset)| (pages, Some(offset)))?,
@@ -67,6 +68,7 @@ impl Region {
     /// # Safety
     /// As for `Photon::register`.
     pub(crate) unsafe fn adopt(space: &Arc<Space>, start: NonNull<u8>, len: usize) -> Result<Self> {
+        space.check_not_inherited()?;
         // SAFETY: the caller's.
         let memory = unsafe { space.registrar.register(start, len, Access::Remote, Box::new(())) };
         Self::expose(space, memory?, None)

@@ -201,7 +201,11 @@ impl Peer {
         let data = if len == total {
             piece.to_vec()
         } else {
-            self.message.reserve_exact(total - self.message.len());
+            if self.message.try_reserve_exact(total - self.message.len()).is_err() {
+                let what = format_args!("take rank {}'s message of {total} bytes", self.link.peer);
+                self.fault = Some(super::post::no_memory(what));
+                return None;
+            }
             self.message.extend_from_slice(piece);
             if self.message.len() < total {
                 return Some(None);

@@ -278,6 +278,12 @@ impl Engine {
             cx.countdown = 0;
             return Err(Error::BUSY);
         }
+        if op.action == Action::Message {
+            let plain = matches!(op.segments[0].bytes, Bytes::Lent(_));
+            let room = op.copy.try_reserve_exact(if plain { op.len } else { 0 });
+            room.map_err(|_| no_memory(format_args!("copy a message of {} bytes", op.len)))?;
+            op.copy_slices();
+        }
         let counters = &mut peer.counters;
         let (posts, bytes) = match op.action {
             Action::Put => (&mut counters.puts, &mut counters.bytes_sent),
@@ -288,14 +294,16 @@ impl Engine {
         };
         *posts += 1;
         *bytes += op.len as u64;
-        if op.action == Action::Message {
-            op.copy_slices();
-        }
         let gather = op.may_pack() || (op.action == Action::Message && first == all);
         peer.accept(op, cx);
         peer.advance(cx, !gather);
         Ok(())
     }
+}
+
+#[cold]
+pub(super) fn no_memory(to: std::fmt::Arguments<'_>) -> Error {
+    error!(Exhausted, "there is no memory to {to}. Look at `ulimit -v`")
 }
 
 /// Fails if a post would have to copy more than it may.
