@@ -18,3 +18,5 @@ fn on(provider: &str) -> Option<Target> {
 conformance!(net, on("net"));
 conformance!(tcp_rxm, on("tcp;ofi_rxm").map(|target| target.scale(0.25)));
 conformance!(sockets, on("sockets").map(|target| target.scale(0.1)));
+
+photon_testkit::trials!(trials, on("net").map(|target| target.scale(0.05)));

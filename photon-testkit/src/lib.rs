@@ -5,6 +5,7 @@
 use std::io::Write;
 
 pub mod conformance;
+pub mod scratch;
 pub mod sim;
 
 /// Says that the calling test is skipped for lack of `what`. The caller then returns.

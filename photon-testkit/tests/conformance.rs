@@ -14,6 +14,8 @@ fn simulated(capabilities: Capabilities) -> Target {
 }
 
 conformance!(shared_memory, Target::processes("shm").with_huge_transfer());
+photon_testkit::trials!(trials, Target::processes("shm"));
+photon_testkit::shared_memory_trials!(shared_memory_trials, Target::processes("shm"));
 
 conformance!(ordered_64_bits_coherent, simulated(Capabilities { costly_posts: true, ..CAPABLE }));
 conformance!(

@@ -21,9 +21,9 @@ pub struct Failure {
 
 /// The ranks of a job. Dropping it ends those that are processes.
 #[derive(Default)]
-struct Ranks {
-    lines: Vec<Line>,
-    children: Vec<Child>,
+pub struct Ranks {
+    pub lines: Vec<Line>,
+    pub children: Vec<Child>,
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -89,7 +89,7 @@ fn spawn(target: &Target, test: &str, socket: UnixStream) -> Child {
 }
 
 /// Serves the ranks until all have said goodbye. `run` follows the latest that any has started.
-fn relay(ranks: &mut Ranks, target: &Target, run: &mut Option<usize>) -> Result<(), String> {
+pub fn relay(ranks: &mut Ranks, target: &Target, run: &mut Option<usize>) -> Result<(), String> {
     let lines = &ranks.lines;
     let mut live: Vec<usize> = (0..lines.len()).collect();
     let mut gathered: Vec<Option<Vec<u8>>> = vec![None; lines.len()];

@@ -16,6 +16,7 @@ mod line;
 mod orders;
 mod rank;
 mod target;
+pub mod trials;
 
 use std::fmt;
 

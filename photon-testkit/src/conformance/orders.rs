@@ -34,7 +34,7 @@ impl Orders {
         numbers.map(|number| number.to_string()).collect::<Vec<_>>().join(" ")
     }
 
-    fn decode(text: &str) -> Self {
+    pub fn decode(text: &str) -> Self {
         let numbers: Vec<f64> = text.split(' ').map(|number| number.parse().unwrap()).collect();
         let [rank, size, scale, patience, ref plan @ ..] = numbers[..] else { panic!("{text}") };
         let plan = plan.iter().map(|&run| run as usize).collect();

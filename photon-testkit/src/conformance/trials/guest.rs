@@ -1,0 +1,242 @@
+//! What Photon leaves of the process that it runs in, and what it puts up with there.
+
+use std::collections::BTreeMap;
+use std::fs::{read_dir, read_link, read_to_string};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use photon::Stride;
+use rustix::process::{WaitOptions, waitpid};
+
+use super::prelude::*;
+use super::strangers::listeners;
+
+/// The handler of each standard signal.
+fn handlers() -> Vec<usize> {
+    // SAFETY: an all-zero action is valid, and the call only reads.
+    let handler = |signal| unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction
+    };
+    (1..32).map(handler).collect()
+}
+
+/// The signals that each thread blocks.
+fn masks() -> BTreeMap<String, u64> {
+    let read = |task: std::fs::DirEntry| {
+        let status = read_to_string(task.path().join("status")).ok()?;
+        let mask = status.lines().find_map(|line| line.strip_prefix("SigBlk:"))?;
+        Some((task.file_name().into_string().ok()?, u64::from_str_radix(mask.trim(), 16).unwrap()))
+    };
+    read_dir("/proc/self/task").unwrap().flatten().filter_map(read).collect()
+}
+
+/// Whether `path` is an ordinary file that still has a name.
+fn is_a_file(path: &str) -> bool {
+    std::fs::metadata(path).is_ok_and(|found| found.is_file())
+}
+
+pub fn signals_files_and_listeners_are_as_a_guest_leaves_them(seat: &Seat) {
+    let own = rustix::thread::gettid().to_string();
+    let state = || (handlers(), masks()[&own], std::env::vars_os().collect::<Vec<_>>());
+    let (before, threads, descriptors) = (state(), masks(), process::descriptors());
+    let r = &mut seat.join();
+    work_out(r);
+    assert_eq!(state(), before);
+    for (thread, mask) in masks() {
+        // Threads of the library take none of the program's signals.
+        let blocks = |signal: i32| mask >> (signal - 1) & 1 == 1;
+        let deaf = [libc::SIGINT, libc::SIGTERM, libc::SIGALRM, libc::SIGCHLD].map(blocks);
+        assert!(threads.contains_key(&thread) || deaf == [true; 4], "a thread blocks {mask:x}");
+    }
+    for number in process::descriptors_since(&descriptors) {
+        let Ok(path) = read_link(format!("/proc/self/fd/{number}")) else { continue };
+        assert!(!is_a_file(&path.to_string_lossy()), "{path:?} is open");
+    }
+    for line in read_to_string("/proc/self/maps").unwrap().lines().filter(|l| l.contains(" rw-s "))
+    {
+        assert!(!line.find('/').is_some_and(|start| is_a_file(&line[start..])), "{line}");
+    }
+    for (_, address) in listeners(&descriptors) {
+        let outside = std::net::SocketAddr::try_from(address).is_ok_and(|a| !a.ip().is_loopback());
+        assert!(!outside, "it listens beyond loopback");
+    }
+    r.barrier();
+    r.photon.finalize().unwrap();
+    assert_eq!(state(), before);
+    r.spin(|_| masks().keys().eq(threads.keys()).then_some(()));
+}
+
+/// A handler without `SA_RESTART` runs every 100 µs, from before init until after finalize.
+pub fn calls_survive_a_storm_of_signals(seat: &Seat) {
+    static HANDLED: AtomicUsize = AtomicUsize::new(0);
+    static OVER: AtomicBool = AtomicBool::new(false);
+    extern "C" fn count(_: i32) {
+        HANDLED.fetch_add(1, Relaxed);
+    }
+    // SAFETY: an all-zero action is valid, and the handler only counts.
+    let target = unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        action.sa_sigaction = count as extern "C" fn(i32) as usize;
+        libc::sigaction(libc::SIGUSR1, &action, std::ptr::null_mut());
+        libc::pthread_self()
+    };
+    std::thread::spawn(move || {
+        while !OVER.load(Relaxed) {
+            // SAFETY: the target ends only with the process.
+            unsafe { libc::pthread_kill(target, libc::SIGUSR1) };
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    });
+    for job in 0..seat.count(10) {
+        let r = &mut seat.join();
+        r.own_memory = job % 2 == 1;
+        work_out(r);
+        let (start, pause, word) = (Instant::now(), Duration::from_millis(20), r.region(8));
+        assert_eq!(r.endpoint.wait(pause), Ok(None));
+        let error = r.endpoint.wait_until(&word, 0, |word| word != 0, pause).unwrap_err();
+        assert!(error.kind() == ErrorKind::Timeout && start.elapsed() >= 2 * pause);
+        // Rank 0 sleeps in the barrier.
+        std::thread::sleep(pause * r.me as u32);
+        r.endpoint.barrier(&Group::ALL).unwrap();
+        r.photon.finalize().unwrap();
+    }
+    OVER.store(true, Relaxed);
+    assert!(HANDLED.load(Relaxed) >= 10, "there was no storm");
+}
+
+pub fn a_forked_child_uses_the_memory_and_exits_without_harm(seat: &Seat) {
+    let mut r = seat.join();
+    let ((inbox, all), next, data) = (r.expose(10_000), r.next, pattern(4, 10_000));
+    let buffer = r.photon.buffer(data.clone()).unwrap();
+    r.post(|e| e.put_with_completion(next, &buffer, all[next].at(0), Notify::both(1, 2)));
+    assert_eq!((r.local().id, r.remote().id), (1, 2));
+    r.post(|e| e.notify(next, Notify::remote(3)));
+
+    let mut inherited = Some((r, inbox, buffer));
+    let child = process::fork(|| {
+        let (r, inbox, mut buffer) = inherited.take().unwrap();
+        assert_holds(&inbox, 0, &data);
+        assert_same(buffer.as_slice().unwrap(), &data);
+        buffer.as_mut_slice().unwrap().fill(0);
+        // It is no rank, so it may not add to the parent's regions or speak for it.
+        assert_says(&r.photon.alloc(64).unwrap_err(), ErrorKind::Finalized, "forked child");
+        assert_says(&r.photon.exchange(&inbox).unwrap_err(), ErrorKind::Finalized, "forked child");
+        r.photon.finalize().unwrap();
+    });
+    assert_eq!(waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap().1.as_raw(), 0);
+
+    let (mut r, inbox, buffer) = inherited.unwrap();
+    r.barrier();
+    assert_eq!(r.remote().id, 3);
+    assert_holds(&inbox, 0, &data);
+    assert_same(buffer.as_slice().unwrap(), &data);
+    r.barrier();
+    // The parent's pages are still the ones that its peer reaches.
+    inbox.store(0, 0u64).unwrap();
+    r.barrier();
+    r.post(|e| e.put_with_completion(next, &buffer, all[next].at(0), Notify::remote(4)));
+    assert_eq!(r.remote().id, 4);
+    assert_holds(&inbox, 0, &data);
+    work_out(&mut r);
+}
+
+/// How far below this function's frame `call` writes to the stack.
+#[inline(never)]
+fn stack_used(call: &mut dyn FnMut()) -> usize {
+    const PAINT: u64 = 0x5a17_c0de_5a17_c0de;
+    const WORDS: usize = 32 << 10;
+    /// Left to this function's own frame and calls.
+    const MARGIN: usize = 128;
+    let marker = 0u64;
+    let top = std::hint::black_box(&raw const marker).expose_provenance();
+    let word = |depth: usize| std::ptr::with_exposed_provenance_mut::<u64>(top - 8 * depth);
+    for depth in MARGIN..WORDS {
+        // SAFETY: the thread's stack is longer than this, and nothing lives in its unused part.
+        unsafe { word(depth).write_volatile(PAINT) };
+    }
+    call();
+    // SAFETY: as above.
+    8 * (MARGIN..WORDS).rfind(|&depth| unsafe { word(depth).read_volatile() } != PAINT).unwrap_or(0)
+}
+
+/// First contact, errors, a peer's death and finalize are among the calls.
+pub fn no_call_needs_16_kib_of_stack(seat: &Seat) {
+    let r = &mut seat.join_with_short_timeout();
+    let processes = seat.processes();
+    let mut check = |name: &str, call: &mut dyn FnMut(&mut Rank)| {
+        let used = stack_used(&mut || call(r));
+        assert!(used < 16 << 10, "{name} needs {used} bytes");
+    };
+    check("transfers and collectives", &mut work_out);
+    check("transfers in parts", &mut |r| {
+        let ((inbox, all), next) = (r.expose(4096), r.next);
+        let (to, stride) = (all[next].at(8), Stride { count: 9, len: 8, local: 8, remote: 16 });
+        r.post(|e| e.put_strided(next, &*inbox, to, stride, Notify::NONE));
+        r.post(|e| e.get_strided(next, &*inbox, to, stride, Notify::NONE));
+        r.post(|e| e.fence(next));
+        let (signal, add) = (all[next].at(0), AtomicOp::Add(1));
+        r.post(|e| e.put_with_signal(next, &[1u8; 4000], to, signal, add, Notify::NONE));
+        r.endpoint.wait_until(&inbox, 0, |word| word == 1, r.patience).unwrap();
+        r.endpoint.flush_all().unwrap();
+        r.endpoint.put(next, "x", to.offset(5000)).unwrap_err();
+        r.endpoint.allgather(&Group::ALL, &[0u8; 3000]).unwrap();
+    });
+    check("memory", &mut |r| drop((r.region(1 << 20), r.photon.buffer(vec![1u8; 9000]))));
+    check("sleep", &mut |r| {
+        assert_eq!(r.endpoint.wait(Duration::from_millis(5)), Ok(None));
+        assert_eq!(r.endpoint.probe_batch(Filter::ANY, &mut Vec::new(), 9), Ok(0));
+        r.endpoint.arm(Filter::ANY);
+    });
+    check("questions", &mut |r| drop((r.photon.attributes(), r.endpoint.counters(None))));
+    seat.barrier();
+    if seat.me == 2 {
+        seat.retire();
+        processes[2].kill();
+    }
+    check("a death", &mut |r| assert!(matches!(r.event(), Event::PeerLost { peer: 2, .. })));
+    seat.barrier();
+    check("finalize", &mut |r| r.photon.finalize().unwrap());
+}
+
+/// Rank 1 is stopped, so that rank 0's operations stay open while their memory is dropped,
+/// forgotten, and unwound past. Memory that is freed early is unmapped, or given out again.
+pub fn nothing_is_freed_under_an_open_operation(seat: &Seat) {
+    const LEN: usize = 1 << 18;
+    let r = &mut seat.join();
+    r.own_memory = true;
+    let ((inbox, all), processes, data) = (r.expose(4 * LEN), seat.processes(), pattern(5, LEN));
+    inbox.write(3 * LEN, &data).unwrap();
+    greet_all(r);
+    if r.me == 0 {
+        processes[1].stop();
+        for way in 0..3 {
+            let abandoned = catch_unwind(AssertUnwindSafe(|| {
+                let source = r.photon.buffer(data.clone()).unwrap();
+                let mut buffer = r.photon.buffer(vec![0u8; LEN]).unwrap();
+                let (region, from) = (r.photon.alloc(LEN).unwrap(), all[1].at(3 * LEN));
+                let ids = Notify::local(1);
+                r.post(|e| e.put_with_completion(1, &source, all[1].at(way * LEN), ids));
+                r.post(|e| e.get_with_completion(1, &mut buffer, from, ids));
+                r.post(|e| e.get_with_completion(1, &region, from, ids));
+                match way {
+                    0 => drop((source, buffer, region)),
+                    1 => std::mem::forget((source, buffer, region)),
+                    _ => resume_unwind(Box::new(())),
+                }
+            }));
+            assert_eq!(abandoned.is_err(), way == 2);
+        }
+        let successors = vec![vec![0u8; LEN]; 12];
+        processes[1].resume();
+        (0..9).for_each(|_| assert_eq!(r.local().len, LEN));
+        r.endpoint.flush(1).unwrap();
+        successors.iter().for_each(|successor| assert_same(successor, &[0; LEN]));
+    }
+    r.barrier();
+    if r.me == 1 {
+        assert_holds(&inbox, 0, &data.repeat(4));
+    }
+}

@@ -1,0 +1,94 @@
+//! Shared memory on a host that grants little.
+
+use rustix::process::{DumpableBehavior, Resource, geteuid, set_dumpable_behavior};
+
+use super::limits::{SHARED_MEMORY_DESCRIPTORS, assert_names_the_descriptor_limit};
+use super::prelude::*;
+use crate::scratch::Scratch;
+
+/// A process that is not dumpable can be traced or read by no ordinary user, not even its own.
+pub fn an_ordinary_user_needs_no_locked_memory_and_no_ptrace(seat: &Seat) {
+    process::limit(Resource::Memlock, Some(64 << 10));
+    if geteuid().is_root() && !process::become_user(process::USERS[0]) {
+        crate::missing("the right to change users");
+    }
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
+    let r = &mut seat.join();
+    for own_memory in [false, true] {
+        r.own_memory = own_memory;
+        work_out(r);
+    }
+}
+
+pub fn with_a_small_dev_shm() -> bool {
+    Scratch::private().is_some()
+}
+
+/// The 16 ranks touch 256 MiB together, or with `TRIALS_FULL` each.
+pub fn a_small_dev_shm_does_not_matter(seat: &Seat) {
+    let room = rustix::fs::statvfs("/dev/shm").unwrap();
+    assert_eq!(room.f_blocks * room.f_frsize, 64 << 20);
+    let (r, mebibytes) = (&mut seat.join(), if super::is_full() { 256 } else { 16 });
+    let ((inbox, all), next, data) = (r.expose(mebibytes << 20), r.next, pattern(6, 1 << 20));
+    for index in 0..mebibytes {
+        r.endpoint.put(next, &data, all[next].at(index << 20)).unwrap();
+    }
+    r.endpoint.flush(next).unwrap();
+    r.endpoint.barrier(&Group::ALL).unwrap();
+    (0..mebibytes).for_each(|index| assert_holds(&inbox, index << 20, &data));
+    assert_eq!(std::fs::read_dir("/dev/shm").unwrap().count(), 0);
+    r.barrier();
+}
+
+pub fn limits_on_file_size_and_address_space_are_named(seat: &Seat) {
+    const LARGE: usize = 256 << 20;
+    // Only one rank has the limit, and both hear of it.
+    process::limit(Resource::Fsize, (seat.me == 1).then_some(1 << 20));
+    assert_says(&seat.try_join(&[]).err().unwrap(), ErrorKind::Exhausted, "`ulimit -f");
+    process::limit(Resource::Fsize, Some(LARGE as u64));
+    let r = &mut seat.try_join(&[("PHOTON_MAX_MESSAGE", "1G")]).unwrap();
+    assert_says(&r.photon.alloc(LARGE).unwrap_err(), ErrorKind::Exhausted, "`ulimit -f");
+    process::limit(Resource::Fsize, None);
+
+    let ((inbox, all), next, message) = (r.expose(LARGE), r.next, vec![0u8; LARGE]);
+    greet_all(r);
+    process::limit(Resource::As, Some((process::status("VmSize") << 10) + LARGE as u64 / 2));
+    let outcomes = [
+        r.photon.alloc(LARGE).map(drop),
+        r.endpoint.put_with_completion(next, "no", all[next].at(2), Notify::both(1, 1)),
+        r.endpoint.send(next, &message, 1),
+    ];
+    for outcome in outcomes {
+        assert_says(&outcome.unwrap_err(), ErrorKind::Exhausted, "`ulimit -v`");
+    }
+    r.barrier();
+
+    // A receiver that cannot hold a message gives its sender up, and says why.
+    if r.me == 0 {
+        process::limit(Resource::As, None);
+        r.post(|e| e.put_with_completion(1, "ok", all[1].at(0), Notify::remote(2)));
+        r.post(|e| e.send(1, &message, 3));
+        let events = [r.event(), r.event()];
+        assert!(events.iter().any(|e| matches!(e, Event::Failed { peer: 1, id: Some(3), .. })));
+    } else {
+        assert_eq!((r.remote().id, &inbox.load(0).unwrap()), (2, b"ok\0\0"));
+        let Event::PeerLost { error, .. } = r.event() else { panic!("the message is not missed") };
+        assert_says(&error, ErrorKind::Exhausted, "`ulimit -v`");
+    }
+}
+
+/// Rank 1 gets one descriptor more each time, until the job starts.
+pub fn init_names_the_descriptor_limit_wherever_it_strikes(seat: &Seat) {
+    let held = process::descriptors();
+    let limits = (0..).filter(|number| !held.contains(number));
+    for (spare, limit) in (0..=SHARED_MEMORY_DESCRIPTORS).zip(limits) {
+        process::limit(Resource::Nofile, (seat.me == 1).then_some(limit as u64));
+        match seat.try_join(&[]) {
+            Ok(_) => assert_eq!(spare, SHARED_MEMORY_DESCRIPTORS),
+            Err(error) => assert_names_the_descriptor_limit(&error),
+        }
+        assert_eq!(process::descriptors(), held);
+    }
+    process::limit(Resource::Nofile, None);
+    work_out(&mut seat.join());
+}

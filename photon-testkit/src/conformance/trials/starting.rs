@@ -1,0 +1,89 @@
+//! Init, and first contact.
+
+use photon::{Config, Photon};
+
+use super::prelude::*;
+
+/// Late to init, and then again to its first call.
+pub fn a_rank_that_starts_2_s_late_is_reached(seat: &Seat) {
+    let dawdle = |seconds| std::thread::sleep(Duration::from_secs_f64(seconds) * seat.me as u32);
+    dawdle(2.0);
+    let r = &mut seat.join();
+    let (inbox, all) = r.expose(8);
+    if r.me == 0 {
+        r.post(|e| e.put_with_completion(1, "early", all[1].at(0), Notify::both(1, 2)));
+        assert_eq!(r.local().brief(), (1, 1, 5));
+    } else {
+        dawdle(0.5);
+        assert_eq!(r.remote().brief(), (0, 2, 5));
+        assert_holds(&inbox, 0, b"early");
+    }
+    work_out(r);
+}
+
+/// Rank 1 finalizes and rank 2 is killed, before rank 0 says its first word to them.
+pub fn first_contact_with_a_rank_that_has_ended_names_it(seat: &Seat) {
+    let r = &mut seat.join_with_short_timeout();
+    let ((_, all), processes) = (r.expose(8), seat.processes());
+    match r.me {
+        0 => {}
+        1 => return r.photon.finalize().unwrap(),
+        2 => {
+            seat.retire();
+            processes[2].kill();
+        }
+        _ => return assert_eq!(r.remote().brief(), (0, 2, 2)),
+    }
+    for gone in [1, 2] {
+        processes[gone].await_end();
+        let to = all[gone].at(0);
+        let posted =
+            r.failure((gone, 1), |e| e.put_with_completion(gone, "", to, Notify::local(1)));
+        let blocking = r.endpoint.atomic(gone, to, AtomicOp::Add(1)).unwrap_err();
+        for error in [posted, blocking] {
+            assert_names(&error, ErrorKind::PeerLost, gone);
+        }
+    }
+    r.post(|e| e.put_with_completion(3, "on", all[3].at(0), Notify::remote(2)));
+    r.photon.finalize().unwrap();
+}
+
+pub fn another_version_fails_init_on_every_rank(seat: &Seat) {
+    let from_another_release = |message: &mut [u8]| {
+        if let Some([b'P', b'H', b'T', b'N', version @ ..]) = message.first_chunk_mut::<8>() {
+            *version = 9999u32.to_ne_bytes();
+        }
+    };
+    let bootstrap = seat.bootstrap(from_another_release);
+    let error = Photon::init_with(Config::from_env().unwrap(), bootstrap).unwrap_err();
+    assert_names(&error, ErrorKind::Bootstrap, 1 - seat.me);
+    assert_says(&error, ErrorKind::Bootstrap, "speaks version 9999 of Photon's protocol");
+    work_out(&mut seat.join());
+}
+
+pub fn settings_that_disagree_fail_init_on_every_rank(seat: &Seat) {
+    let refusal = |name, value| {
+        let settings = [(name, value)];
+        seat.try_join(if seat.me == 2 { &settings } else { &[] }).err().expect(name)
+    };
+    for (name, value, shown) in [
+        ("PHOTON_ENDPOINTS", "2", "2"),
+        ("PHOTON_LEDGER_SIZE", "1M", "1048576"),
+        ("PHOTON_MAX_ID", "16", "16"),
+        ("PHOTON_MAX_MESSAGE", "1K", "1024"),
+        ("PHOTON_TIMEOUT", "77s", "77s"),
+    ] {
+        let error = refusal(name, value);
+        assert_says(&error, ErrorKind::Setting, &format!("the ranks disagree on {name}"));
+        assert_says(&error, ErrorKind::Setting, &format!("{shown} on rank 2"));
+    }
+    // The others hear of one rank's wrong value.
+    let error = refusal("PHOTON_QUEUE_DEPTH", "many");
+    assert_says(&error, ErrorKind::Setting, "PHOTON_QUEUE_DEPTH is \"many\"");
+    assert!(seat.me == 2 || error.peer() == Some(2), "{error:?}");
+
+    // Ranks need not agree on every setting, nor on how a value is spelt.
+    let (depth, size) = [("4", "64K"), ("64", "65536"), ("1024", " 64KiB")][seat.me];
+    let settings = [("PHOTON_QUEUE_DEPTH", depth), ("PHOTON_LEDGER_SIZE", size)];
+    work_out(&mut seat.try_join(&settings).unwrap());
+}
