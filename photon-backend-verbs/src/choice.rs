@@ -68,8 +68,10 @@ impl Candidate {
         format!("{}:{}", self.device, self.port)
     }
 
-    fn is_called(&self, name: &str) -> bool {
-        name.eq_ignore_ascii_case(&self.device) || name.eq_ignore_ascii_case(&self.name())
+    /// C programs give several names, joined by `+`.
+    fn is_called(&self, names: &str) -> bool {
+        let own = [&self.device, &self.name()];
+        names.split('+').any(|name| own.iter().any(|own| name.eq_ignore_ascii_case(own)))
     }
 
     /// The GID that the settings name, or else the best.
@@ -233,7 +235,7 @@ mod tests {
     #[test]
     fn a_hint_counts_only_if_it_works_and_nothing_is_set() {
         let ports = [port("a", 400), port("b", 25), down("c")];
-        for (set, hint, chosen) in [("", "b", 1), ("", "c", 0), ("", "d", 0), ("a", "b", 0)] {
+        for (set, hint, chosen) in [("", "x+b", 1), ("", "c", 0), ("", "d", 0), ("a", "b", 0)] {
             let mut settings = given(DEVICE.name, set);
             settings.set_hint(DEVICE.name, hint);
             assert_eq!(choose(&ports, &settings, |_| 0), Ok(chosen), "{set:?} {hint:?}");

@@ -127,6 +127,15 @@ impl<'a> Span<'a> {
         Self { start: bytes.as_mut_ptr(), len: bytes.len(), memory: None, borrow: PhantomData }
     }
 
+    /// Bytes that others may be writing, of which no slice can be made.
+    ///
+    /// # Safety
+    /// They stay valid for `'a`.
+    #[inline(always)]
+    pub unsafe fn of_raw(start: *mut u8, len: usize) -> Self {
+        Self { start, len, memory: None, borrow: PhantomData }
+    }
+
     /// All of `memory`.
     #[inline(always)]
     pub fn of_memory(memory: &'a Arc<Memory>) -> Self {

@@ -188,7 +188,7 @@ impl Regions {
     }
 
     /// The memory of a live region.
-    pub(crate) fn memory(&self, handle: u64) -> Option<Arc<Memory>> {
+    pub fn memory(&self, handle: u64) -> Option<Arc<Memory>> {
         let slots = self.slots();
         self.table.find(handle)?;
         slots.memories.get((handle as usize % SLOTS).checked_sub(1)?)?.upgrade()

@@ -74,6 +74,12 @@ impl<const SHARED: bool> Handle<SHARED> {
         unsafe { self.station.gate.enter_as_owner(Self::identity()) }
     }
 
+    /// Runs a fast path of the C library's.
+    #[inline(always)]
+    pub fn quickly<T>(&self, work: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
+        quickly!(self, |engine| work(engine))
+    }
+
     /// Runs a post, or anything else that does not poll.
     #[inline(always)]
     pub fn post<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {

@@ -71,7 +71,8 @@ impl Endpoint {
     /// Makes it usable by many threads.
     ///
     /// Up to `backlog` posts to each peer wait inside the endpoint where they would have been
-    /// refused with `Busy`, and leave in order as room returns. With 0 there is no backlog.
+    /// refused with `Busy`, and leave in order as room returns. With 0 there is no backlog. The
+    /// messages that wait for one peer never total more than `PHOTON_MAX_MESSAGE`.
     pub fn into_shared(self, backlog: usize) -> SharedEndpoint {
         self.0.post(|engine| engine.set_backlog(backlog));
         let Handle { station, job } = self.0;

@@ -1,15 +1,19 @@
 //! What Photon's own command, C library and tests need. It changes without notice.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use photon_core::backend::Backend;
 pub use photon_core::collective::{Collective, Data, NumberType};
+use photon_core::engine::Engine;
+use photon_core::memory::Memory;
 use photon_core::settings::Settings;
 
 pub use crate::backends::{NETWORKS, Network};
 pub use crate::config::all_settings;
-use crate::{AtomicOp, Destination, Notify, RemoteAddress, Source, calls};
-use crate::{Bootstrap, Config, Group, Photon, Result, SharedEndpoint};
+use crate::{Bootstrap, Config, Endpoint, Filter, Group, Photon, Result, SharedEndpoint};
 
 /// Starts a rank whose traffic all goes through `backend`.
 pub fn init_over(
@@ -23,7 +27,7 @@ pub fn init_over(
 
 /// A bootstrap that `join` makes, given the timeout.
 pub fn bootstrap_from<'a>(
-    join: impl FnOnce(std::time::Duration) -> Result<Box<dyn photon_core::bootstrap::Bootstrap>> + 'a,
+    join: impl FnOnce(Duration) -> Result<Box<dyn photon_core::bootstrap::Bootstrap>> + 'a,
 ) -> Bootstrap<'a> {
     Bootstrap(Box::new(join))
 }
@@ -53,9 +57,9 @@ pub fn auto_network(settings: &Settings) -> &'static Network {
     crate::backends::best(crate::backends::usable(settings))
 }
 
-/// Prints the counters if `PHOTON_COUNTERS` asks for it, for a program that never finalizes.
-pub fn print_counters(photon: &Photon) {
-    photon.0.print_counters();
+/// Does what cannot be left undone when a process exits without finalizing.
+pub fn at_exit(photon: &Photon) {
+    photon.0.at_exit();
 }
 
 /// Reads an init message as each of its types, for a fuzzer.
@@ -68,39 +72,82 @@ pub fn decode_init_message(bytes: &[u8]) -> [Result<()>; 3] {
     ]
 }
 
-/// An atomic whose old value is also stored in the first 8 bytes of `result`.
+/// The memory of the live region whose key begins with `handle`.
+pub fn memory(photon: &Photon, handle: u64) -> Option<Arc<Memory>> {
+    photon.0.space.regions.memory(handle)
+}
+
+/// [`Endpoint::into_shared`], which also keeps `spare` bytes of each ledger for ids.
+pub fn share(endpoint: Endpoint, backlog: usize, spare: usize) -> SharedEndpoint {
+    endpoint.0.post(|engine| engine.set_spare_room(spare));
+    endpoint.into_shared(backlog)
+}
+
+/// Runs the fast path of a post, if the calling thread can enter without a lock.
 #[inline(always)]
-pub fn atomic_into(
+pub fn try_post<T>(
     endpoint: &SharedEndpoint,
-    peer: usize,
-    word: RemoteAddress,
-    op: AtomicOp,
-    result: Destination<'_>,
-    notify: Notify<'_>,
-) -> Result<()> {
-    endpoint.0.atomic(peer, word, op, Some(result.0), notify)
+    work: impl FnOnce(&mut Engine) -> Option<T>,
+) -> Option<T> {
+    endpoint.0.quickly(work)
 }
 
-/// A vectored put whose parts may be in different regions on both sides.
-pub fn put_scattered(
-    endpoint: &SharedEndpoint,
-    peer: usize,
-    parts: &[(Source<'_>, RemoteAddress)],
-    notify: Notify<'_>,
-) -> Result<()> {
-    let parts: Vec<_> = parts.iter().map(|(from, to)| (from.0, *to)).collect();
-    endpoint.0.post(|engine| calls::put_parts(engine, peer, &parts, None, notify))
+/// Runs a post, or anything else that does not poll.
+#[inline(always)]
+pub fn post<T>(endpoint: &SharedEndpoint, work: impl FnOnce(&mut Engine) -> T) -> T {
+    endpoint.0.post(work)
 }
 
-/// A vectored get whose parts may be in different regions on both sides.
-pub fn get_scattered(
+/// As [`try_post`], for a probe that need not yield the CPU if it finds nothing.
+#[inline(always)]
+pub fn try_probe<T>(
     endpoint: &SharedEndpoint,
-    peer: usize,
-    parts: &[(Destination<'_>, RemoteAddress)],
-    notify: Notify<'_>,
-) -> Result<()> {
-    let parts: Vec<_> = parts.iter().map(|(to, from)| (to.0, *from)).collect();
-    endpoint.0.post(|engine| calls::get_parts(engine, peer, &parts, notify))
+    work: impl FnOnce(&mut Engine) -> Option<T>,
+) -> Option<T> {
+    let station = &*endpoint.0.station;
+    (!station.crowded).then_some(())?;
+    endpoint.0.quickly(
+        #[inline(always)]
+        |engine| {
+            station.probed.store(true, Relaxed);
+            work(engine)
+        },
+    )
+}
+
+/// Runs a probe. On a crowded host, finding nothing gives up the CPU.
+#[inline(always)]
+pub fn probe<T>(
+    endpoint: &SharedEndpoint,
+    work: impl FnOnce(&mut Engine) -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    let result = endpoint.0.poll(work);
+    if endpoint.0.station.crowded && matches!(result, Ok(None)) {
+        std::thread::yield_now();
+    }
+    result
+}
+
+/// Repeats a probe until it gives something or the time is up. It sleeps while nothing happens and
+/// `filter` has nothing to take.
+#[inline(always)]
+pub fn block<T>(
+    endpoint: &SharedEndpoint,
+    filter: Filter,
+    timeout: Option<Duration>,
+    attempt: impl FnMut(&mut Engine) -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    endpoint.0.block(Some(filter), timeout, attempt)
+}
+
+/// [`SharedEndpoint::wait_until`] for any word.
+pub fn wait_until(
+    endpoint: &SharedEndpoint,
+    word: &AtomicU64,
+    condition: impl FnMut(u64) -> bool,
+    timeout: Option<Duration>,
+) -> Result<u64> {
+    endpoint.0.wait_until(word, condition, timeout)
 }
 
 /// Runs a collective on the bytes `own`, and returns this member's result.
@@ -111,15 +158,4 @@ pub fn collective(
     own: &[u8],
 ) -> Result<Data> {
     endpoint.0.collective(group, collective, own)
-}
-
-/// Posts a collective on a copy of the bytes `own`. It ends in an event with `id`.
-pub fn post_collective(
-    endpoint: &SharedEndpoint,
-    group: &Group,
-    collective: Collective,
-    own: &[u8],
-    id: u64,
-) -> Result<()> {
-    endpoint.0.post_collective(group, collective, own, id)
 }

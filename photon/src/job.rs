@@ -157,8 +157,19 @@ impl Job {
         drained
     }
 
+    /// Ends the service thread of a process that exits without finalizing, before the backend's
+    /// library is torn down under it. Other threads may still be in calls, and those go on working.
+    pub fn at_exit(&self) {
+        if !self.space.is_inherited()
+            && let Ok(service) = self.service.try_lock()
+            && service.as_ref().is_some_and(Service::retire)
+        {
+            self.print_counters();
+        }
+    }
+
     /// Prints the counters, if `PHOTON_COUNTERS` asks for that.
-    pub fn print_counters(&self) {
+    fn print_counters(&self) {
         if !self.resolved.print_counters || self.space.is_inherited() {
             return;
         }

@@ -27,6 +27,8 @@ const SLOWEST_TICK: Duration = Duration::from_millis(16);
 const LINGER: Duration = Duration::from_micros(50);
 /// How many ticks a probing program is left alone, before the thread sees if it can stop ticking.
 const TICKS_PER_VISIT: u32 = 256;
+/// How long the thread of an exiting process goes on sending what was accepted.
+const LAST_CALL: Duration = Duration::from_secs(1);
 
 /// Epoll tokens are twice the endpoint's index, plus one for work that only this thread does.
 const ALARM: u64 = u64::MAX;
@@ -34,6 +36,7 @@ const ALARM: u64 = u64::MAX;
 pub struct Service {
     thread: JoinHandle<()>,
     stop: Arc<AtomicBool>,
+    last_call: Arc<AtomicBool>,
     system: Arc<System>,
 }
 
@@ -52,19 +55,37 @@ impl Service {
                 poller.add(network, token, EventFlags::ONESHOT)?;
             }
         }
-        let stop = Arc::new(AtomicBool::new(false));
+        let (stop, last_call): (Arc<AtomicBool>, Arc<AtomicBool>) = Default::default();
         let rounds = stations.iter().enumerate().map(|(index, s)| Round::new(index, s)).collect();
-        let worker = Worker { poller, system: system.clone(), stop: stop.clone() };
+        let worker = Worker {
+            poller,
+            system: system.clone(),
+            stop: stop.clone(),
+            last_call: last_call.clone(),
+        };
         let builder = std::thread::Builder::new().name("photon".into());
         let thread = without_signals(|| builder.spawn(move || worker.run(rounds)))
             .map_err(|error| error!(Exhausted, "cannot start the service thread: {error}"))?;
-        Ok(Self { thread, stop, system: system.clone() })
+        Ok(Self { thread, stop, last_call, system: system.clone() })
     }
 
     pub fn stop(self) {
         self.stop.store(true, SeqCst);
         self.system.alarm.raise();
         let _ = self.thread.join();
+    }
+
+    /// Has the thread send what was accepted, and end. It gives up after a moment and returns
+    /// false, since the caller may be a signal handler that has interrupted a call.
+    pub fn retire(&self) -> bool {
+        self.last_call.store(true, SeqCst);
+        self.stop.store(true, SeqCst);
+        self.system.alarm.raise();
+        let deadline = self.system.now() + LAST_CALL * 2;
+        while !self.thread.is_finished() && self.system.now() < deadline {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        self.thread.is_finished()
     }
 }
 
@@ -95,6 +116,7 @@ struct Worker {
     poller: Poller,
     system: Arc<System>,
     stop: Arc<AtomicBool>,
+    last_call: Arc<AtomicBool>,
 }
 
 impl Worker {
@@ -119,6 +141,22 @@ impl Worker {
                     self.visit(round, present);
                 }
             }
+        }
+        if self.last_call.load(SeqCst) {
+            self.send_the_rest(&rounds);
+        }
+    }
+
+    fn send_the_rest(&self, rounds: &[Round]) {
+        let deadline = self.system.now() + LAST_CALL;
+        let is_behind = |round: &&Round| {
+            let engine = &mut round.station.gate.visit().engine;
+            engine.tend();
+            engine.progress();
+            engine.undrained().is_some()
+        };
+        while rounds.iter().filter(is_behind).count() > 0 && self.system.now() < deadline {
+            std::thread::sleep(Duration::from_micros(100));
         }
     }
 

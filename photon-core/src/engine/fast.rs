@@ -116,7 +116,7 @@ impl Engine {
         match remote {
             Some(id) if len.wrapping_sub(1) < target.pack_limit => {
                 let kind = (PACKED, u32::try_from(offset).ok()?);
-                peer.is_clear_for(Some(SHORT_HEAD + len), local, cx).then_some(())?;
+                peer.is_clear_for(Some(SHORT_HEAD + len + cx.spare), local, cx).then_some(())?;
                 let ledger = &mut peer.link.rings.ledger_out;
                 // SAFETY: there is room, the span is borrowed, and the limit is a record's at most.
                 unsafe { write_short(ledger, kind, [id, handle], from.start, len) };

@@ -122,6 +122,8 @@ struct Context {
     layout: Layout,
     limits: Limits,
     backlog: usize,
+    /// The ledger bytes that payloads leave free for ids.
+    spare: usize,
     fence: LightFence,
     host: Arc<dyn Host>,
     visitor: Visitor,
@@ -167,6 +169,7 @@ impl Engine {
             layout,
             limits,
             backlog: 0,
+            spare: 0,
             fence,
             host,
             visitor: Visitor::new(regions, index, fence),
@@ -218,10 +221,20 @@ impl Engine {
         self.cx.backlog = posts;
     }
 
+    /// Keeps `bytes` of each ledger for ids: a put that would be packed there goes in two parts.
+    pub fn set_spare_room(&mut self, bytes: usize) {
+        self.cx.spare = bytes.min(self.cx.layout.ledger_bytes / 2);
+    }
+
     /// A number that changes whenever the engine gets something done.
     #[inline]
     pub fn activity(&self) -> u64 {
         self.cx.activity
+    }
+
+    /// Counts as activity, so that sleeping threads look again at what is kept outside the engine.
+    pub fn stir(&mut self) {
+        self.cx.activity += 1;
     }
 
     /// The operations, to `peer` or to all, that are open or whose event has not been probed.

@@ -151,13 +151,14 @@ impl Peer {
 
     /// Whether a post can be accepted, outright or into the backlog.
     pub fn admits(&mut self, need: Need, cx: &Context) -> bool {
-        if cx.backlog > 0 {
+        let queued = self.message_bytes;
+        if queued > 0 && queued + need.message_bytes > cx.limits.max_message {
+            return false;
+        } else if cx.backlog > 0 {
             return self.held < cx.limits.queue_depth.saturating_add(cx.backlog);
         }
-        let queued = self.message_bytes;
         let fits = |peer: &Self| peer.reserved + need.cells <= peer.link.rings.ledger_out.room();
         self.held < cx.limits.queue_depth
-            && (queued == 0 || queued + need.message_bytes <= cx.limits.max_message)
             && (need.cells == 0 || fits(self) || (self.collect_credit() && fits(self)))
     }
 

@@ -22,8 +22,10 @@ pub enum Glance {
 /// An id that is a number, and its operation.
 #[derive(Clone, Copy)]
 pub struct Completion {
-    pub(super) peer: usize,
-    pub(super) id: u64,
+    /// The other rank.
+    pub peer: usize,
+    /// The id.
+    pub id: u64,
     pub(super) len: usize,
     pub(super) value: u64,
 }

@@ -66,6 +66,16 @@ impl Peer {
         fits(self) || (self.collect_credit() && fits(self))
     }
 
+    /// Whether a payload of `len` bytes may take room in the ledger.
+    pub fn can_spare(&mut self, len: usize, cx: &Context) -> bool {
+        let fits =
+            |peer: &Self| peer.reserved + cells(cx.spare) <= peer.link.rings.ledger_out.room();
+        cx.spare == 0
+            || SHORT_HEAD + len <= GENERAL_HEAD
+            || fits(self)
+            || (self.collect_credit() && fits(self))
+    }
+
     /// Returns false if there is no room for all of it yet.
     fn write_record(&mut self, id: usize, cx: &mut Context) -> bool {
         if self.ops[id].action == Action::Message {

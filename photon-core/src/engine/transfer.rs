@@ -83,10 +83,11 @@ impl Peer {
             Action::Flush | Action::Fence | Action::Bye => return self.flush(id),
             _ => self.resolve(id, cx)?,
         }
-        let op = &mut self.ops[id];
+        let op = &self.ops[id];
         let limit = |op: &Op| op.segments[0].region.as_ref().map_or(0, |r| r.0.target.pack_limit);
-        op.packed = op.may_pack() && op.len <= limit(op);
-        if op.packed {
+        let packed = op.may_pack() && op.len <= limit(op) && self.can_spare(op.len, cx);
+        self.ops[id].packed = packed;
+        if packed {
             return Ok(());
         }
         while let Some(rest) = self.rest(id, cx)? {

@@ -1,0 +1,262 @@
+/* What the classic interface lacks. All of it is thread-safe, and returns PHOTON_OK or an error.
+ *
+ * `endpoint` is below PHOTON_ENDPOINTS. Endpoint k talks to the peers' endpoint k, and shares no
+ * lock with the others; the classic calls use endpoint 0. Descriptors, ids and flags are as for
+ * photon_put_with_completion. A negative timeout is no limit. */
+#ifndef PHOTON_EXT_H
+#define PHOTON_EXT_H
+
+#include "photon.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- The job ---- */
+
+/* Each is -1 while the library is not initialised. */
+int photon_rank(void);
+int photon_size(void);
+int photon_endpoints(void);
+
+/* Gathers `size` bytes from every rank, in rank order, through the bootstrap: slow, and meant for
+ * exchanging keys. Every rank calls it. */
+int photon_exchange(const void *mine, void *all, uint64_t size);
+
+/* ---- Memory ---- */
+
+/* Zeroed, page-aligned and registered memory. It is the fastest between the ranks of one host. */
+int photon_alloc(uint64_t size, void **ptr);
+
+/* Frees what photon_alloc gave, before or after photon_finalize. NULL is allowed. */
+int photon_free(void *ptr);
+
+/* ---- Errors ---- */
+
+typedef enum {
+    PHOTON_CAUSE_NONE = 0,
+    PHOTON_CAUSE_BUSY,
+    PHOTON_CAUSE_INVALID_ARGUMENT,
+    PHOTON_CAUSE_OUT_OF_BOUNDS,
+    PHOTON_CAUSE_INVALID_KEY,
+    PHOTON_CAUSE_SETTING,
+    PHOTON_CAUSE_BOOTSTRAP,
+    PHOTON_CAUSE_UNAVAILABLE,
+    PHOTON_CAUSE_EXHAUSTED,
+    PHOTON_CAUSE_PEER_LOST,
+    PHOTON_CAUSE_PEER_LEFT,
+    PHOTON_CAUSE_NOT_INITIALIZED,
+    PHOTON_CAUSE_TIMEOUT,
+    PHOTON_CAUSE_TRANSPORT
+} photon_cause;
+
+/* Why the calling thread's last failed call failed. Never NULL, and valid until its next one. */
+const char *photon_last_error(void);
+
+/* The same as a class, with the peer (or -1) and, if the error is a failed operation that a probe
+ * met, its id: the local one, or failing that the remote one. Any argument may be NULL. */
+photon_cause photon_last_failure(int *peer, int *has_id, photon_cid *id);
+
+/* ---- Events ---- */
+
+typedef enum {
+    PHOTON_EVENT_KIND_NONE = 0,
+    PHOTON_EVENT_KIND_LOCAL,     /* peer, id, size; words[0] is an atomic's old value */
+    PHOTON_EVENT_KIND_REMOTE,    /* peer, id, size */
+    PHOTON_EVENT_KIND_MESSAGE,   /* peer, id, size, data */
+    PHOTON_EVENT_KIND_POSTED,    /* id, words */
+    PHOTON_EVENT_KIND_FAILED,    /* peer, id if has_id, cause, text: an operation of this rank */
+    PHOTON_EVENT_KIND_REJECTED,  /* the same, of a peer's operation on a released region */
+    PHOTON_EVENT_KIND_PEER_LOST, /* peer, cause, text */
+    PHOTON_EVENT_KIND_DEVICE,    /* text; words[0] is a photon_device_event, [1] the raw code */
+    PHOTON_EVENT_KIND_COLLECTIVE /* id; size is the bytes stored at `out` */
+} photon_event_kind;
+
+typedef enum {
+    PHOTON_DEVICE_UNKNOWN = 0,
+    PHOTON_DEVICE_PORT_UP,
+    PHOTON_DEVICE_PORT_DOWN,
+    PHOTON_DEVICE_ADDRESS_CHANGE,
+    PHOTON_DEVICE_QUEUE_PAIR_ERROR,
+    PHOTON_DEVICE_COMPLETION_QUEUE_ERROR,
+    PHOTON_DEVICE_RECEIVE_QUEUE_ERROR,
+    PHOTON_DEVICE_RECEIVE_QUEUE_LIMIT,
+    PHOTON_DEVICE_FATAL,
+    PHOTON_DEVICE_NOTICE
+} photon_device_event;
+
+/* Members that its kind does not list are 0, and peer is then -1. */
+struct photon_event_t {
+    photon_event_kind kind;
+    photon_cause cause;
+    int peer;
+    int has_id;
+    photon_cid id;
+    uint64_t size;
+    uint64_t words[4];
+    void *data;
+    const char *text;
+};
+
+/* Takes the next event, or with kind NONE says that the time is up. It spins, then yields, then
+ * sleeps; with a timeout of 0 it is a probe. flags is PHOTON_PROBE_EVQ for what this rank started,
+ * PHOTON_PROBE_LEDGER for what peers did, or PHOTON_PROBE_ANY; each takes lost peers and device
+ * events. photon_probe_completion leaves for this call the kinds that it cannot report. */
+int photon_wait_event(int endpoint, int flags, int64_t timeout_us, struct photon_event_t *event);
+
+/* An event owns its data, its text and the bytes of its id. This frees them, on any thread. */
+int photon_release_event(struct photon_event_t *event);
+
+/* Queues an event of the program's own, and wakes photon_wait_event. words is NULL or 4 values.
+ * It returns PHOTON_ERROR_RESOURCE while PHOTON_QUEUE_DEPTH of them wait. */
+int photon_post_event(int endpoint, uint64_t id, const uint64_t *words);
+
+/* Sends a copy of up to PHOTON_MAX_MESSAGE bytes to a rank that has prepared nothing, in order with
+ * the remote ids of puts. It returns PHOTON_ERROR_RESOURCE while too much waits for that rank. */
+int photon_send_message(int endpoint, int proc, const void *data, uint64_t size, uint64_t id);
+
+/* ---- Transfers ---- */
+
+/* The classic calls, on any endpoint. */
+int photon_endpoint_put(int endpoint, int proc, uint64_t size, photonBuffer lbuf, photonBuffer rbuf,
+                        photon_cid local, photon_cid remote, int flags);
+int photon_endpoint_get(int endpoint, int proc, uint64_t size, photonBuffer lbuf, photonBuffer rbuf,
+                        photon_cid local, photon_cid remote, int flags);
+int photon_endpoint_probe(int endpoint, int proc, int *flag, int *remaining, photon_cid *comp,
+                          int *src, void (*cb)(photon_cid), int flags);
+
+/* Up to 65,536 parts under one completion. Part i is lbufs[i].size bytes. */
+int photon_put_vectored(int endpoint, int proc, uint64_t count, const struct photon_buffer_t *lbufs,
+                        const struct photon_buffer_t *rbufs, photon_cid local, photon_cid remote,
+                        int flags);
+int photon_get_vectored(int endpoint, int proc, uint64_t count, const struct photon_buffer_t *lbufs,
+                        const struct photon_buffer_t *rbufs, photon_cid local, photon_cid remote,
+                        int flags);
+
+/* `count` parts of `size` bytes, whose starts are `local` and `remote` bytes apart. */
+struct photon_stride_t {
+    uint64_t count;
+    uint64_t size;
+    uint64_t local;
+    uint64_t remote;
+};
+
+int photon_put_strided(int endpoint, int proc, const struct photon_stride_t *stride,
+                       photonBuffer lbuf, photonBuffer rbuf, photon_cid local, photon_cid remote,
+                       int flags);
+int photon_get_strided(int endpoint, int proc, const struct photon_stride_t *stride,
+                       photonBuffer lbuf, photonBuffer rbuf, photon_cid local, photon_cid remote,
+                       int flags);
+
+/* What an atomic does to an aligned 64-bit word. */
+typedef enum {
+    PHOTON_WORD_ADD = 1,
+    PHOTON_WORD_SWAP,
+    PHOTON_WORD_AND,
+    PHOTON_WORD_OR,
+    PHOTON_WORD_XOR,
+    PHOTON_WORD_MIN,
+    PHOTON_WORD_MAX,
+    PHOTON_WORD_SIGNED_MIN,
+    PHOTON_WORD_SIGNED_MAX
+} photon_word_op;
+
+/* Atomics on the word at rbuf. lbuf, unless it is NULL, is registered and receives the old value. */
+int photon_fetch_op(int endpoint, int proc, photonBuffer lbuf, photonBuffer rbuf, photon_word_op op,
+                    uint64_t operand, photon_cid local, photon_cid remote, int flags);
+int photon_compare_swap(int endpoint, int proc, photonBuffer lbuf, photonBuffer rbuf,
+                        uint64_t expected, uint64_t desired, photon_cid local, photon_cid remote,
+                        int flags);
+
+/* A put, and once it is visible an atomic on proc's word at `signal`. The ids follow the atomic. */
+int photon_put_with_signal(int endpoint, int proc, uint64_t size, photonBuffer lbuf,
+                           photonBuffer rbuf, photonBuffer signal, photon_word_op op,
+                           uint64_t operand, photon_cid local, photon_cid remote, int flags);
+
+/* No later operation to proc takes effect before all earlier ones are visible there. */
+int photon_fence(int endpoint, int proc);
+
+/* Returns when every earlier put and atomic to proc, or with PHOTON_ANY_SOURCE to any rank, is
+ * visible there. */
+int photon_flush(int endpoint, int proc);
+
+/* Comparisons of a word with a value, as unsigned numbers. */
+typedef enum {
+    PHOTON_CMP_EQ = 1,
+    PHOTON_CMP_NE,
+    PHOTON_CMP_LT,
+    PHOTON_CMP_LE,
+    PHOTON_CMP_GT,
+    PHOTON_CMP_GE
+} photon_cmp;
+
+/* Makes progress until an aligned, registered word of this rank compares so with `value`, and
+ * stores it in *seen unless that is NULL. If time runs out the cause is PHOTON_CAUSE_TIMEOUT. */
+int photon_wait_until(int endpoint, const volatile uint64_t *word, photon_cmp cmp, uint64_t value,
+                      int64_t timeout_us, uint64_t *seen);
+
+/* ---- Collectives. The members of a group start them in the same order. ---- */
+
+typedef enum {
+    PHOTON_COLLECTIVE_BARRIER = 1,
+    PHOTON_COLLECTIVE_BROADCAST, /* the root's `in` to every `out` */
+    PHOTON_COLLECTIVE_REDUCE,    /* to the root's `out` */
+    PHOTON_COLLECTIVE_ALLREDUCE,
+    PHOTON_COLLECTIVE_SCAN,      /* over this rank and the lower ones */
+    PHOTON_COLLECTIVE_GATHER,    /* to the root's `out`, in rank order */
+    PHOTON_COLLECTIVE_ALLGATHER
+} photon_collective_kind;
+
+/* Members that its kind has no use for are not read. Neither buffer need be registered. */
+struct photon_collective_t {
+    photon_collective_kind kind;
+    photon_coll_comm group;   /* from photon_collective_comm_create; NULL is all ranks */
+    int root;                 /* a rank of the job */
+    const void *in;           /* copied at the start; NULL means that the values are at `out` */
+    void *out;
+    uint64_t count;           /* the values of each member */
+    photon_datatype datatype; /* an integer type, PHOTON_FLOAT or PHOTON_DOUBLE */
+    photon_coll_op op;
+};
+
+/* Returns when this member has its result. */
+int photon_collective_run(int endpoint, const struct photon_collective_t *call);
+
+/* Returns at once. The end is an event of kind COLLECTIVE, or to photon_probe_completion a local
+ * id. It returns PHOTON_ERROR_RESOURCE while PHOTON_QUEUE_DEPTH of them are open. */
+int photon_collective_post(int endpoint, const struct photon_collective_t *call, uint64_t id);
+
+/* Frees a group, even while its collectives are open. */
+int photon_collective_comm_free(photon_coll_comm group);
+
+/* ---- Asking ---- */
+
+typedef enum {
+    PHOTON_PEER_UNTOUCHED = 0,
+    PHOTON_PEER_ACTIVE,
+    PHOTON_PEER_LEFT, /* it finalized */
+    PHOTON_PEER_LOST  /* it died, or cannot be reached */
+} photon_peer_state;
+
+int photon_get_peer_state(int endpoint, int proc, photon_peer_state *state);
+
+/* A counter of the traffic with proc, or with PHOTON_ANY_SOURCE with all. */
+int photon_get_counter(int endpoint, int proc, const char *name, uint64_t *value);
+
+/* The name of each counter, from index 0; NULL after the last. */
+const char *photon_counter_name(int index);
+
+/* Copies the value of an attribute, with its terminator, into `size` bytes. */
+int photon_get_attribute(const char *name, char *value, uint64_t size);
+int photon_set_attribute(const char *name, const char *value);
+
+/* Calls visit for each attribute. Its strings are valid during the call. */
+int photon_list_attributes(void (*visit)(void *context, const char *name, const char *value,
+                                         int settable),
+                           void *context);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,199 @@
+//! Events of every kind, with a blocking wait; messages; and the program's own events.
+
+use std::ffi::{CString, c_char, c_int};
+use std::ptr::{null_mut, slice_from_raw_parts_mut};
+use std::time::Duration;
+
+use api::{DeviceEventKind, internal};
+use photon_core::engine::Engine;
+use photon_core::memory::Span;
+use photon_core::{Error, Event, Filter, Result};
+
+use crate::abi::{self, Array, Cid, Out, rank, required};
+use crate::desk::is_internal;
+use crate::errors::{cause, guard};
+use crate::ids::Id;
+use crate::lane::Lane;
+use crate::library::lane;
+
+/// `struct photon_event_t`. It owns `data`, `text` and the bytes of `id`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct CEvent {
+    kind: c_int,
+    cause: c_int,
+    peer: c_int,
+    has_id: c_int,
+    id: Cid,
+    size: u64,
+    words: [u64; 4],
+    data: *mut u8,
+    text: *mut c_char,
+}
+
+impl CEvent {
+    const NONE: Self = Self {
+        kind: 0,
+        cause: 0,
+        peer: -1,
+        has_id: 0,
+        id: Cid::value(0),
+        size: 0,
+        words: [0; 4],
+        data: null_mut(),
+        text: null_mut(),
+    };
+
+    #[inline]
+    fn new(event: Event) -> Self {
+        let peer = event.peer().map_or(-1, |peer| peer as c_int);
+        let of = |kind, size: usize| Self { kind, peer, size: size as u64, ..Self::NONE };
+        match event {
+            Event::Local { id, id_bytes, len, value, .. } => {
+                Self { words: [value, 0, 0, 0], ..of(1, len) }.with_id(Id::of(id, &id_bytes))
+            }
+            Event::Remote { id, id_bytes, len, .. } => of(2, len).with_id(Id::of(id, &id_bytes)),
+            Event::Message { id, data, .. } => {
+                let event = of(3, data.len()).with_id(Id::Value(id));
+                Self { data: Box::into_raw(data.into_boxed_slice()).cast(), ..event }
+            }
+            Event::Posted { id, data, .. } => {
+                Self { words: data, ..of(4, 0) }.with_id(Id::Value(id))
+            }
+            Event::Failed { id, id_bytes, error, .. } => {
+                let event = of(5, 0).with_error(&error);
+                id.map_or(event, |id| event.with_id(Id::of(id, &id_bytes)))
+            }
+            Event::Rejected { id, id_bytes, error, .. } => {
+                of(6, 0).with_error(&error).with_id(Id::of(id, &id_bytes))
+            }
+            Event::PeerLost { error, .. } => of(7, 0).with_error(&error),
+            Event::Device(news) => {
+                let words = [device_kind(news.kind), news.code.into(), 0, 0];
+                Self { words, ..of(8, 0) }.with_text(news.description)
+            }
+            Event::Collective { id, result: Ok(values), .. } => {
+                of(9, values.as_bytes().len()).with_id(Id::Value(id))
+            }
+            Event::Collective { id, result: Err(error), .. } => {
+                let peer = error.peer().map_or(-1, |peer| peer as c_int);
+                Self { peer, ..of(5, 0) }.with_error(&error).with_id(Id::Value(id))
+            }
+            _ => Self::NONE,
+        }
+    }
+
+    #[inline]
+    fn with_id(self, id: Id<'_>) -> Self {
+        let id = match id {
+            Id::Value(value) => Cid::value(value),
+            Id::Bytes(bytes) => Cid::pointing_at(Box::leak(Box::<[u8]>::from(bytes))),
+        };
+        Self { id, has_id: 1, ..self }
+    }
+
+    fn with_error(self, error: &Error) -> Self {
+        Self { cause: cause(error.kind()), ..self }.with_text(error.to_string())
+    }
+
+    fn with_text(self, text: String) -> Self {
+        Self { text: CString::new(text).unwrap_or_default().into_raw(), ..self }
+    }
+
+    fn release(&mut self) {
+        let Self { id, size, data, text, .. } = std::mem::replace(self, Self::NONE);
+        // SAFETY: `new` made each of them from a box of that length, and they are now forgotten.
+        unsafe {
+            if id.size != 0 {
+                drop(Box::from_raw(slice_from_raw_parts_mut(id.word as *mut u8, id.size as usize)));
+            }
+            if !data.is_null() {
+                drop(Box::from_raw(slice_from_raw_parts_mut(data, size as usize)));
+            }
+            if !text.is_null() {
+                drop(CString::from_raw(text));
+            }
+        }
+    }
+}
+
+/// The value of `photon_device_event`.
+fn device_kind(kind: DeviceEventKind) -> u64 {
+    match kind {
+        DeviceEventKind::PortUp => 1,
+        DeviceEventKind::PortDown => 2,
+        DeviceEventKind::AddressChange => 3,
+        DeviceEventKind::QueuePairError => 4,
+        DeviceEventKind::CompletionQueueError => 5,
+        DeviceEventKind::ReceiveQueueError => 6,
+        DeviceEventKind::ReceiveQueueLimit => 7,
+        DeviceEventKind::DeviceFatal => 8,
+        DeviceEventKind::Notice => 9,
+        _ => 0,
+    }
+}
+
+#[inline]
+fn next(lane: &Lane, engine: &mut Engine, filter: Filter) -> Result<Option<Event>> {
+    let filed = |engine: &mut Engine| {
+        lane.has(!0).then(|| lane.at_desk(engine, |desk, _| desk.take_event(filter))).flatten()
+    };
+    if let Some(event) = filed(engine) {
+        return Ok(Some(event));
+    }
+    Ok(match engine.probe(filter)? {
+        Some(event) if is_internal(&event) => {
+            lane.file(engine, event);
+            filed(engine)
+        }
+        event => event,
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn photon_wait_event(
+    endpoint: c_int,
+    flags: c_int,
+    timeout: i64,
+    event: Out<CEvent>,
+) -> c_int {
+    guard(|| {
+        event.set(CEvent::NONE);
+        let (lane, filter) = (lane(endpoint)?, abi::checked_filter(flags)?);
+        event.require("event")?;
+        let attempt = |engine: &mut Engine| next(lane, engine, filter);
+        let found = match abi::timeout(timeout) {
+            Some(Duration::ZERO) => internal::probe(&lane.endpoint, attempt)?,
+            timeout => internal::block(&lane.endpoint, filter, timeout, attempt)?,
+        };
+        found.into_iter().for_each(|found| event.set(CEvent::new(found)));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn photon_release_event(event: Option<&mut CEvent>) -> c_int {
+    guard(|| required(event, "event").map(CEvent::release))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn photon_post_event(endpoint: c_int, id: u64, words: Option<&[u64; 4]>) -> c_int {
+    guard(|| lane(endpoint)?.poster.post(id, words.copied().unwrap_or_default()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn photon_send_message(
+    endpoint: c_int,
+    proc: c_int,
+    data: Array<u8>,
+    size: u64,
+    id: u64,
+) -> c_int {
+    guard(|| {
+        let (lane, from) = (lane(endpoint)?, Span::of_slice(data.get(size, "data")?));
+        lane.post(|engine| match engine.try_send(rank(proc), from, id, None) {
+            Some(()) => Ok(()),
+            None => engine.send(rank(proc), from, id, None),
+        })
+    })
+}

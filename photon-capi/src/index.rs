@@ -1,0 +1,213 @@
+//! Finds the region around a range, without a lock and without writing anything.
+//!
+//! A region's *level* is the number of bits of its length. It is filed in a hash table under its
+//! level and its start shifted by that level, so on each level in use only two cells can hold a
+//! region around a given address. Records are never freed, only reused: a reader may stray into
+//! another chain, and then sees that the count of removals has changed.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use photon_core::MAX_REGIONS;
+
+/// A key's first word, modulo this, is a slot that no other live region has, and never 0.
+const SLOTS: usize = MAX_REGIONS + 1;
+const CHAIN_BITS: u32 = 16;
+
+// Every store of a record or a chain is a Release, and pairs with the Acquire loads of `search`.
+struct Record {
+    /// What C is given a pointer to.
+    key: [AtomicU64; 2],
+    start: AtomicU64,
+    /// 0 while no region is here.
+    end: AtomicU64,
+    /// The next slot of the chain, or 0.
+    next: AtomicU32,
+}
+
+// Only the pages that are used ever take memory.
+static RECORDS: [Record; SLOTS] = [const {
+    Record {
+        key: [const { AtomicU64::new(0) }; 2],
+        start: AtomicU64::new(0),
+        end: AtomicU64::new(0),
+        next: AtomicU32::new(0),
+    }
+}; SLOTS];
+static CHAINS: [AtomicU32; 1 << CHAIN_BITS] = [const { AtomicU32::new(0) }; 1 << CHAIN_BITS];
+/// A bit for each level that has a region.
+static LEVELS: AtomicU64 = AtomicU64::new(0);
+static REMOVALS: AtomicU64 = AtomicU64::new(0);
+
+#[inline(always)]
+fn record(handle: u64) -> &'static Record {
+    &RECORDS[handle as usize % SLOTS]
+}
+
+#[inline(always)]
+fn level(len: u64) -> u32 {
+    (u64::BITS - len.leading_zeros()).min(63)
+}
+
+#[inline(always)]
+fn chain(level: u32, cell: u64) -> &'static AtomicU32 {
+    let hash = cell.wrapping_add(u64::from(level) << 40).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    &CHAINS[(hash >> (u64::BITS - CHAIN_BITS)) as usize]
+}
+
+impl Record {
+    #[inline(always)]
+    fn holds(&self, address: u64, len: u64) -> bool {
+        // No region is at address 0.
+        let room = self.end.load(Acquire).checked_sub(address);
+        room.is_some_and(|room| len <= room) && self.start.load(Acquire).max(1) <= address
+    }
+}
+
+/// A region that was live during the look-up.
+#[derive(Clone, Copy)]
+pub struct Found {
+    pub key: [u64; 2],
+    /// Where the key stays until the region is released. It can be read even after that.
+    pub pointer: *const [AtomicU64; 2],
+}
+
+/// Whether the range is registered. The right `key` spares the search.
+#[inline(always)]
+pub fn is_registered(key: [u64; 2], address: usize, len: u64) -> bool {
+    record(key[0]).holds(address as u64, len) || find(address, len).is_some()
+}
+
+/// A region around the range; of several, one of the lowest level.
+#[inline(never)]
+pub fn find(address: usize, len: u64) -> Option<Found> {
+    loop {
+        let removals = REMOVALS.load(Acquire);
+        let found = search(address as u64, len);
+        if found.is_some() || removals == REMOVALS.load(Acquire) {
+            return found;
+        }
+    }
+}
+
+#[inline(always)]
+fn search(address: u64, len: u64) -> Option<Found> {
+    let mut levels = LEVELS.load(Acquire) & (u64::MAX << level(len));
+    while levels != 0 {
+        let level = levels.trailing_zeros();
+        levels &= levels - 1;
+        for cell in [address >> level, (address >> level).wrapping_sub(1)] {
+            let mut slot = chain(level, cell).load(Acquire);
+            while slot != 0 {
+                let record = record(slot.into());
+                let key = [record.key[0].load(Acquire), record.key[1].load(Acquire)];
+                // A later region in the slot stores its key before its bounds.
+                if record.holds(address, len) && record.key[0].load(Acquire) == key[0] {
+                    return Some(Found { key, pointer: &record.key });
+                }
+                slot = record.next.load(Acquire);
+            }
+        }
+    }
+    None
+}
+
+/// The right to change the index. There is one, behind a lock.
+pub struct Editor {
+    /// The regions of each level.
+    counts: [u32; 64],
+}
+
+impl Editor {
+    pub const fn new() -> Self {
+        Self { counts: [0; 64] }
+    }
+
+    pub fn insert(&mut self, key: [u64; 2], start: u64, len: u64) {
+        let (record, level) = (record(key[0]), level(len));
+        let chain = chain(level, start >> level);
+        record.key[1].store(key[1], Release);
+        record.key[0].store(key[0], Release);
+        record.start.store(start, Release);
+        record.end.store(start + len, Release);
+        record.next.store(chain.load(Relaxed), Release);
+        chain.store((key[0] as usize % SLOTS) as u32, Release);
+        self.counts[level as usize] += 1;
+        LEVELS.store(LEVELS.load(Relaxed) | 1 << level, Release);
+    }
+
+    /// Takes out a region that was inserted.
+    pub fn remove(&mut self, handle: u64) {
+        let gone = record(handle);
+        let start = gone.start.load(Relaxed);
+        let level = level(gone.end.load(Relaxed) - start);
+        gone.end.store(0, Release);
+        let mut link = chain(level, start >> level);
+        while link.load(Relaxed) as usize != handle as usize % SLOTS {
+            link = &record(link.load(Relaxed).into()).next;
+        }
+        link.store(gone.next.load(Relaxed), Release);
+        REMOVALS.fetch_add(1, Release);
+        self.counts[level as usize] -= 1;
+        if self.counts[level as usize] == 0 {
+            LEVELS.store(LEVELS.load(Relaxed) & !(1 << level), Release);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    static EDITOR: Mutex<Editor> = Mutex::new(Editor::new());
+
+    fn range() -> impl Strategy<Value = (u64, u64)> {
+        (1..5000u64, 0..12u32, any::<u64>()).prop_map(|(at, bits, len)| (at, len % (1 << bits)))
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_range_is_found_exactly_if_one_region_holds_it(
+            regions in vec(range(), 0..40),
+            wanted in vec(range(), 40),
+        ) {
+            let mut editor = crate::lock(&EDITOR);
+            let mut live: Vec<_> = (1..).zip(regions).collect();
+            live.iter().for_each(|&(slot, (at, len))| editor.insert([slot, 9], at, len));
+            while let Some(&(last, _)) = live.last() {
+                for &(at, len) in wanted.iter().chain(live.iter().map(|(_, range)| range)) {
+                    let around = |&&(_, (start, size)): &&_| start <= at && at + len <= start + size;
+                    let slots: Vec<u64> = live.iter().filter(around).map(|&(slot, _)| slot).collect();
+                    let found = find(at as usize, len);
+                    prop_assert!(found.map_or(slots.is_empty(), |f| slots.contains(&f.key[0])));
+                }
+                editor.remove(live.swap_remove(last as usize * 7 % live.len()).0);
+            }
+        }
+    }
+
+    #[test]
+    fn a_region_is_always_found_while_its_chain_changes() {
+        let mut editor = crate::lock(&EDITOR);
+        editor.insert([1, 9], 4096, 100);
+        std::thread::scope(|scope| {
+            let reader = scope.spawn(|| (0..1_000_000).all(|_| find(4096, 100).is_some()));
+            while !reader.is_finished() {
+                for start in [4097, 1 << 20] {
+                    editor.insert([2, 9], start, 100);
+                    editor.remove(2);
+                }
+            }
+            assert!(reader.join().unwrap());
+        });
+        editor.remove(1);
+    }
+}

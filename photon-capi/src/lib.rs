@@ -1,0 +1,32 @@
+//! `libphoton`: the C interface. The headers in `include/` say what each call does.
+//!
+//! Every pointer that C passes is null or valid as its header says. The types of [`abi`] that wrap
+//! one can be made only by a C caller, so their methods are safe.
+
+mod abi;
+mod collectives;
+mod config;
+mod desk;
+mod errors;
+mod events;
+mod ids;
+mod index;
+mod inquiry;
+mod lane;
+mod library;
+mod memory;
+mod pgas;
+mod probe;
+mod rendezvous;
+mod requests;
+mod transfer;
+mod unsupported;
+
+/// Programs register memory from inside their allocator's hooks, so the library takes its own
+/// memory straight from the kernel and never calls `malloc`.
+#[global_allocator]
+static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
