@@ -1,0 +1,42 @@
+/* The cases that one job runs, one after the other. */
+#ifndef CASES_H
+#define CASES_H
+
+#include "../support.h"
+
+enum { LONGEST_ID = 40, LEDGER_ENTRIES = 512 };
+
+#define CASES(X)                                       \
+    X(a_range_inside_a_region_shares_its_key)          \
+    X(each_of_ten_thousand_regions_is_found)           \
+    X(puts_and_gets_move_every_size)                   \
+    X(either_id_can_be_left_out)                       \
+    X(byte_ids_reach_callbacks)                        \
+    X(posts_queue_and_keep_their_order)                \
+    X(a_failure_spoils_one_probe)                      \
+    X(atomics_return_the_old_value)                    \
+    X(offers_match_by_tag_and_end_with_a_fin)          \
+    X(an_announcement_finds_a_buffer_for_any_source)   \
+    X(direct_transfers_end_in_their_requests)          \
+    X(messages_are_owned_and_bounded)                  \
+    X(a_posted_event_wakes_a_waiter)                   \
+    X(parts_share_one_completion)                      \
+    X(signals_fences_and_flushes_order_puts)           \
+    X(endpoints_keep_their_traffic_apart)              \
+    X(attributes_are_read_and_set)                     \
+    X(classic_collectives_end_in_a_local_id)           \
+    X(every_collective_runs_blocking_and_posted)       \
+    X(a_group_leaves_the_others_alone)                 \
+    X(small_stacks_move_between_threads)               \
+    X(many_posters_work_beside_two_probers)            \
+    X(a_gibibyte_registers_in_one_call)                \
+    X(a_key_outlasts_its_release_by_another_thread)    \
+    X(puts_retire_while_the_target_never_probes)       \
+    X(a_later_id_follows_a_retired_bare_put)           \
+    X(absurd_requests_are_refused)                     \
+    X(datagrams_and_the_forwarder_are_refused)
+
+#define DECLARE(name) void name(void);
+CASES(DECLARE)
+
+#endif

@@ -1,0 +1,101 @@
+/* Requests that cannot be met get a quick error, and the library works on. */
+#include "cases.h"
+
+#include <photon_io.h>
+
+static void absurd_memory(struct window *w)
+{
+    void *start;
+    const struct photon_buffer_priv_t *key;
+    CHECK(photon_alloc(UINT64_MAX, &start) == PHOTON_ERROR && !start);
+    REFUSED(photon_alloc(8, NULL), "ptr");
+    REFUSED(photon_free(w->bytes + 8), "photon_alloc");
+    REFUSED(photon_register_buffer(NULL, 8), "cannot register");
+    REFUSED(photon_register_buffer(w->bytes, UINT64_MAX), "cannot register");
+    REFUSED(photon_register_buffer(w->bytes, 1ull << 46), "cannot register");
+    REFUSED(photon_unregister_buffer(w->bytes, UINT64_MAX), "not registered");
+    REFUSED(photon_get_buffer_private(w->bytes, UINT64_MAX, &key), "no registered region");
+    REFUSED(photon_get_buffer_private(w->bytes, 8, NULL), "pptr");
+    REFUSED(photon_exchange(w->bytes, w->bytes, UINT64_MAX), "at most");
+}
+
+static void absurd_transfers(struct window *w)
+{
+    int (*const posts[])(int, uint64_t, photonBuffer, photonBuffer, photon_cid, photon_cid, int) = {
+        photon_put_with_completion, photon_get_with_completion};
+    buffer nowhere = {0}, *own = &w->own, *next = &w->next;
+    photon_cid hollow = {.data = NULL, .size = 4};
+    for (int i = 0; i < 2; i++) {
+        REFUSED(posts[i](-1, 8, own, next, id(1), id(2), 0), "no rank -1");
+        REFUSED(posts[i](1000000, 0, NULL, NULL, id(1), id(2), 0), "no rank 1000000");
+        REFUSED(posts[i](NEXT, UINT64_MAX, own, next, id(1), id(2), 0), "no registered region");
+        REFUSED(posts[i](NEXT, 8, &nowhere, next, id(1), id(2), 0), "no registered region");
+        REFUSED(posts[i](NEXT, 8, NULL, next, id(1), id(2), 0), "lbuf");
+        REFUSED(posts[i](NEXT, 8, own, NULL, id(1), id(2), 0), "rbuf");
+        REFUSED(posts[i](NEXT, 8, own, next, hollow, id(2), 0), "id.data");
+    }
+    struct photon_stride_t vast = {2, 8, UINT64_MAX, 8};
+    REFUSED(photon_put_strided(0, NEXT, &vast, own, next, id(1), id(2), 0), "no registered region");
+    REFUSED(photon_get_vectored(0, NEXT, UINT64_MAX, own, next, id(1), id(2), 0), "parts");
+    REFUSED(photon_endpoint_put(-1, NEXT, 8, own, next, id(1), id(2), 0), "no endpoint -1");
+    REFUSED(photon_atomic(NEXT, NULL, next, PHOTON_INT64, PHOTON_ATOMIC_SUM, 1, 2, 0), "lbuf");
+    REFUSED(photon_send_message(0, NEXT, own, UINT64_MAX, 1), "length");
+    REFUSED(photon_send_message(0, -1, own, 8, 1), "no rank -1");
+    REFUSED(photon_flush(0, 1000000), "no rank");
+}
+
+static void absurd_probes_and_requests(struct window *w)
+{
+    int flag, source, members[] = {0, -1};
+    photon_cid cid;
+    photon_rid request;
+    photon_coll_comm group;
+    REFUSED(photon_probe_completion(-1, NULL, NULL, &cid, &source, NULL, EVQ), "flag");
+    REFUSED(photon_probe_completion(-2, &flag, NULL, &cid, &source, NULL, LEDGER), "no rank -2");
+    REFUSED(photon_probe_completion(-1, &flag, NULL, &cid, &source, NULL, 0), "flags");
+    REFUSED(photon_wait_event(0, EVQ, 0, NULL), "event");
+    REFUSED(photon_wait(0), "no request");
+    REFUSED(photon_send_FIN(UINT64_MAX, NEXT, 0), "no request");
+    REFUSED(photon_post_send_buffer_rdma(-1, w->bytes, 8, 0, &request), "no rank -1");
+    REFUSED(photon_wait_recv_buffer_rdma(1000000, 8, 0, &request), "no rank");
+    REFUSED(photon_post_os_putv_direct(NEXT, NULL, NULL, NULL, -1, 0, &request), "parts");
+    REFUSED(photon_collective_init(PHOTON_COLL_MAXVAL, id(1), &request, 0), "ctype");
+    REFUSED(photon_collective_comm_create(members, 1000000, RANKS, &group), "1000000");
+    REFUSED(photon_collective_comm_create(members + 1, 1, RANKS, &group), "no rank -1");
+    REFUSED(photon_collective_run(0, NULL), "call");
+    struct photon_collective_t call = {
+        PHOTON_COLLECTIVE_BROADCAST, NULL, -1, NULL, w->bytes, 1, PHOTON_INT8, PHOTON_COLL_OP_SUM};
+    REFUSED(photon_collective_run(0, &call), "no rank -1");
+    call.root = 0, call.count = UINT64_MAX;
+    REFUSED(photon_collective_post(0, &call, 1), "length");
+}
+
+void absurd_requests_are_refused(void)
+{
+    struct window w = open_window(4096, 1);
+    absurd_memory(&w);
+    absurd_transfers(&w);
+    absurd_probes_and_requests(&w);
+    OK(photon_put_with_completion(NEXT, 8, &w.own, &w.next, id(1), id(2), 0));
+    expect_local(1);
+    expect(LEDGER, 2, PREVIOUS);
+    close_window(&w);
+}
+
+void datagrams_and_the_forwarder_are_refused(void)
+{
+    photon_addr address = {{0}};
+    photon_rid request;
+    struct photon_status_t status;
+    int flag = 1;
+    REFUSED(photon_send(&address, &flag, 4, 0, &request), "datagrams");
+    REFUSED(photon_recv(1, &flag, 4, 0), "datagrams");
+    REFUSED(photon_probe(&address, &flag, &status), "datagrams");
+    CHECK(!flag);
+    REFUSED(photon_register_addr(&address, 2), "datagrams");
+    REFUSED(photon_unregister_addr(&address, 2), "datagrams");
+    REFUSED(photon_get_dev_addr(2, &address), "datagrams");
+    REFUSED(photon_io_init("file", 0, NULL, 1), "forwarder");
+    REFUSED(photon_io_finalize(), "forwarder");
+    OK(photon_cancel(1, PHOTON_SHUTDOWN));
+}
