@@ -97,6 +97,15 @@ pub fn guard(call: impl FnOnce() -> Result<()>) -> c_int {
     )
 }
 
+/// Runs a fast path, and gives the result code unless it has left the call to a slower one.
+#[inline(always)]
+pub fn attempt(path: impl FnOnce() -> Option<()>) -> Option<c_int> {
+    match catch_unwind(AssertUnwindSafe(path)) {
+        Ok(done) => done.map(|()| OK),
+        Err(payload) => Some(panicked(payload)),
+    }
+}
+
 #[cold]
 fn panicked(payload: Box<dyn std::any::Any + Send>) -> c_int {
     let text = payload.downcast_ref::<String>().map(String::as_str);

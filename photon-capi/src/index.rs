@@ -72,10 +72,16 @@ pub struct Found {
     pub pointer: *const [AtomicU64; 2],
 }
 
+/// Whether the region in the slot of `key` is around the range.
+#[inline(always)]
+pub fn holds(key: [u64; 2], address: usize, len: u64) -> bool {
+    record(key[0]).holds(address as u64, len)
+}
+
 /// Whether the range is registered. The right `key` spares the search.
 #[inline(always)]
 pub fn is_registered(key: [u64; 2], address: usize, len: u64) -> bool {
-    record(key[0]).holds(address as u64, len) || find(address, len).is_some()
+    holds(key, address, len) || find(address, len).is_some()
 }
 
 /// A region around the range; of several, one of the lowest level.

@@ -9,7 +9,7 @@ use photon_core::{Event, Filter, Result, error};
 
 use crate::abi::{self, ANY_SOURCE, Cid, OK, Out, PROBE_EVQ, PROBE_LEDGER};
 use crate::desk::{Desk, FULL};
-use crate::errors::{guard_code, report_operation};
+use crate::errors::{attempt, guard_code, report_operation};
 use crate::ids::{Id, IdBytes};
 use crate::lane::Lane;
 use crate::library::{self, running};
@@ -120,25 +120,6 @@ fn try_probe(endpoint: c_int, proc: c_int, results: Results, flags: c_int) -> Op
     answered.ok()?.unwrap_or(true).then_some(())
 }
 
-#[inline(always)]
-fn probe(endpoint: c_int, proc: c_int, results: Results, flags: c_int) -> c_int {
-    guard_code(
-        #[inline(always)]
-        || match glance(endpoint, proc, results, flags) {
-            Some(()) => Ok(OK),
-            None => probe_further(endpoint, proc, results, flags),
-        },
-    )
-}
-
-#[inline(never)]
-fn probe_further(endpoint: c_int, proc: c_int, results: Results, flags: c_int) -> Result<c_int> {
-    match try_probe(endpoint, proc, results, flags) {
-        Some(()) => Ok(OK),
-        None => probe_fully(endpoint, proc, results, flags),
-    }
-}
-
 #[inline(never)]
 fn probe_fully(endpoint: c_int, proc: c_int, results: Results, flags: c_int) -> Result<c_int> {
     results.set(false, Cid::default(), proc);
@@ -229,29 +210,46 @@ fn keep(id: Id<'_>) -> Cid {
     ID_BYTES.with_borrow_mut(|room| id.copy_into(room))
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn photon_probe_completion(
-    proc: c_int,
-    flag: Out<c_int>,
-    remaining: Out<c_int>,
-    id: Out<Cid>,
-    source: Out<c_int>,
-    callback: Callback,
-    flags: c_int,
-) -> c_int {
-    probe(0, proc, Results { flag, remaining, id, source, callback }, flags)
+/// Defines the classic call and its twin that takes an endpoint. As for a transfer, what the first
+/// attempt leaves is a jump away.
+macro_rules! probe {
+    ($($name:ident($($endpoint:ident)?) on $lane:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name(
+            $($endpoint: c_int,)?
+            proc: c_int,
+            flag: Out<c_int>,
+            remaining: Out<c_int>,
+            id: Out<Cid>,
+            source: Out<c_int>,
+            callback: Callback,
+            flags: c_int,
+        ) -> c_int {
+            #[inline(never)]
+            extern "C" fn further(
+                $($endpoint: c_int,)?
+                proc: c_int,
+                flag: Out<c_int>,
+                remaining: Out<c_int>,
+                id: Out<Cid>,
+                source: Out<c_int>,
+                callback: Callback,
+                flags: c_int,
+            ) -> c_int {
+                let results = Results { flag, remaining, id, source, callback };
+                guard_code(|| match try_probe($lane, proc, results, flags) {
+                    Some(()) => Ok(OK),
+                    None => probe_fully($lane, proc, results, flags),
+                })
+            }
+
+            let results = Results { flag, remaining, id, source, callback };
+            match attempt(#[inline(always)] || glance($lane, proc, results, flags)) {
+                Some(code) => code,
+                None => further($($endpoint,)? proc, flag, remaining, id, source, callback, flags),
+            }
+        }
+    )*};
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn photon_endpoint_probe(
-    endpoint: c_int,
-    proc: c_int,
-    flag: Out<c_int>,
-    remaining: Out<c_int>,
-    id: Out<Cid>,
-    source: Out<c_int>,
-    callback: Callback,
-    flags: c_int,
-) -> c_int {
-    probe(endpoint, proc, Results { flag, remaining, id, source, callback }, flags)
-}
+probe!(photon_probe_completion() on 0; photon_endpoint_probe(endpoint) on endpoint;);

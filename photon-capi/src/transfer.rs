@@ -11,9 +11,9 @@ use photon_core::record::MAX_PAYLOAD;
 use photon_core::{AtomicOp, ErrorKind, Event, Notify, RemoteAddress, Result, error};
 
 use crate::abi::{Cid, Descriptor, INT64, UINT64, rank, required};
-use crate::errors::guard;
+use crate::errors::{attempt, guard};
 use crate::ids::Ids;
-use crate::index::is_registered;
+use crate::index::{find, holds, is_registered};
 use crate::lane::Lane;
 use crate::library::{self, library, running};
 use crate::memory::{Held, unregistered};
@@ -94,43 +94,36 @@ fn is_copied(local: &Descriptor, len: u64) -> bool {
     len <= COPIED && local.address != 0
 }
 
+/// Finishes a transfer on the spot. With `FIRST` it tries only what needs no lock and, for a put, no
+/// more than one cell.
 #[inline(always)]
-fn try_transfer<const OWNER: bool>(
+fn try_transfer<const FIRST: bool>(
     direction: Direction,
     (endpoint, proc, len): (c_int, c_int, u64),
     (local, remote): (Place<'_>, Place<'_>),
     ids: Ids,
 ) -> Option<()> {
+    (!FIRST || direction == Direction::Get || (1..=8).contains(&len)).then_some(())?;
     let (lane, notify) = quick(endpoint, ids)?;
     if len == 0 {
-        return lane.try_post::<OWNER>(
-            #[inline(always)]
-            |engine| engine.try_notify(rank(proc), notify),
-        );
+        return (!FIRST).then(|| lane.post(|engine| engine.try_notify(rank(proc), notify)))?;
     }
     let (local, place) = (local?, remote?.place());
     let copied = direction == Direction::Put && is_copied(local, len);
-    (copied || is_registered(local.key, local.address, len)).then_some(())?;
+    (copied
+        || holds(local.key, local.address, len)
+        || (!FIRST && find(local.address, len).is_some()))
+    .then_some(())?;
     let span = lend(local, len);
-    match direction {
-        Direction::Put => lane.try_post::<OWNER>(
-            #[inline(always)]
-            |engine| {
-                let word = engine.try_put_word(rank(proc), span, &place, notify);
-                word.or_else(
-                    #[inline(always)]
-                    || engine.try_put(rank(proc), span, &place, notify),
-                )
-            },
-        ),
-        Direction::Get => lane.try_post::<OWNER>(
-            #[inline(always)]
-            |engine| {
-                // SAFETY: registered memory may be written.
-                unsafe { engine.try_get(rank(proc), span, &place, notify) }
-            },
-        ),
-    }
+    lane.try_post::<FIRST>(
+        #[inline(always)]
+        |engine| match direction {
+            Direction::Put if FIRST => engine.try_put_word(rank(proc), span, &place, notify),
+            Direction::Put => engine.try_put(rank(proc), span, &place, notify),
+            // SAFETY: registered memory may be written.
+            Direction::Get => unsafe { engine.try_get(rank(proc), span, &place, notify) },
+        },
+    )
 }
 
 #[inline(never)]
@@ -140,9 +133,6 @@ fn transfer_fully(
     (local, remote): (Place<'_>, Place<'_>),
     ids: Ids,
 ) -> Result<()> {
-    if try_transfer::<false>(direction, (endpoint, proc, len), (local, remote), ids).is_some() {
-        return Ok(());
-    }
     with_part(direction, len, (local, remote), |parts| {
         submit(endpoint, proc, ids, |e, notify| direction.post(e, rank(proc), parts, notify))
     })
@@ -168,6 +158,9 @@ pub fn with_part(
 }
 
 /// Defines a classic call and its twin that takes an endpoint.
+///
+/// What the first attempt leaves goes to a function of the same signature. That is a jump, so the
+/// first attempt need not keep the arguments.
 macro_rules! transfer {
     ($direction:ident: $($name:ident($($endpoint:ident)?) on $lane:expr;)*) => {$(
         #[unsafe(no_mangle)]
@@ -181,11 +174,34 @@ macro_rules! transfer {
             remote: Cid,
             flags: c_int,
         ) -> c_int {
+            #[inline(never)]
+            extern "C" fn further(
+                $($endpoint: c_int,)?
+                proc: c_int,
+                len: u64,
+                lbuf: Place<'_>,
+                rbuf: Place<'_>,
+                local: Cid,
+                remote: Cid,
+                flags: c_int,
+            ) -> c_int {
+                let (call, places) = (($lane, proc, len), (lbuf, rbuf));
+                let ids = Ids { local, remote, flags };
+                guard(#[inline(always)] || {
+                    try_transfer::<false>(Direction::$direction, call, places, ids).map_or_else(
+                        || transfer_fully(Direction::$direction, call, places, ids),
+                        Ok,
+                    )
+                })
+            }
+
             let (call, ids) = (($lane, proc, len), Ids { local, remote, flags });
-            guard(#[inline(always)] || match try_transfer::<true>(Direction::$direction, call, (lbuf, rbuf), ids) {
-                Some(()) => Ok(()),
-                None => transfer_fully(Direction::$direction, call, (lbuf, rbuf), ids),
-            })
+            match attempt(#[inline(always)] || {
+                try_transfer::<true>(Direction::$direction, call, (lbuf, rbuf), ids)
+            }) {
+                Some(code) => code,
+                None => further($($endpoint,)? proc, len, lbuf, rbuf, local, remote, flags),
+            }
         }
     )*};
 }
@@ -202,17 +218,25 @@ pub fn atomic(
     op: AtomicOp,
     ids: Ids,
 ) -> Result<()> {
-    let done = quick(endpoint, ids).and_then(|(lane, notify)| {
-        result.is_none_or(|result| is_registered(result.key, result.address, 8)).then_some(())?;
-        lane.post(|engine| {
-            let old = engine.try_atomic(rank(proc), &word, op, notify)?;
-            if let Some(result) = result {
-                // SAFETY: registered memory may be written. No probe can give the id before this.
-                unsafe { (result.address as *mut u64).write_unaligned(old) };
-            }
-            Some(())
-        })
-    });
+    let done = quick(endpoint, ids).and_then(
+        #[inline(always)]
+        |(lane, notify)| {
+            result
+                .is_none_or(|result| is_registered(result.key, result.address, 8))
+                .then_some(())?;
+            lane.post(
+                #[inline(always)]
+                |engine| {
+                    let old = engine.try_atomic(rank(proc), &word, op, notify)?;
+                    if let Some(result) = result {
+                        // SAFETY: registered memory may be written. No probe can give the id before this.
+                        unsafe { (result.address as *mut u64).write_unaligned(old) };
+                    }
+                    Some(())
+                },
+            )
+        },
+    );
     done.map_or_else(|| atomic_fully((endpoint, proc), result, word, op, ids), Ok)
 }
 
