@@ -243,3 +243,12 @@ fn from_mpi(_: *const c_void) -> Result<Bootstrap<'static>> {
          --features mpi). For all ranks of MPI_COMM_WORLD, PHOTON_EXCH_PMI works without it"
     ))
 }
+
+#[cfg(all(test, not(feature = "mpi")))]
+mod tests {
+    #[test]
+    fn mpi_without_its_feature_is_an_error_that_names_it() {
+        let error = super::from_mpi(std::ptr::null()).err().unwrap();
+        assert!(error.to_string().contains("feature `mpi`"));
+    }
+}
