@@ -1,5 +1,8 @@
 //! The general path of a post: check it, admit it, and make it an operation.
 
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
+
 use smallvec::SmallVec;
 
 use super::op::{Action, Bytes, Op, Segment};
@@ -141,6 +144,8 @@ impl Engine {
         if matches!(told, Told::Ids(_)) && outcomes.unheld >= self.cx.limits.queue_depth {
             return Err(Error::BUSY);
         }
+        // Puts to mapped memory are not counted as unflushed: this is all that they need.
+        fence(SeqCst);
         let group = outcomes.group(ranks.len() + 1, op.ending);
         for rank in ranks {
             if let Some((peer, cx)) = self.split(rank) {
@@ -158,10 +163,15 @@ impl Engine {
     pub fn fence(&mut self, rank: usize) -> Result<()> {
         self.check_open()?;
         self.check_rank(rank)?;
-        if self.peer(rank).is_some_and(|peer| peer.has_unflushed()) {
-            return self.submit(rank, Op::new(Action::Fence, Ending::Ignored, None));
+        if let Some((peer, _)) = self.split(rank) {
+            // A lone get is no operation to wait for, but a flush is answered after it.
+            peer.loose_writes += u64::from(peer.requests > 0);
+            if peer.has_unflushed() {
+                return self.submit(rank, Op::new(Action::Fence, Ending::Ignored, None));
+            }
         }
-        std::sync::atomic::fence(std::sync::atomic::Ordering::Release);
+        // Not just Release: a later get must not be served before an earlier put is visible.
+        fence(SeqCst);
         Ok(())
     }
 

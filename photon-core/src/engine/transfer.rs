@@ -4,7 +4,7 @@
 //! request that the target's CPU serves.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
 use super::Context;
@@ -268,6 +268,8 @@ impl Peer {
         if !rest.mapped.is_null() {
             // SAFETY: both ranges were checked, and the operation holds both.
             unsafe { copy(rest.mapped, rest.local, rest.len) };
+            // What is read after this get has ended is no older than what it read.
+            fence(Acquire);
             return Ok(rest.len);
         }
         let (Medium::Far(_), Some(network)) = (&self.link.medium, &cx.far) else {
@@ -465,6 +467,10 @@ impl Peer {
         let Piece { op: id, kind } = self.pieces.remove(index);
         let op = &mut self.ops[id];
         op.pending -= 1;
+        // A blocking call that gave the peer up no longer lends its slice.
+        if let (PieceKind::Device { copy_out: Some(_), .. }, Some(gone)) = (&kind, &self.gone) {
+            op.fail(gone.clone());
+        }
         let announced = op.remote.is_some() && op.action == Action::Put && op.record_is_written();
         let sound = result.is_ok() || !announced;
         match (result, &kind) {

@@ -6,8 +6,8 @@
 //! bit a status block, and with neither the control ring's mark. A device without immediates gets
 //! the marks in the status block, which its target has to look at.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
 
 use super::network::{GRANT_BYTES, Network, grant};
 use super::{Link, Medium, Rings};
@@ -374,6 +374,8 @@ impl Far {
             immediate: lane.immediate(sender.rank, position, capabilities.immediate),
             report,
         };
+        // A device's own barrier orders only stores. Credit must also follow the reads of its cells.
+        fence(Release);
         // SAFETY: the window outlives the port, and these bytes stay until they have landed.
         match unsafe { sender.network.port.write(&write) } {
             Ok(()) => self.failures = 0,
