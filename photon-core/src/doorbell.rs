@@ -5,7 +5,7 @@
 //! is about to sleep lets every sender go cold, and whoever rings first wakes it.
 
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::sync::{AtomicU64, LightFence, fence};
 
@@ -49,7 +49,7 @@ impl Doorbell {
         self.word(SUMMARY).fetch_or(1 << (rank / 64 % 64), Release);
         // Pairs with the fence in `sleep`: either the owner sees the bit, or this sees it asleep.
         fence(SeqCst);
-        self.word(SLEEPING).load(Relaxed) != 0 && self.word(SLEEPING).swap(0, AcqRel) != 0
+        self.word(SLEEPING).load(Relaxed) != 0 && self.word(SLEEPING).swap(0, Relaxed) != 0
     }
 
     /// Whether somebody has rung.

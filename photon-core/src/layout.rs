@@ -28,9 +28,12 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub(crate) const CONTROL_CELLS: u64 = (CONTROL_BYTES / CELL) as u64;
-    pub(crate) const CONTROL: usize = STATUS_BYTES;
-    pub(crate) const LEDGER: usize = Self::CONTROL + CONTROL_BYTES + SPILL;
+    /// The cells of a control ring.
+    pub const CONTROL_CELLS: u64 = (CONTROL_BYTES / CELL) as u64;
+    /// Where in a window the control ring starts.
+    pub const CONTROL: usize = STATUS_BYTES;
+    /// Where in a window the ledger starts.
+    pub const LEDGER: usize = Self::CONTROL + CONTROL_BYTES + SPILL;
 
     pub(crate) fn ledger_cells(&self) -> u64 {
         (self.ledger_bytes / CELL) as u64
@@ -45,7 +48,8 @@ impl Layout {
         self.rings_bytes().next_multiple_of(4096)
     }
 
-    pub(crate) fn window_bytes(&self) -> usize {
+    /// The size of a window between neighbours.
+    pub fn window_bytes(&self) -> usize {
         (self.bounce() + BOUNCE_BYTES).next_multiple_of(PAGE)
     }
 
@@ -58,7 +62,8 @@ impl Layout {
         (TABLE_BYTES.next_multiple_of(PAGE) + endpoint * each) as u64
     }
 
-    pub(crate) fn window(&self, endpoint: usize, writer: usize) -> u64 {
+    /// Where in an arena the window is that rank `writer` writes to `endpoint`.
+    pub fn window(&self, endpoint: usize, writer: usize) -> u64 {
         self.doorbell(endpoint) + (self.doorbell_bytes() + writer * self.window_bytes()) as u64
     }
 

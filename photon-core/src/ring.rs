@@ -281,12 +281,15 @@ impl Reader {
         self.returned
     }
 
+    /// The position up to which the writer may have written.
+    #[inline]
+    pub fn credited(&self) -> u64 {
+        self.returned + self.ring.mask + 1
+    }
+
     /// Moves the arrival mark on to `position`, unless that is more than the writer had credit for.
     pub fn mark(&mut self, position: u64) {
-        if self.arrived != SHUT
-            && self.arrived < position
-            && position <= self.returned + self.ring.mask + 1
-        {
+        if self.arrived != SHUT && self.arrived < position && position <= self.credited() {
             self.arrived = position;
         }
     }
@@ -351,7 +354,7 @@ impl Reader {
     /// The record at `position`, looking ahead. Unlike [`at`](Self::at), it never mistakes the
     /// body of an unconsumed record for a header one lap on.
     pub fn ahead(&self, position: u64) -> Option<Record> {
-        (position < self.returned + self.ring.mask + 1).then(|| self.at(position))?
+        (position < self.credited()).then(|| self.at(position))?
     }
 
     /// Asks for the cache line `cells` cells on.
@@ -382,9 +385,29 @@ impl Reader {
         self.read - self.returned > self.ring.mask / 4
     }
 
-    /// The position to tell the writer, with Release ordering or by a device's write.
+    /// The position to tell the writer, through a [`CreditWord`] or by a device's write.
     pub fn take_credit(&mut self) -> u64 {
         self.returned = self.read;
         self.returned
+    }
+}
+
+/// The word through which a reader returns credit to a writer that shares its memory.
+#[derive(Default)]
+#[repr(transparent)]
+pub struct CreditWord(AtomicU64);
+
+impl CreditWord {
+    /// Returns the credit for all that `reader` has consumed.
+    #[inline]
+    pub fn give(&self, reader: &mut Reader) {
+        // Release: pairs with the Acquire below, so the cells were read before they are rewritten.
+        self.0.store(reader.take_credit(), Release);
+    }
+
+    /// Hands that credit to `writer`, and says whether it is news.
+    #[inline]
+    pub fn collect(&self, writer: &mut Writer) -> bool {
+        writer.credit(self.0.load(Acquire))
     }
 }

@@ -291,6 +291,9 @@ impl Engine {
         }
         let Arrival { payload, .. } = arrivals.remove(index);
         if call.mismatch.is_none() {
+            if payload.len() != expected {
+                return Err(failed_by(&super::serve::garbage(rank, "control ring")));
+            }
             call.partial.merge(plan, step, payload);
         }
         Ok(true)

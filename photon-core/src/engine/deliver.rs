@@ -171,6 +171,7 @@ impl Peer {
     /// The outer `None` is for a record that no peer can have meant.
     fn take_notice(&mut self, record: Record, cx: &mut Context) -> Option<Option<Event>> {
         let notice = Notice::parse(&record)?;
+        notice.id_bytes.is_none_or(|id| id.len() <= cx.limits.max_id).then_some(())?;
         // The neighbour published those records before this one, so they are all there.
         while self.link.rings.control_in.position() < notice.after_control {
             self.link.rings.control_in.peek()?;

@@ -50,7 +50,7 @@ impl Peer {
         let near = !target.live.is_null();
         let served = match atomic {
             Some(_) => {
-                (target.address + offset).is_multiple_of(8)
+                place.address().is_multiple_of(8)
                     && to.is_none_or(|to| to.len >= 8)
                     && (near || cx.far.as_ref().is_some_and(|far| !far.device_atomics))
             }

@@ -110,7 +110,11 @@ impl Peer {
                 old.flatten().map_or(Answer::Refused, Answer::Done)
             }
             LETTER => return cx.take_letter(self.rank(), &record),
-            FLUSH | BYE => Answer::Flush { position: word(0)? },
+            // No answer would ever be due for a position beyond the sender's credit.
+            FLUSH | BYE => {
+                let credited = self.link.rings.ledger_in.credited();
+                Answer::Flush { position: word(0).filter(|&position| position <= credited)? }
+            }
             // Replies can outlive the requests of a peer that was given up.
             KEY_FOUND | DATA | DATA_BOUNCED | DONE | REFUSED if self.gone.is_some() => {
                 return Some(());

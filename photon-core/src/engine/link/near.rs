@@ -16,7 +16,7 @@ use crate::host::{Pages, SharedPort};
 use crate::layout::{BOUNCE_BYTES, Layout, STATUS_BYTES};
 use crate::record::{MAX_PAYLOAD, ledger};
 use crate::regions::{TABLE_BYTES, Table};
-use crate::ring::Reader;
+use crate::ring::{CreditWord, Reader};
 
 /// The longest piece of a bounced transfer. Both sides copy at once, one piece apart.
 const BOUNCE_PIECE: usize = 32 << 10;
@@ -33,8 +33,8 @@ struct Status {
 
 #[repr(C)]
 struct Credit {
-    ledger: AtomicU64,
-    control: AtomicU64,
+    ledger: CreditWord,
+    control: CreditWord,
     bounce: AtomicU64,
     left: AtomicU64,
 }
@@ -167,18 +167,18 @@ impl Near {
     }
 
     pub(super) fn collect_credit(&mut self, rings: &mut Rings) -> bool {
-        // Acquire: pairs with the Release below, so the cells were read before they are rewritten.
         let credit = &self.theirs().credit;
+        // Acquire: pairs with the Release in `bounce_done`, so a piece is read before it is rewritten.
         let bounce = credit.bounce.load(Acquire).clamp(self.bounce_freed, self.bounce_written);
-        rings.ledger_out.credit(credit.ledger.load(Acquire))
-            | rings.control_out.credit(credit.control.load(Acquire))
+        credit.ledger.collect(&mut rings.ledger_out)
+            | credit.control.collect(&mut rings.control_out)
             | (std::mem::replace(&mut self.bounce_freed, bounce) != bounce)
     }
 
     pub(super) fn return_credit(&self, rings: &mut Rings, peer: usize, cx: &mut Context) {
         let credit = &self.ours().credit;
-        credit.ledger.store(rings.ledger_in.take_credit(), Release);
-        credit.control.store(rings.control_in.take_credit(), Release);
+        credit.ledger.give(&mut rings.ledger_in);
+        credit.control.give(&mut rings.control_in);
         self.announce(peer, cx);
     }
 
