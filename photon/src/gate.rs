@@ -63,11 +63,12 @@ impl<T> Gate<T> {
     /// Enters if the gate is biased to `identity`.
     ///
     /// # Safety
-    /// No two threads use one `identity` at once.
+    /// No two threads use one `identity` at once, and [`SOLE`] is not inside already.
     #[inline(always)]
     pub unsafe fn enter_as_owner(&self, identity: usize) -> Option<Inside<'_, T>> {
-        // A thread that is not the owner must not touch `inside`.
-        if identity != SOLE && self.bias.load(Relaxed) != identity {
+        // A thread that is not the owner must not touch `inside`. Nor may the owner get in twice,
+        // as a tracing subscriber that uses the endpoint would try to.
+        if identity != SOLE && (self.bias.load(Relaxed) != identity || self.inside.load(Relaxed)) {
             return None;
         }
         self.inside.store(true, Relaxed);
@@ -193,5 +194,44 @@ impl<T> Drop for Inside<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         self.flag.store(false, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::system::{System, register_fences, thread_token};
+
+    fn gate<T>(value: T, asymmetric: bool) -> Gate<T> {
+        let system = Arc::new(System::new(1, asymmetric, false).unwrap());
+        Gate::new(value, system.fence, system)
+    }
+
+    #[test]
+    fn the_owner_is_not_let_in_while_it_is_inside() {
+        let gate = gate((), true);
+        // SAFETY: the token is this thread's.
+        unsafe {
+            let inside = gate.enter(thread_token(), false);
+            assert!(gate.enter_as_owner(thread_token()).is_none());
+            drop(inside);
+            assert!(gate.enter_as_owner(thread_token()).is_some());
+        }
+    }
+
+    #[test]
+    fn an_owner_and_a_guest_are_never_inside_together() {
+        let gate = gate(0u64, register_fences());
+        let add = |mut inside: Inside<'_, u64>| *inside = std::hint::black_box(*inside) + 1;
+        let mut entries = 0;
+        std::thread::scope(|scope| {
+            let guest = scope.spawn(|| (0..500).for_each(|_| add(gate.visit())));
+            while !guest.is_finished() {
+                // SAFETY: only this thread is the owner.
+                add(unsafe { gate.enter(SOLE, false) });
+                entries += 1;
+            }
+        });
+        assert_eq!(*gate.visit(), entries + 500);
     }
 }

@@ -5,7 +5,8 @@ use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, compiler_fence};
 
 use bytemuck::Pod;
 use photon_backend_shm::check_size;
@@ -127,7 +128,7 @@ impl Region {
     pub fn write<T: Pod>(&self, offset: usize, values: &[T]) -> Result<()> {
         let to = self.span().part(offset, size_of_val(values))?;
         // SAFETY: the range is inside the region, and plain data has no padding.
-        unsafe { std::ptr::copy(values.as_ptr().cast(), to.start(), to.size()) };
+        unsafe { copy_shared(values.as_ptr().cast(), to.start(), to.size()) };
         Ok(())
     }
 
@@ -136,7 +137,7 @@ impl Region {
     pub fn read<T: Pod>(&self, offset: usize, values: &mut [T]) -> Result<()> {
         let from = self.span().part(offset, size_of_val(values))?;
         // SAFETY: the range is inside the region, and any bits are plain data.
-        unsafe { std::ptr::copy(from.start(), values.as_mut_ptr().cast(), from.size()) };
+        unsafe { copy_shared(from.start(), values.as_mut_ptr().cast(), from.size()) };
         Ok(())
     }
 
@@ -199,6 +200,19 @@ impl Region {
         }
         Ok(start)
     }
+}
+
+/// Copies bytes that others may use meanwhile. The compiler has to make the copy here and once: it
+/// cannot lift it out of a loop, or read a value again after the caller has checked it.
+///
+/// # Safety
+/// As for [`std::ptr::copy`].
+#[inline(always)]
+unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
+    compiler_fence(SeqCst);
+    // SAFETY: the caller's.
+    unsafe { std::ptr::copy(from, to, len) };
+    compiler_fence(SeqCst);
 }
 
 impl Drop for Region {
