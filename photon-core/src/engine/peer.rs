@@ -297,7 +297,10 @@ impl Peer {
             RecordState::Queued => {}
             RecordState::AfterData if op.error.is_none() => {
                 op.record = RecordState::Queued;
-                self.records.push_back(id);
+                // Ahead of later operations' records: those may be behind a fence that waits for it.
+                let sequence = op.sequence;
+                let place = self.records.partition_point(|&id| self.ops[id].sequence < sequence);
+                self.records.insert(place, id);
             }
             _ => self.finish(id, cx),
         }
