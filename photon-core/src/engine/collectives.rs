@@ -102,7 +102,9 @@ impl Context {
         let (head, payload) = Head::parse(record)?;
         self.stir_collectives();
         let lane = lane_of(&mut self.collectives.lanes, head.key);
-        if lane.broken.is_some() || self.closed {
+        // A broken group keeps a partner's opening letter only to answer it.
+        let opens = matches!(head.form, Form::First | Form::Mismatch);
+        if (lane.broken.is_some() && !opens) || self.closed {
             return Some(());
         }
         if head.form == Form::More {
@@ -207,6 +209,12 @@ impl Engine {
         let mut lanes = std::mem::take(&mut self.cx.collectives.lanes);
         lanes.retain_mut(|lane| {
             self.advance_lane(lane);
+            // The partner may be one that could not be contacted when the group broke.
+            if let Some(error) = &lane.broken {
+                for Arrival { peer, .. } in lane.arrivals.drain(..) {
+                    self.tell_partner(peer, lane.key, error);
+                }
+            }
             let in_use = !lane.calls.is_empty() || !lane.arrivals.is_empty();
             in_use || lane.broken.is_some() || lane.key == 0
         });
@@ -313,20 +321,21 @@ impl Engine {
     #[cold]
     fn tell_partners(&mut self, key: u64, call: &Call, error: &Error) {
         tracing::debug!(%error, "a group is broken");
-        // They hear of a finalize anyway.
-        if self.cx.closed {
-            return;
+        for step in (0..).map_while(|index| call.plan.step(index)) {
+            self.tell_partner(call.group.rank(step.partner), key, error);
         }
+    }
+
+    #[cold]
+    fn tell_partner(&mut self, rank: usize, key: u64, error: &Error) {
         let form = if error.kind() == ErrorKind::PeerLeft { Form::Left } else { Form::Lost };
         let (culprit, text) = (error.peer().unwrap_or(self.cx.rank), error.to_string());
         let head = Head { form, code: culprit as u32, key, len: 0 };
-        for step in (0..).map_while(|index| call.plan.step(index)) {
-            let rank = call.group.rank(step.partner);
-            if rank != culprit
-                && let Ok((peer, cx)) = self.contact(rank)
-            {
-                peer.mail(head, first_piece(text.as_bytes()), cx);
-            }
+        // They hear of a finalize anyway.
+        if !self.cx.closed
+            && let Ok((peer, cx)) = self.contact(rank)
+        {
+            peer.mail(head, first_piece(text.as_bytes()), cx);
         }
     }
 }

@@ -41,6 +41,10 @@ impl Engine {
         if let Some((peer, cx)) = self.split(rank) {
             peer.counters.registered_bytes =
                 peer.link.far().map_or(0, |f| f.registered_bytes() as u64);
+            // A rank that calls during this one's finalize must not take it for a death.
+            if cx.closed {
+                peer.accept(Op::new(Action::Bye, Ending::Ignored, None), cx);
+            }
             peer.push(cx, true);
         }
         Ok(())
