@@ -8,3 +8,5 @@ mod names;
 mod port;
 
 pub use backend::{SETTINGS, open, survey};
+#[doc(hidden)]
+pub use port::caller;

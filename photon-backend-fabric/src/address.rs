@@ -18,17 +18,20 @@ pub struct Address<'a> {
 }
 
 impl<'a> Address<'a> {
+    /// The number that stands for `provider`.
     pub fn fingerprint(provider: &Provider) -> u64 {
         let mut hasher = DefaultHasher::new();
         hasher.write(provider.name.as_bytes());
         hasher.finish()
     }
 
+    /// The entry.
     pub fn encode(&self) -> Vec<u8> {
         let words = [self.provider, self.beacon.address, self.beacon.key[0]];
         [words.map(u64::to_le_bytes).as_flattened(), self.name].concat()
     }
 
+    /// The address in an entry, if it holds one.
     pub fn decode(bytes: &'a [u8]) -> Option<Self> {
         let (head, name) = bytes.split_at_checked(24).filter(|(_, name)| !name.is_empty())?;
         let word = |index: usize| u64::from_le_bytes(head.as_chunks().0[index]);

@@ -188,7 +188,7 @@ impl Connections {
                 // SAFETY: the reader of the event owns its description.
                 unsafe { Info::adopt(self.queue.domain.library, event.entry.info) }
             {
-                match greeting.and_then(|greeting| self.caller(greeting)) {
+                match greeting.and_then(|greeting| caller(greeting, self.job, self.size)) {
                     Some(peer) => self.answer(peer, request, changes),
                     None => self.refuse(Some(request)),
                 }
@@ -206,13 +206,6 @@ impl Connections {
         }
         self.signalled = true;
         true
-    }
-
-    /// The rank that sent `greeting`, if it is one of this job.
-    fn caller(&self, greeting: &[u8]) -> Option<usize> {
-        let ([job, rank], []) = greeting.as_chunks() else { return None };
-        let rank = usize::try_from(u64::from_le_bytes(*rank)).ok()?;
-        (u64::from_le_bytes(*job) == self.job && rank < self.size).then_some(rank)
     }
 
     fn answer(&mut self, peer: usize, request: Info, changes: &mut Vec<Change>) {
@@ -267,4 +260,11 @@ impl Drop for Connections {
             peers.into_iter().for_each(|peer| self.cut(peer));
         }
     }
+}
+
+/// The rank that sent `greeting`, if it is one of the `size` ranks of `job`.
+pub fn caller(greeting: &[u8], job: u64, size: usize) -> Option<usize> {
+    let ([theirs, rank], []) = greeting.as_chunks() else { return None };
+    let rank = usize::try_from(u64::from_le_bytes(*rank)).ok()?;
+    (u64::from_le_bytes(*theirs) == job && rank < size).then_some(rank)
 }

@@ -26,6 +26,14 @@ mod traffic;
 mod transfer;
 mod wire;
 
+/// The parsers, for the fuzzers.
+#[doc(hidden)]
+pub mod parsers {
+    pub use crate::address::Address;
+    pub use crate::choice::ports;
+    pub use crate::connections::caller;
+}
+
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 

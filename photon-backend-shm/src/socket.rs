@@ -84,6 +84,14 @@ pub struct Message {
     pub file: Option<OwnedFd>,
 }
 
+/// What `message` says, and the rank that it claims to be from, if it is one of `job`.
+pub fn parse(message: &[u8], job: u64) -> Option<(Word, usize)> {
+    let [theirs, rank, code]: [u64; 3] = bytemuck::try_pod_read_unaligned(message).ok()?;
+    let known = [Word::Hello, Word::Full, Word::Nudge, Word::Wake];
+    let word = known.into_iter().find(|&word| word as u64 == code && theirs == job)?;
+    Some((word, rank as usize))
+}
+
 /// A connection, a listener or a bell.
 pub struct Socket(Uninherited);
 
@@ -150,7 +158,8 @@ impl Socket {
     pub fn receive(&self, job: u64) -> Result<Option<Message>> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        let mut words = [0u64; 3];
+        // A word to spare shows a message that is too long.
+        let mut words = [0u64; 4];
         let mut bytes = [IoSliceMut::new(bytemuck::bytes_of_mut(&mut words))];
         let mut receive = || net::recvmsg(self, &mut bytes, &mut control, RecvFlags::CMSG_CLOEXEC);
         // A peer that closed with messages unread is reported before what it had sent.
@@ -166,10 +175,8 @@ impl Socket {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
         });
-        let known = [Word::Hello, Word::Full, Word::Nudge, Word::Wake];
-        let word = known.into_iter().find(|&word| word as u64 == words[2]);
-        let word = word.filter(|_| len == size_of_val(&words) && words[0] == job);
-        Ok(Some(Message { word: word.ok_or(Errno::PIPE)?, rank: words[1] as usize, file }))
+        let (word, rank) = parse(&bytemuck::bytes_of(&words)[..len], job).ok_or(Errno::PIPE)?;
+        Ok(Some(Message { word, rank, file }))
     }
 
     /// Sends a datagram to a bell.

@@ -84,6 +84,11 @@ impl Hello {
     }
 }
 
+/// The sender of a datagram, if it is one of the `size` ranks of `job`. It is for the fuzzers.
+pub fn caller(datagram: &[u8], job: u64, size: usize) -> Option<usize> {
+    bytemuck::try_pod_read_unaligned::<Hello>(datagram).ok()?.sender(job, size)
+}
+
 #[cfg(test)]
 mod tests {
     use std::collections::VecDeque;

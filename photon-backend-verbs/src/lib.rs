@@ -24,6 +24,8 @@ mod port;
 
 #[cfg(feature = "verbs")]
 pub use backend::{open, survey};
+#[doc(hidden)]
+pub use handshake::caller;
 pub use options::SETTINGS;
 #[cfg(not(feature = "verbs"))]
 pub use unbuilt::{open, survey};

@@ -21,7 +21,7 @@ use launcher::Launcher;
 #[cfg(feature = "mpi")]
 pub use mpi;
 #[doc(hidden)]
-pub use pmi::line;
+pub use pmi::{exchange_once, line};
 
 /// The most bytes that one rank may give to an allgather.
 #[doc(hidden)]

@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 /// own. It is sent in the CPU's byte order, as records are, so mixed orders are a mismatch too.
 const VERSION: u32 = 1;
 const MAGIC: &[u8; 4] = b"PHTN";
+/// What every init message starts with.
+pub const INIT_PREFIX: [[u8; 4]; 2] = [*MAGIC, VERSION.to_ne_bytes()];
 
 /// The kinds of error that keep their kind on other ranks.
 const KINDS: [ErrorKind; 4] =
@@ -57,7 +59,7 @@ pub fn round<T: Serialize + DeserializeOwned>(
     let envelope: Envelope<&T> = mine.as_ref().map_err(|error| {
         (KINDS.iter().position(|&kind| kind == error.kind()).unwrap_or(0), error.to_string())
     });
-    let bytes = postcard::to_extend(&envelope, [*MAGIC, VERSION.to_ne_bytes()].concat())
+    let bytes = postcard::to_extend(&envelope, INIT_PREFIX.concat())
         .map_err(|error| error!(Bootstrap, "cannot encode a message for init: {error}"))?;
     let all = bootstrap.allgather(&bytes);
     mine?;

@@ -13,6 +13,7 @@ use photon_core::settings::Settings;
 
 pub use crate::backends::{NETWORKS, Network};
 pub use crate::config::all_settings;
+pub use crate::handshake::INIT_PREFIX;
 use crate::{Bootstrap, Config, Endpoint, Filter, Group, Photon, Result, SharedEndpoint};
 
 /// Starts a rank whose traffic all goes through `backend`.

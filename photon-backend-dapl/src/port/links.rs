@@ -43,7 +43,7 @@ fn greeting(job: u64, rank: usize) -> Vec<u8> {
 }
 
 /// The sender of `greeting`, if it is one of the `size` ranks of `job`.
-fn caller(greeting: &[u8], job: u64, size: usize) -> Option<usize> {
+pub fn caller(greeting: &[u8], job: u64, size: usize) -> Option<usize> {
     let rank = u64::from_le_bytes(*greeting.strip_prefix(&job.to_le_bytes())?.first_chunk()?);
     (rank < size as u64).then_some(rank as usize)
 }

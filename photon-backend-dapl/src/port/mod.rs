@@ -20,6 +20,7 @@ use photon_core::backend::{
 use photon_core::send_queue::{Budget, Operation, token_of};
 use photon_core::{Result, error};
 
+pub use self::links::caller;
 use self::links::{Link, State};
 use crate::backend::{Counters, Notice, Shared, failure};
 use crate::dat::abi::{self, Event};

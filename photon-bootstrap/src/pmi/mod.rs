@@ -3,6 +3,7 @@
 pub mod line;
 mod link;
 
+use std::os::fd::RawFd;
 use std::time::Duration;
 
 use photon_core::{Error, Result, error};
@@ -42,7 +43,24 @@ fn decode(line: &Line, rank: usize) -> Result<Vec<u8>> {
     line.get("value").and_then(|digits| hex::decode(digits).ok()).ok_or_else(|| damaged(rank))
 }
 
+/// One exchange with the launcher behind `descriptor`, outside any session. It is for the fuzzers.
+pub fn exchange_once(descriptor: RawFd, (rank, size): (usize, usize)) -> Result<Vec<Vec<u8>>> {
+    let timeout = Duration::from_millis(5);
+    let mut client = Client::greet(Link::open(descriptor, timeout)?, rank, size)?;
+    session::Client::allgather(&mut client, 0, b"own", timeout)
+}
+
 impl Client {
+    fn greet(mut link: Link, rank: usize, size: usize) -> Result<Self> {
+        link.ask("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init")?;
+        let maxes = link.ask("cmd=get_maxes", "maxes")?;
+        let longest = maxes.get("vallen_max").and_then(|text| text.parse::<usize>().ok());
+        let chunk = longest.map_or(CHUNK, |len| len.saturating_sub(VALUE_OVERHEAD) / 2);
+        let name = link.ask("cmd=get_my_kvsname", "my_kvsname")?;
+        let space = name.get("kvsname").unwrap_or_default().to_owned();
+        Ok(Self { link, rank, size, space, chunk: chunk.clamp(1, CHUNK) })
+    }
+
     /// One request and one answer, where the standard commands need a round trip per rank.
     fn gather_at_once(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.link.send(&format!("cmd=allgather value={}", hex::encode(mine)))?;
@@ -114,14 +132,7 @@ impl session::Client for Client {
     fn connect(timeout: Duration) -> Result<Self> {
         let (rank, size) = (number("PMI_RANK")?, number("PMI_SIZE")?);
         check_place(rank, size)?;
-        let mut link = Link::open(number("PMI_FD")?, timeout)?;
-        link.ask("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init")?;
-        let maxes = link.ask("cmd=get_maxes", "maxes")?;
-        let longest = maxes.get("vallen_max").and_then(|text| text.parse::<usize>().ok());
-        let chunk = longest.map_or(CHUNK, |len| len.saturating_sub(VALUE_OVERHEAD) / 2);
-        let name = link.ask("cmd=get_my_kvsname", "my_kvsname")?;
-        let space = name.get("kvsname").unwrap_or_default().to_owned();
-        Ok(Self { link, rank, size, space, chunk: chunk.clamp(1, CHUNK) })
+        Self::greet(Link::open(number("PMI_FD")?, timeout)?, rank, size)
     }
 
     fn place(&self) -> (usize, usize) {

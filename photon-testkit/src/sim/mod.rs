@@ -18,7 +18,7 @@ mod tests;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use photon_core::backend::{Atomics, Backend, Capabilities, Immediate};
+use photon_core::backend::{Atomics, Backend, Capabilities, Immediate, PortEvent};
 
 use self::state::{Health, State};
 
@@ -156,6 +156,11 @@ impl Network {
     /// Stops all traffic from and to `rank`, and tells nobody.
     pub fn black_hole(&self, rank: usize) {
         self.lock().set_health(rank, Health::Silent);
+    }
+
+    /// Gives the first port of `rank` an immediate that no write has carried.
+    pub fn forge_immediate(&self, rank: usize, immediate: u64) {
+        self.lock().queues((rank, 0)).push(PortEvent::Immediate(immediate));
     }
 
     /// What `rank` has done so far.
