@@ -47,6 +47,10 @@ impl Host {
         let mut command = Command::new("nsenter");
         command.args(["--user", "--net", "--uts", "--preserve-credentials", "--target"]);
         command.arg(self.0.id().to_string()).arg(program);
+        // `scripts/test` holds libfabric to loopback, but these hosts have only their own links.
+        for provider in ["TCP", "NET", "SOCKETS"] {
+            command.env_remove(format!("FI_{provider}_IFACE"));
+        }
         command
     }
 }
