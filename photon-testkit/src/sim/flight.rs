@@ -56,6 +56,21 @@ impl Flight {
         }
     }
 
+    pub fn is_atomic(&self) -> bool {
+        matches!(self.work, Work::Atomic(_))
+    }
+
+    /// The same operation over again, which nobody is told of.
+    ///
+    /// # Safety
+    /// The source of a write is readable.
+    pub unsafe fn echo(&self) -> Self {
+        // SAFETY: the caller's.
+        let source = || unsafe { snapshot(self.local.0, self.len) };
+        let taken = self.is_write().then(source);
+        Self { taken, ..Self::new(self.work, self.local, self.remote, self.len, None) }
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }

@@ -92,6 +92,9 @@ pub enum Damage {
     Drop,
     /// The bytes and the immediate arrive again, after the write was reported.
     Duplicate,
+    /// The write arrives again, just before the next one on its link that is hit. Every atomic,
+    /// whatever `min_len` and `every` say, is applied twice.
+    Replay,
 }
 
 /// What one rank has asked of its device.

@@ -12,10 +12,10 @@ use photon_core::backend::{
 use photon_core::{Result, error};
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::Network;
 use super::flight::{Flight, Work};
 use super::memory::{Area, snapshot};
 use super::state::{End, Phase, Queues, State, lost};
+use super::{Damage, Network};
 
 /// The most events that one poll hands over.
 const BATCH: usize = 32;
@@ -145,11 +145,23 @@ impl SimPort {
             return Err(Refusal::Failed(error.with_peer(peer)));
         }
         counts.bytes += len as u64;
+        let mut hit = false;
         if let Some(tamper) = faults.tamper.filter(|t| flight.is_write() && len >= t.min_len) {
             state.eligible += 1;
             if state.eligible.is_multiple_of(tamper.every) {
                 counts.tampered += 1;
                 flight.spoil(tamper.damage);
+                hit = true;
+            }
+        }
+        if faults.tamper.is_some_and(|t| t.damage == Damage::Replay) && (hit || flight.is_atomic())
+        {
+            // SAFETY: the source of a write that is being posted.
+            let echo = unsafe { flight.echo() };
+            if let Some(echo) = if hit { state.links[link].echo.replace(echo) } else { Some(echo) }
+            {
+                state.links[link].flights.push(echo);
+                state.queues(self.end).held += 1;
             }
         }
         flight.due = state.links[link].clock + u64::from(state.random.u32(..=faults.delay));

@@ -78,6 +78,8 @@ pub(super) struct Link {
     pub clock: u64,
     /// In posting order.
     pub flights: Vec<Flight>,
+    /// The write that `Damage::Replay` sends next.
+    pub echo: Option<Flight>,
     /// Whether it is in [`Queues::active`] of the initiator, and of the target.
     listed: [bool; 2],
 }
@@ -155,7 +157,15 @@ impl State {
         self.nodes[from.0].counts.connections += 1;
         let phase = if self.faults.delay == 0 { Phase::Up } else { Phase::Connecting };
         let (to, flights) = ((peer, from.1), Vec::new());
-        self.links.push(Link { from, to, phase, clock: 0, flights, listed: [false; 2] });
+        self.links.push(Link {
+            from,
+            to,
+            phase,
+            clock: 0,
+            flights,
+            echo: None,
+            listed: [false; 2],
+        });
         self.activate(link);
     }
 
