@@ -1,8 +1,10 @@
 //! The `photon` command.
 
 mod bench;
+mod check;
 mod info;
 mod run;
+mod units;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -16,7 +18,7 @@ fn backends() -> PossibleValuesParser {
     PossibleValuesParser::new(["auto", "shm"].into_iter().chain(networks))
 }
 
-/// Launches, inspects and measures jobs of Photon, the one-sided RDMA runtime
+/// Launches, inspects, measures and checks jobs of Photon, the one-sided RDMA runtime
 #[derive(Parser)]
 #[command(name = "photon", version)]
 struct Cli {
@@ -36,6 +38,8 @@ enum Command {
     Info(info::Args),
     /// Measure latency, rate and bandwidth between two ranks
     Bench(bench::Args),
+    /// Test a fabric: every kind of operation, with all data checked
+    Check(check::Args),
 }
 
 fn main() -> ExitCode {
@@ -48,6 +52,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Info(args) => info::main(&args),
         Command::Bench(args) => bench::main(&args),
+        Command::Check(args) => check::main(&args),
     };
     outcome.unwrap_or_else(|error| {
         say(format_args!("{error:#}"));

@@ -43,6 +43,11 @@ pub fn check_config(config: &Config) -> Result<()> {
     config.resolve().map(drop)
 }
 
+/// The timeout in force.
+pub fn timeout(config: &Config) -> std::time::Duration {
+    config.patience()
+}
+
 /// The values and hints of a configuration.
 pub fn settings(config: &mut Config) -> &mut Settings {
     &mut config.settings

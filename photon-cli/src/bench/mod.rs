@@ -16,11 +16,12 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use photon::{Config, Photon};
-use photon_core::settings::{parse_size, parse_time};
+use photon_core::settings::parse_size;
 
 use crate::run::{self, Bind};
+use crate::units::{size_label, time};
 use pair::Pair;
-use report::{Report, Row, size_label};
+use report::{Report, Row};
 
 const LARGEST: u64 = 64 << 20;
 
@@ -59,10 +60,6 @@ fn size(text: &str) -> Result<usize, &'static str> {
     let fits = |size: &u64| (8..=LARGEST).contains(size) && size.is_multiple_of(8);
     let size = parse_size(text).filter(fits).ok_or("a size is a multiple of 8, from 8 to 64M")?;
     Ok(size as usize)
-}
-
-fn time(text: &str) -> Result<Duration, &'static str> {
-    parse_time(text).ok_or("a time is at least 1ms, and is written like 500ms or 2s")
 }
 
 fn chart_path(text: &str) -> Result<PathBuf, &'static str> {
@@ -136,9 +133,7 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
         // Mistakes are reported once, and before the wait.
         Config::from_env()?;
         args.plot.as_deref().map(check_writable).transpose()?;
-        let program = std::env::current_exe().context("cannot find this program's file")?;
-        let command = [program.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
-        return run::main(run::Args { ranks: 2, bind: args.bind, keep_going: false, command });
+        return run::myself(2, args.bind);
     }
 
     let photon = Photon::init(Config::from_env()?)?;

@@ -5,7 +5,8 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 
 use super::Test;
-use super::report::{Report, Row, size_label};
+use super::report::{Report, Row};
+use crate::units::size_label;
 
 const PANEL: (u32, u32) = (520, 400);
 const FONT: &str = "sans-serif";

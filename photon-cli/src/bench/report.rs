@@ -2,10 +2,10 @@
 
 use std::io::{self, Write};
 
-use photon_core::settings::size_text;
 use serde::Serialize;
 
 use super::Test;
+use crate::units::{figure, size_label};
 
 #[derive(Serialize)]
 pub(super) struct Report {
@@ -24,16 +24,6 @@ pub(super) struct Row {
     /// The slow end: 99% of the samples were at least this good.
     pub(super) p99: f64,
     pub(super) operations: u64,
-}
-
-pub(super) fn size_label(bytes: usize) -> String {
-    size_text(bytes as u64).replace("bytes", "B")
-}
-
-/// At least three significant digits.
-fn figure(value: f64) -> String {
-    let decimals = (2.0 - value.log10().floor()).clamp(0.0, 6.0);
-    format!("{value:.*}", decimals as usize)
 }
 
 impl Report {
@@ -63,16 +53,5 @@ impl Report {
             writeln!(out, "{test},{backend},{bytes},{unit},{median},{p99},{operations}")?;
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn figures_keep_three_digits_at_any_scale() {
-        let figures = [0.001234, 1.234, 12.34, 123.4, 12345.6].map(figure);
-        assert_eq!(figures, ["0.00123", "1.23", "12.3", "123", "12346"]);
     }
 }

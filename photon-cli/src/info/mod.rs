@@ -47,6 +47,8 @@ struct Info {
 struct Routes {
     same_host: Option<&'static str>,
     other_hosts: Option<&'static str>,
+    /// The device or the provider that leads to other hosts.
+    device: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -55,6 +57,12 @@ struct Backend {
     available: bool,
     problem: Option<String>,
     devices: Vec<Device>,
+}
+
+impl Backend {
+    fn first_choice(&self) -> Option<&Device> {
+        self.devices.iter().find(|device| device.problem.is_none())
+    }
 }
 
 #[derive(Serialize)]
@@ -150,6 +158,7 @@ fn gather(mut config: Config) -> Info {
         routes: Routes {
             same_host: failure.is_none().then_some(near),
             other_hosts: far.map(|backend| backend.name),
+            device: far.and_then(Backend::first_choice).map(|device| device.name.clone()),
         },
         backends,
         attributes: attributes.map(attribute).collect(),
@@ -249,7 +258,7 @@ fn active_ports(class: &Path) -> Vec<String> {
 
 /// A warning if traffic between hosts, which takes `far`, would pass the active ports by.
 fn idle_ports(active: &[String], far: Option<&Backend>) -> Option<String> {
-    let device = far.and_then(|backend| backend.devices.iter().find(|d| d.problem.is_none()));
+    let device = far.and_then(Backend::first_choice);
     if active.is_empty() || device.is_some_and(|device| device.rdma) {
         return None;
     }

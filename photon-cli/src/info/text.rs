@@ -13,7 +13,8 @@ pub(super) fn write(out: &mut impl Write, info: &Info) -> Result<()> {
     let features = if info.features.is_empty() { "none".into() } else { info.features.join(", ") };
     writeln!(out, "Photon {} (features: {features})\n\nRoutes", info.version)?;
     writeln!(out, "  same host    {}", info.routes.same_host.unwrap_or("none"))?;
-    writeln!(out, "  other hosts  {}", info.routes.other_hosts.unwrap_or("none"))?;
+    let device = info.routes.device.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+    writeln!(out, "  other hosts  {}{device}", info.routes.other_hosts.unwrap_or("none"))?;
 
     writeln!(out, "\nBackends")?;
     info.backends.iter().try_for_each(|each| backend(out, each))?;

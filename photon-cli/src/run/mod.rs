@@ -27,19 +27,30 @@ pub(crate) struct Args {
     /// The number of ranks
     #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=MAX_RANKS as i64))]
-    pub(crate) ranks: u32,
+    ranks: u32,
 
     /// Where the ranks may run
     #[arg(long, value_enum, ignore_case = true, default_value = "none")]
-    pub(crate) bind: Bind,
+    bind: Bind,
 
     /// Let the other ranks run on when one fails
     #[arg(long)]
-    pub(crate) keep_going: bool,
+    keep_going: bool,
 
     /// The program, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
-    pub(crate) command: Vec<OsString>,
+    command: Vec<OsString>,
+
+    /// Whether a rank that exits with status 1 has said why, so that it need not be named.
+    #[arg(skip)]
+    explains_itself: bool,
+}
+
+/// Runs this very command as the ranks of a job.
+pub(crate) fn myself(ranks: u32, bind: Bind) -> Result<ExitCode> {
+    let program = std::env::current_exe().context("cannot find this program's file")?;
+    let command = [program.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
+    main(Args { ranks, bind, keep_going: false, command, explains_itself: true })
 }
 
 /// Runs the job. The process must have no other thread.

@@ -151,7 +151,9 @@ impl Job<'_> {
 
     fn fail(&mut self, rank: usize, status: u8, fate: &str, end_job: bool) {
         if let Stage::Running = self.stage {
-            say(format_args!("rank {rank} {fate}"));
+            if !(self.args.explains_itself && status == 1) {
+                say(format_args!("rank {rank} {fate}"));
+            }
             self.failure.get_or_insert(status);
             if end_job {
                 self.stage = Stage::Failed(Instant::now() + LAST_WORDS);

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::support::{PHOTON, command, finish, photon, start};
+use crate::support::{PHOTON, command, finish, has_libfabric, photon, start};
 
 const TESTS: [&str; 6] =
     ["put-latency", "get-latency", "atomic-latency", "put-rate", "put-bandwidth", "get-bandwidth"];
@@ -41,11 +41,8 @@ fn it_copes_with_a_short_queue_and_odd_sizes() {
 
 #[test]
 fn it_runs_over_libfabric() {
-    let info: Value =
-        finish(&mut photon("info --json --backend fabric")).success().parse().unwrap();
-    if info["routes"]["same_host"].is_null() {
-        assert!(std::env::var_os("CI").is_none(), "{}", info["warnings"]);
-        return eprintln!("skipped: {}", info["warnings"]);
+    if !has_libfabric() {
+        return;
     }
     let mut bench = photon("bench --backend fabric --time 1ms --json --sizes 8,256K");
     assert_complete(&finish(&mut bench).success(), "fabric");

@@ -2,6 +2,7 @@
 
 mod bench;
 mod bootstrap;
+mod check;
 mod info;
 mod run;
 mod support;

@@ -31,8 +31,18 @@ pub fn photon(words: &str) -> Command {
 pub fn installed(program: &str) -> bool {
     let found = Command::new(program).arg("--version").output().is_ok();
     if !found {
-        assert!(std::env::var_os("CI").is_none(), "{program} is not installed");
-        eprintln!("skipped: {program} is not installed");
+        photon_testkit::missing(program);
+    }
+    found
+}
+
+/// Whether a job starts on libfabric; in CI it must.
+pub fn has_libfabric() -> bool {
+    let info = finish(&mut photon("info --json --backend fabric")).success();
+    let info: serde_json::Value = info.parse().unwrap();
+    let found = !info["routes"]["same_host"].is_null();
+    if !found {
+        photon_testkit::missing(&format!("libfabric: {}", info["warnings"]));
     }
     found
 }
