@@ -169,6 +169,6 @@ pub fn work_out(r: &mut Rank) {
 
         let mut sum = [me];
         r.endpoint.allreduce(&Group::ALL, &mut sum, Reduction::Sum).unwrap();
-        assert_eq!(sum, [(0..r.size).sum()]);
+        assert_eq!(sum, [(0..r.size).sum::<usize>()]);
     }
 }
