@@ -1,0 +1,375 @@
+//! Making up operations, and posting them as the public API does.
+
+use photon_core::engine::{Engine, Part, Ticket, Told};
+use photon_core::{AtomicOp, ErrorKind, MAX_SLICE, Notify, RemoteAddress, Result};
+
+use super::job::{Job, NOISE};
+use super::model::{Id, Life, Op, Touch};
+use super::plan::{Kind, pick};
+use crate::world::Local;
+
+/// An operation, with what only its post needs.
+struct Draft {
+    op: Op,
+    /// For each of the first touches, where its bytes are in the local memory.
+    offsets: Vec<usize>,
+    word: Option<(RemoteAddress, AtomicOp)>,
+}
+
+/// What `atomic` makes of `old`, worked out apart from the engine.
+fn outcome(atomic: AtomicOp, old: u64) -> u64 {
+    match atomic {
+        AtomicOp::Add(value) => old.wrapping_add(value),
+        AtomicOp::CompareSwap { expected, new } => [old, new][usize::from(old == expected)],
+        AtomicOp::Swap(value) => value,
+        AtomicOp::And(value) => old & value,
+        AtomicOp::Or(value) => old | value,
+        AtomicOp::Xor(value) => old ^ value,
+        AtomicOp::Min(value) => old.min(value),
+        AtomicOp::Max(value) => old.max(value),
+        AtomicOp::SignedMin(value) => value.min(old as i64) as u64,
+        AtomicOp::SignedMax(value) => value.max(old as i64) as u64,
+        _ => unreachable!("no other is posted"),
+    }
+}
+
+impl Job<'_> {
+    /// The number and the bytes by which operation `number` is named.
+    pub fn name(&self, number: usize, id: Id) -> (u64, Option<Box<[u8]>>) {
+        let value = number as u64 ^ self.id_mask;
+        match id {
+            Id::Bytes(len) => (
+                0,
+                Some([&value.to_ne_bytes(), &NOISE[number % 4096..][..len - 8]].concat().into()),
+            ),
+            _ => (value, None),
+        }
+    }
+
+    pub fn noise(&mut self, len: usize) -> Vec<u8> {
+        NOISE[self.random.usize(..=NOISE.len() - len)..][..len].to_vec()
+    }
+
+    /// A length up to `most`, often one at which a path changes.
+    fn length(&mut self, most: usize) -> usize {
+        let len = match self.random.u8(..8) {
+            0 | 1 => 8,
+            2 => self.random.usize(..=9),
+            3 => {
+                pick(&mut self.random, &[40, 64, 2048, 4096, 16_384, most]) + self.random.usize(..2)
+            }
+            _ => self.random.usize(..=most),
+        };
+        len.min(most)
+    }
+
+    fn id(&mut self, choices: &[Id]) -> Id {
+        match pick(&mut self.random, choices) {
+            Id::Number if self.random.u8(..12) == 0 => {
+                Id::Bytes(self.random.usize(8..=self.plan.shape.limits.max_id))
+            }
+            id => id,
+        }
+    }
+
+    /// Adds some bytes, or a `word`, of a slot that the operation may use now.
+    fn touch(&mut self, op: &mut Op, word: bool) -> Option<Touch> {
+        let pair = self.model.pair(op.from, op.to);
+        // What follows a fence is only known if what came before it cannot fail.
+        let fence = if self.plan.may_fail(op.from, op.to) { 0 } else { pair.fence };
+        let slots = pair.slots.clone();
+        let slot = (0..4).map(|_| self.random.usize(slots.clone())).find(|&slot| {
+            let harmless =
+                |&user: &usize| user < fence || !(op.writes() || self.model.is_write(user));
+            self.model.slots[slot].users.iter().all(harmless)
+                && op.touches.iter().all(|touch| touch.slot != slot)
+        })?;
+        let all = self.model.slots[slot].bytes.clone();
+        let len = if word { 8 } else { self.length(all.len()) };
+        let start = self.random.usize(all.start..=all.end - len);
+        let start = if word || self.random.bool() { start & !7 } else { start };
+        op.touches.push(Touch { slot, bytes: start..start + len });
+        op.touches.last().cloned()
+    }
+
+    /// An atomic on a word of the operation's own.
+    fn own_atomic(&mut self, op: &mut Op) -> Option<(RemoteAddress, AtomicOp)> {
+        let touch = self.touch(op, true)?;
+        op.value = u64::from_ne_bytes(self.model.expected(&touch).try_into().unwrap());
+        let value = self.random.u64(..);
+        let atomics = [
+            AtomicOp::Add(value),
+            AtomicOp::CompareSwap { expected: op.value, new: value },
+            AtomicOp::CompareSwap { expected: !op.value, new: value },
+            AtomicOp::Swap(value),
+            AtomicOp::And(value),
+            AtomicOp::Or(value),
+            AtomicOp::Xor(value),
+            AtomicOp::Min(value),
+            AtomicOp::Max(value),
+            AtomicOp::SignedMin(value as i64),
+            AtomicOp::SignedMax(value as i64),
+        ];
+        Some((self.model.place(&touch), pick(&mut self.random, &atomics)))
+    }
+
+    /// An operation of this kind, unless it finds no free slot.
+    fn draft(&mut self, from: usize, to: usize, kind: Kind) -> Option<Draft> {
+        use Id::{Absent, Number, Ticket};
+        let (mut op, mut offsets, mut word) = (Op::new(from, to, kind), Vec::new(), None);
+        op.local_id = match kind {
+            Kind::Put | Kind::Signal | Kind::Atomic => {
+                self.id(&[Absent, Absent, Absent, Number, Number, Number, Number, Ticket])
+            }
+            Kind::Message => pick(&mut self.random, &[Absent, Number]),
+            _ => self.id(&[Number, Number, Number, Ticket]),
+        };
+        op.remote_id = match kind {
+            Kind::Message => Number,
+            _ if op.local_id == Ticket || matches!(kind, Kind::Flush | Kind::FlushAll) => Absent,
+            Kind::Put => self.id(&[Absent, Number, Number, Number]),
+            _ => self.id(&[Absent, Absent, Number]),
+        };
+        let mut end = self.random.usize(..9) & [0, !0][self.random.usize(..2)];
+        match kind {
+            Kind::Put | Kind::Signal | Kind::Get => {
+                let several = kind != Kind::Signal && self.random.u8(..8) == 0;
+                for _ in 0..if several { self.random.usize(..5) } else { 1 } {
+                    let len = self.touch(&mut op, false)?.bytes.len();
+                    offsets.push(end);
+                    (op.len, end) = (op.len + len, end + len + self.random.usize(..3));
+                }
+            }
+            Kind::Message => {
+                let most = self.plan.shape.limits.max_message;
+                let most = if self.random.u8(..8) == 0 { most } else { most.min(200) };
+                op.len = self.length(most);
+                end = op.len;
+            }
+            Kind::Contended => {
+                (op.region, op.len) = (2 * to + self.random.usize(..2), 8);
+                op.value = if self.random.bool() { 0 } else { self.random.u64(1..) };
+                let region = self.model.regions[op.region].real.remote;
+                word = Some(match op.value {
+                    0 => (region.at(0), AtomicOp::Add(1)),
+                    value => (region.at(8), AtomicOp::Xor(value)),
+                });
+            }
+            Kind::Atomic => op.len = 8,
+            _ => {}
+        }
+        if matches!(kind, Kind::Signal | Kind::Atomic) {
+            word = Some(self.own_atomic(&mut op)?);
+        }
+        if matches!(kind, Kind::Put | Kind::Signal | Kind::Get | Kind::Message) {
+            let plain = match kind {
+                _ if op.local_id == Ticket => true,
+                Kind::Get => false,
+                _ => op.len <= MAX_SLICE || kind == Kind::Message,
+            };
+            let bytes = self.noise(end.min(NOISE.len()));
+            (bytes.len() == end).then_some(())?;
+            op.local = Some(match plain && self.random.bool() {
+                true => Local::Plain(bytes),
+                false => self.world.nodes[from].register(bytes).ok()?,
+            });
+        }
+        Some(Draft { op, offsets, word })
+    }
+
+    /// Posts something from `rank`.
+    pub fn post_any(&mut self, rank: usize) {
+        let (kind, ranks) = (self.plan.kind(&mut self.random), self.plan.shape.ranks);
+        // Half of the traffic goes to the next rank, so that its ledger fills.
+        let peer = if self.random.bool() { (rank + 1) % ranks } else { self.random.usize(..ranks) };
+        match kind {
+            Kind::Collective => self.post_any_collective(rank),
+            Kind::Fence => match self.ranks[rank].engine().fence(peer) {
+                Ok(()) => {
+                    self.model.pair(rank, peer).fence = self.model.ops.len();
+                    self.count_post("fence");
+                }
+                Err(error) => self.check_refusal(rank, peer, &error),
+            },
+            _ => match self.draft(rank, peer, kind) {
+                Some(draft) => self.post(draft),
+                // Only a flush frees the slots of puts without a remote id.
+                None if self.random.u8(..8) == 0 => {
+                    self.draft(rank, peer, Kind::Flush)
+                        .into_iter()
+                        .for_each(|flush| self.post(flush));
+                }
+                None => {}
+            },
+        }
+    }
+
+    /// Starts a blocking flush of all peers.
+    pub fn flush_all(&mut self, rank: usize) {
+        let op = Op { local_id: Id::Ticket, ..Op::new(rank, rank, Kind::FlushAll) };
+        self.post(Draft { op, offsets: Vec::new(), word: None });
+    }
+
+    fn check_refusal(&self, from: usize, to: usize, error: &photon_core::Error) {
+        let explained = match error.kind() {
+            ErrorKind::Busy => return,
+            ErrorKind::Exhausted => self.plan.may_fail(from, to),
+            ErrorKind::PeerLost | ErrorKind::PeerLeft => self.model.lives[to] != Life::Running,
+            _ => false,
+        };
+        assert!(explained && error.peer() == Some(to), "rank {from} is refused: {error:?}");
+    }
+
+    fn post(&mut self, mut draft: Draft) {
+        let (number, &Op { from, to, local_id, remote_id, .. }) = (self.model.ops.len(), &draft.op);
+        let (local, remote) = (self.name(number, local_id), self.name(number, remote_id));
+        let mut notify = match (local_id, remote_id) {
+            (Id::Number, Id::Number) => Notify::both(local.0, remote.0),
+            (Id::Number, _) => Notify::local(local.0),
+            (_, Id::Number) => Notify::remote(remote.0),
+            _ => Notify::NONE,
+        };
+        notify = local.1.iter().fold(notify, |notify, id| notify.with_local_bytes(id));
+        notify = remote.1.iter().fold(notify, |notify, id| notify.with_remote_bytes(id));
+        let places: Vec<_> = draft.op.touches.iter().map(|touch| self.model.place(touch)).collect();
+        let quick = self.random.u8(..8) > 0;
+
+        let engine = self.ranks[from].engine();
+        if let Some(asked) = quick.then(|| draft.ask(engine, &places)).flatten() {
+            let ticket = asked.expect_err("no reply comes while the one thread is here");
+            self.ranks[from].tickets.push((ticket, number));
+            return self.accept(number, draft);
+        }
+        let ticket = (local_id == Id::Ticket).then(|| engine.ticket());
+        let told = ticket.as_ref().map_or(Told::Ids(notify), Told::Waiter);
+        let outcome = draft.call(engine, &places, told, quick, remote.0);
+        if let Err(error) = outcome {
+            ticket.inspect(|ticket| engine.cancel(ticket));
+            assert!(!draft.op.local.is_some_and(|local| local.is_held()), "a refusal holds memory");
+            self.model.ops.push(None);
+            return self.check_refusal(from, to, &error);
+        }
+        self.ranks[from].tickets.extend(ticket.map(|ticket| (ticket, number)));
+        self.accept(number, draft);
+    }
+
+    /// Tells the model of a post that was accepted.
+    fn accept(&mut self, number: usize, Draft { mut op, offsets, word }: Draft) {
+        if let Some(local) = &mut op.local {
+            if matches!(op.kind, Kind::Get | Kind::Message) {
+                op.image = local.bytes().to_vec();
+            }
+            for (touch, offset) in op.touches.iter().zip(offsets) {
+                let (remote, here) =
+                    (self.model.expected(touch), offset..offset + touch.bytes.len());
+                match op.kind {
+                    Kind::Get => op.image[here].copy_from_slice(remote),
+                    _ => remote.copy_from_slice(&local.bytes()[here]),
+                }
+            }
+        }
+        // A post has copied a plain slice, and keeps registered memory alive by itself.
+        match (&mut op.local, op.local_id) {
+            (_, Id::Ticket) | (Some(Local::Registered(_)), Id::Number | Id::Bytes(_)) => {}
+            (local, _) => {
+                local
+                    .iter_mut()
+                    .filter(|local| !local.is_held())
+                    .for_each(|l| l.bytes().fill(0xdd));
+                *local = None;
+            }
+        }
+        if op.kind == Kind::Contended {
+            self.model.regions[op.region].in_doubt += 1;
+        } else if let (Some((_, atomic)), Some(touch)) = (word, op.touches.last()) {
+            self.model.expected(touch).copy_from_slice(&outcome(atomic, op.value).to_ne_bytes());
+        }
+        for touch in &op.touches {
+            let users = &self.model.slots[touch.slot].users;
+            if users.iter().any(|&user| op.writes() || self.model.is_write(user)) {
+                self.tally.add("fenced", 1);
+            }
+            self.model.slots[touch.slot].users.push(number);
+        }
+        let pair = self.model.pair(op.from, op.to);
+        pair.nameless += usize::from(op.is_nameless());
+        pair.unflushed.extend(op.writes().then_some(number));
+        self.count_post(match op.kind {
+            Kind::Put => "put",
+            Kind::Signal => "signal",
+            Kind::Get => "get",
+            Kind::Atomic | Kind::Contended => "atomic",
+            Kind::Message => "message",
+            _ => "flush",
+        });
+        self.model.ops.push(Some(Box::new(op)));
+    }
+}
+
+impl Draft {
+    /// The fast path of a blocking get or atomic that the target serves.
+    fn ask(
+        &mut self,
+        engine: &mut Engine,
+        places: &[RemoteAddress],
+    ) -> Option<Result<u64, Ticket>> {
+        let Op { to: peer, kind, local_id: Id::Ticket, len, local, .. } = &mut self.op else {
+            return None;
+        };
+        let (to, place, atomic) = match (kind, local, places, self.word) {
+            (Kind::Get, Some(local), &[from], _) => {
+                (local.span().part(self.offsets[0], *len).ok(), from, None)
+            }
+            (_, None, _, Some((word, atomic))) => (None, word, Some(atomic)),
+            _ => return None,
+        };
+        // SAFETY: the model keeps the local memory until the call has ended.
+        unsafe { engine.try_ask(*peer, (to, &place), atomic) }
+    }
+
+    /// Calls the engine: its fast path if that is `quick` and takes it, or else the general one.
+    fn call(
+        &mut self,
+        engine: &mut Engine,
+        places: &[RemoteAddress],
+        told: Told<'_>,
+        quick: bool,
+        id: u64,
+    ) -> Result<()> {
+        let Op { to: peer, kind, local_id, local, touches, .. } = &mut self.op;
+        let (peer, span) = (*peer, local.as_mut().map(Local::span));
+        let part = |((&offset, touch), &place): ((&usize, &Touch), &RemoteAddress)| {
+            (span.unwrap().part(offset, touch.bytes.len()).unwrap(), place)
+        };
+        let parts: Vec<Part<'_>> =
+            self.offsets.iter().zip(&*touches).zip(places).map(part).collect();
+        let local_number = (*local_id == Id::Number).then_some(id);
+        // SAFETY: the model keeps the local memory of a get or a blocking call until it has ended.
+        unsafe {
+            if let (Told::Ids(notify), true) = (told, quick) {
+                let done = match (*kind, &parts[..], self.word) {
+                    (Kind::Put, [], _) => engine.try_notify(peer, notify),
+                    (Kind::Put, &[(from, to)], _) => engine
+                        .try_put_word(peer, from, &to, notify)
+                        .or_else(|| engine.try_put(peer, from, &to, notify)),
+                    (Kind::Get, &[(to, from)], _) => engine.try_get(peer, to, &from, notify),
+                    (Kind::Message, ..) => engine.try_send(peer, span.unwrap(), id, local_number),
+                    (_, [], Some((word, op))) => {
+                        engine.try_atomic(peer, &word, op, notify).map(drop)
+                    }
+                    _ => None,
+                };
+                if done.is_some() {
+                    return Ok(());
+                }
+            }
+            match (*kind, self.word) {
+                (Kind::Put | Kind::Signal, signal) => engine.put(peer, &parts, signal, told),
+                (Kind::Get, _) => engine.get(peer, &parts, told),
+                (Kind::Message, _) => engine.send(peer, span.unwrap(), id, local_number),
+                (_, Some((word, op))) => engine.atomic(peer, word, op, None, told),
+                (kind, None) => engine.flush((kind == Kind::Flush).then_some(peer), told),
+            }
+        }
+    }
+}
