@@ -55,7 +55,7 @@ impl CEvent {
             Event::Remote { id, id_bytes, len, .. } => of(2, len).with_id(Id::of(id, &id_bytes)),
             Event::Message { id, data, .. } => {
                 let event = of(3, data.len()).with_id(Id::Value(id));
-                Self { data: Box::into_raw(data.into_boxed_slice()).cast(), ..event }
+                Self { data: Box::into_raw(data.into_vec().into_boxed_slice()).cast(), ..event }
             }
             Event::Posted { id, data, .. } => {
                 Self { words: data, ..of(4, 0) }.with_id(Id::Value(id))

@@ -62,8 +62,9 @@ impl RemoteRegion {
     }
 }
 
-/// A place in a peer's region, from [`RemoteRegion::at`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// A place in a peer's region, from [`RemoteRegion::at`]. It is plain data too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
 pub struct RemoteAddress {
     pub(crate) region: RemoteRegion,
     pub(crate) offset: u64,

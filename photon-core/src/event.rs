@@ -1,8 +1,7 @@
 //! What a probe finds, and how it chooses.
 
-use crate::Error;
 use crate::backend::DeviceEvent;
-use crate::collective::Values;
+use crate::{Error, Payload};
 
 /// Something that has happened. It owns its contents, and can be sent to another thread.
 ///
@@ -46,7 +45,7 @@ pub enum Event {
         /// The id that it was sent with.
         id: u64,
         /// Its bytes.
-        data: Vec<u8>,
+        data: Payload,
     },
     /// An operation of this endpoint failed. It is reported even if it has no local id.
     #[non_exhaustive]
@@ -86,8 +85,9 @@ pub enum Event {
     Collective {
         /// The id that it was posted with.
         id: u64,
-        /// This member's result, or why there is none.
-        result: Result<Values, Error>,
+        /// This member's result, or why there is none. It is empty after a barrier, and on all but
+        /// the root after a reduce or a gather.
+        result: Result<Payload, Error>,
     },
     /// A thread of this process posted an event of its own.
     #[non_exhaustive]

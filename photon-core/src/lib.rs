@@ -23,6 +23,7 @@ pub mod host;
 pub mod layout;
 pub mod memory;
 mod notify;
+mod payload;
 pub mod rcq;
 pub mod record;
 pub mod regions;
@@ -37,6 +38,7 @@ pub use counters::{Counters, PeerState, Route};
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Filter};
 pub use notify::Notify;
+pub use payload::Payload;
 
 /// The most ranks in a job: an RCQ code has 16 bits for the sender.
 pub const MAX_RANKS: usize = 1 << 16;

@@ -6,6 +6,14 @@ use crate::calls::Handle;
 use crate::local::{bytes, bytes_mut};
 use crate::{Endpoint, Group, Number, Pod, Reduction, Result, SharedEndpoint};
 
+/// Replaces a member's part with its result, unless it has none.
+#[inline]
+pub fn replace(own: &mut [u8], result: &[u8]) {
+    if result.len() == own.len() {
+        own.copy_from_slice(result);
+    }
+}
+
 impl<const SHARED: bool> Handle<SHARED> {
     /// Runs a collective on `own`, and returns this member's result.
     pub fn collective(&self, group: &Group, collective: Collective, own: &[u8]) -> Result<Data> {
@@ -21,9 +29,7 @@ impl<const SHARED: bool> Handle<SHARED> {
     #[inline]
     fn in_place(&self, group: &Group, collective: Collective, own: &mut [u8]) -> Result<()> {
         let result = self.collective(group, collective, own)?;
-        if result.len() == own.len() {
-            own.copy_from_slice(&result);
-        }
+        replace(own, &result);
         Ok(())
     }
 
@@ -66,7 +72,7 @@ macro_rules! collectives {
         ///
         /// endpoint.allgather_with_completion(&Group::ALL, &[photon.rank()], 7)?;
         /// let Some(Event::Collective { id: 7, result, .. }) = endpoint.wait(None)? else { panic!() };
-        /// assert_eq!(result?.to_vec::<usize>(), Vec::from_iter(0..photon.size()));
+        /// assert_eq!(result?.values::<usize>()?, Vec::from_iter(0..photon.size()));
         /// # Ok::<(), photon::Error>(())
         /// ```
         impl $endpoint {

@@ -28,8 +28,11 @@
 //! - A [`Region`] is memory that peers read and write. A [`Buffer`] is memory for this rank's side
 //!   of a transfer.
 //! - An [`Endpoint`] posts operations and probes for [`Event`]s on one thread. A
-//!   [`SharedEndpoint`] does the same for many.
+//!   [`SharedEndpoint`] does the same for many, and with the feature `tokio` an `AsyncEndpoint`
+//!   for tasks.
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod backends;
 mod bootstrap;
 mod buffer;
@@ -52,6 +55,8 @@ mod station;
 mod system;
 mod waiting;
 
+#[cfg(feature = "tokio")]
+pub use asynchronous::AsyncEndpoint;
 pub use bootstrap::Bootstrap;
 pub use buffer::Buffer;
 pub use bytemuck::{self, Pod};
@@ -62,9 +67,9 @@ pub use local::{Destination, Part, Source, Stride};
 #[cfg(feature = "mpi")]
 pub use photon_bootstrap::mpi;
 pub use photon_core::backend::{Attribute, DeviceEvent, DeviceEventKind};
-pub use photon_core::collective::{Group, Number, Reduction, Values};
+pub use photon_core::collective::{Group, Number, Reduction};
 pub use photon_core::{
-    AtomicOp, Counters, Error, ErrorKind, Event, Filter, MAX_SLICE, Notify, PeerState,
+    AtomicOp, Counters, Error, ErrorKind, Event, Filter, MAX_SLICE, Notify, Payload, PeerState,
     RemoteAddress, RemoteRegion, Result, Route,
 };
 pub use region::Region;

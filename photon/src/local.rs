@@ -7,10 +7,10 @@ use bytemuck::Pod;
 use photon_core::memory::Span;
 use photon_core::{Result, error};
 
-use crate::{Buffer, Region};
+use crate::{Buffer, Payload, Region};
 
-/// Bytes to put or send: a plain slice, array, vector or string, or all or part of a [`Region`] or
-/// a [`Buffer`].
+/// Bytes to put or send: a plain slice, array, vector, string or [`Payload`], or all or part of a
+/// [`Region`] or a [`Buffer`].
 ///
 /// Regions and buffers are used in place, at any length. A post copies a plain slice before it
 /// returns, and takes at most [`MAX_SLICE`](crate::MAX_SLICE) bytes of it; messages and the
@@ -50,6 +50,8 @@ convert! {
     [T: Pod, const N: usize] &'a [T; N] => Source: |values| Span::of_slice(bytes(values));
     [T: Pod] &'a Vec<T> => Source: |values| Span::of_slice(bytes(values));
     [] &'a str => Source: |text| Span::of_slice(text.as_bytes());
+    [] &'a String => Source: |text| Span::of_slice(text.as_bytes());
+    [] &'a Payload => Source: |payload| Span::of_slice(payload);
     [] &'a Region => Source: |region| region.span();
     [T: Pod + Send + Sync] &'a Buffer<T> => Source: |buffer| buffer.span();
     [T: Pod] &'a mut [T] => Destination: |values| Span::of_mut_slice(bytes_mut(values));

@@ -295,6 +295,16 @@ macro_rules! operations {
                 self.0.wait(filter, timeout.into())
             }
 
+            /// Waits, for as long as it takes, for the next event that `filter` takes.
+            #[inline]
+            pub fn next_event(&$($mut)? self, filter: Filter) -> Result<Event> {
+                loop {
+                    if let Some(event) = self.0.wait(filter, None)? {
+                        return Ok(event);
+                    }
+                }
+            }
+
             /// Prepares for sleep in the program's own `epoll` or event loop.
             ///
             /// After it returns true, the endpoint's descriptor becomes readable when an event that

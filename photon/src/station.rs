@@ -41,6 +41,8 @@ pub struct Station {
     /// Whether the program wants its descriptor made readable when something happens.
     armed: AtomicBool,
     pub claimed: AtomicBool,
+    /// Whether an asynchronous runtime sleeps on the descriptor. Nobody else may then arm it.
+    pub driven: AtomicBool,
     pub posted: Arc<PostedQueue>,
     pub door: Option<Arc<Door>>,
     pub sleepers: Mutex<Sleepers>,
@@ -67,6 +69,7 @@ impl Station {
             crowded: system.crowded,
             armed: AtomicBool::new(false),
             claimed: AtomicBool::new(false),
+            driven: AtomicBool::new(false),
             posted,
             door,
             sleepers: Mutex::default(),

@@ -2,7 +2,7 @@
 
 use std::sync::PoisonError;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 use photon_core::engine::Engine;
@@ -112,6 +112,9 @@ impl<const SHARED: bool> Handle<SHARED> {
     }
 
     pub fn arm(&self, filter: Filter) -> bool {
+        if self.station.driven.load(Relaxed) {
+            return false;
+        }
         self.station.hush();
         let armed = self.arm_since(Some(filter), None);
         // Returning false is how the caller hears of new room, so that news is used up here.
@@ -121,6 +124,9 @@ impl<const SHARED: bool> Handle<SHARED> {
     #[cold]
     fn sleep(&self, filter: Option<Filter>, activity: u64, most: Option<Duration>) {
         let station = &*self.station;
+        if station.driven.load(Relaxed) {
+            return std::thread::sleep(most.map_or(YIELD, |most| most.min(YIELD)));
+        }
         let mut sleepers = lock(&station.sleepers);
         let (led, wakings) = (std::mem::replace(&mut sleepers.led, true), sleepers.wakings);
         drop(sleepers);

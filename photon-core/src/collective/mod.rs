@@ -4,8 +4,6 @@ mod group;
 mod number;
 pub(crate) mod plan;
 
-use std::fmt;
-
 use bytemuck::Pod;
 
 pub use self::group::Group;
@@ -13,7 +11,7 @@ pub use self::number::{Number, NumberType, Reduction};
 use crate::{Result, error};
 
 /// A collective's bytes. A few words need no allocation.
-pub type Data = smallvec::SmallVec<[u8; 32]>;
+pub type Data = smallvec::SmallVec<[u8; 24]>;
 
 /// Which collective, with all but its group and its data. A root is a rank of the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,29 +114,6 @@ impl Collective {
             Self::Gather(root) => format!("gather ({data}, root {root})"),
             Self::Allgather => format!("allgather ({data})"),
         }
-    }
-}
-
-/// The result of a collective. It is empty after a barrier, and on all but the root after a reduce
-/// or a gather.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Values(pub(crate) Vec<u8>);
-
-impl Values {
-    /// Its bytes.
-    pub fn as_bytes(&self) -> &[u8] {
-        &self.0
-    }
-
-    /// A copy, as values of the type that was posted.
-    pub fn to_vec<T: Pod>(&self) -> Vec<T> {
-        values_of(&self.0)
-    }
-}
-
-impl fmt::Debug for Values {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Values({} bytes)", self.0.len())
     }
 }
 

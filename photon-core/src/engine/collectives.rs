@@ -15,19 +15,22 @@ use super::letters::{Form, Head};
 use super::outcomes::Queued;
 use super::{Context, Engine};
 use crate::collective::plan::{Partial, Plan, Step};
-use crate::collective::{Collective, Data, Group, Values};
+use crate::collective::{Collective, Data, Group};
 use crate::record::MAX_PAYLOAD;
 use crate::ring::Record;
-use crate::{Error, ErrorKind, Event, Result, error};
+use crate::{Error, ErrorKind, Event, Payload, Result, error};
 
 /// The claim of a blocking call on its collective's result.
 #[derive(Debug)]
 #[must_use]
-pub struct Claim(usize);
+pub struct Claim(pub(super) usize);
 
+#[derive(PartialEq, Eq)]
 enum Ending {
     Event(u64),
     Waiter(usize),
+    /// Its waiter has walked away.
+    Orphan,
 }
 
 /// How far the current exchange has come.
@@ -76,8 +79,16 @@ pub struct Collectives {
     pub stirred: bool,
     /// The open collectives for which no blocking call waits.
     pub unattended: usize,
+    /// Those of them whose waiter has walked away.
+    pub orphans: usize,
     /// Whether any peer has died or finalized.
     pub bereft: bool,
+}
+
+impl Collectives {
+    pub fn has_ended(&self, claim: usize) -> bool {
+        self.results.get(claim).is_some_and(Option::is_some)
+    }
 }
 
 #[inline]
@@ -93,7 +104,7 @@ impl Context {
     /// Has the next probe look at the open collectives.
     #[inline]
     pub(super) fn stir_collectives(&mut self) {
-        (self.collectives.stirred, self.countdown) = (true, 1);
+        (self.collectives.stirred, self.countdown) = (true, 0);
     }
 
     /// Takes in a letter. Returns `None` for one that no peer can have meant.
@@ -122,10 +133,13 @@ impl Context {
         self.outcomes.open -= 1;
         match ending {
             Ending::Waiter(claim) => self.collectives.results[claim] = Some(result),
+            Ending::Orphan => {
+                self.collectives.unattended -= 1;
+                self.collectives.orphans -= 1;
+            }
             Ending::Event(id) => {
                 self.collectives.unattended -= 1;
-                let result = result.map(|data| Values(data.into_vec()));
-                let event = Event::Collective { id, result };
+                let event = Event::Collective { id, result: result.map(Payload) };
                 self.outcomes.events.push_back(Queued::Other(event.into(), None));
             }
         }
@@ -173,6 +187,19 @@ impl Engine {
     pub fn collect(&mut self, claim: &Claim) -> Option<Result<Data>> {
         self.cx.collectives.results[claim.0].as_ref()?;
         self.cx.collectives.results.remove(claim.0)
+    }
+
+    /// Gives up a claim. The collective goes on, and its outcome is dropped.
+    pub fn disown_collective(&mut self, claim: &Claim) {
+        let Collectives { lanes, results, unattended, orphans, .. } = &mut self.cx.collectives;
+        results.remove(claim.0);
+        let mut calls = lanes.iter_mut().flat_map(|lane| &mut lane.calls);
+        if let Some(call) = calls.find(|call| call.ending == Ending::Waiter(claim.0)) {
+            call.ending = Ending::Orphan;
+            *unattended += 1;
+            *orphans += 1;
+            self.cx.want_service();
+        }
     }
 
     /// Checks a call, and returns its group's key and its plan.

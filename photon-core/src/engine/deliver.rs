@@ -3,11 +3,12 @@
 use super::peer::Peer;
 use super::serve::garbage;
 use super::{Completion, Context};
+use crate::collective::Data;
 use crate::memory::{copy, copy_word};
 use crate::record::ledger::*;
 use crate::ring::{Record, cells};
 use crate::sync::rarely;
-use crate::{Event, error};
+use crate::{Event, Payload, error};
 
 /// How many pieces of a long message one probe takes.
 const PIECES_PER_PROBE: usize = 64;
@@ -200,7 +201,7 @@ impl Peer {
         // SAFETY: the bytes are inside the record, which the writer leaves alone.
         let piece = unsafe { std::slice::from_raw_parts(record.body.bytes(SHORT_HEAD), len) };
         let data = if len == total {
-            piece.to_vec()
+            Data::from_slice(piece)
         } else {
             if self.message.try_reserve_exact(total - self.message.len()).is_err() {
                 let what = format_args!("take rank {}'s message of {total} bytes", self.link.peer);
@@ -211,9 +212,9 @@ impl Peer {
             if self.message.len() < total {
                 return Some(None);
             }
-            std::mem::take(&mut self.message)
+            std::mem::take(&mut self.message).into()
         };
-        Some(Some(Event::Message { peer: self.rank(), id, data }))
+        Some(Some(Event::Message { peer: self.rank(), id, data: Payload(data) }))
     }
 
     /// Copies packed puts up to position `until` to their places, and leaves their ids waiting.

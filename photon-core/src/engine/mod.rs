@@ -24,6 +24,7 @@ mod serve;
 mod staging;
 mod transfer;
 mod watch;
+mod wishes;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -36,6 +37,7 @@ pub use self::outcomes::Ticket;
 pub use self::post::{MAX_PARTS, Part, Told, check_parts};
 pub use self::probe::{Completion, Glance};
 pub use self::progress::Agenda;
+pub use self::wishes::Wish;
 
 use self::collectives::Collectives;
 use self::keys::KeyCache;

@@ -1,6 +1,6 @@
 //! Where the ends of operations wait to be collected.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use slab::Slab;
 
@@ -75,6 +75,8 @@ pub struct Outcomes {
     /// The events that no peer holds, and the operations that will end in one.
     pub unheld: usize,
     waiters: Slab<Option<Result<u64>>>,
+    /// The waiters that have walked away, each with the bytes that it lent its operation.
+    pub orphans: BTreeMap<usize, Vec<u8>>,
     groups: Slab<Group>,
 }
 
@@ -108,6 +110,24 @@ impl Outcomes {
         self.waiters.remove(ticket.0)
     }
 
+    pub fn has_ended(&self, waiter: usize) -> bool {
+        self.waiters.get(waiter).is_some_and(Option::is_some)
+    }
+
+    /// As [`Engine::disown`](super::Engine::disown).
+    pub fn disown(&mut self, ticket: &Ticket, peer: usize, lent: Vec<u8>) {
+        match self.redeem(ticket) {
+            None => _ = self.orphans.insert(ticket.0, lent),
+            Some(Ok(_)) => {}
+            Some(Err(error)) => {
+                let peer = error.peer().unwrap_or(peer);
+                let event = Event::Failed { peer, id: None, id_bytes: None, error };
+                self.events.push_back(Queued::Other(event.into(), None));
+                self.unheld += 1;
+            }
+        }
+    }
+
     /// Starts a group that ends after `members` calls of [`end`](Self::end) name it.
     pub fn group(&mut self, members: usize, ending: Ending) -> usize {
         self.unheld += 1;
@@ -118,6 +138,10 @@ impl Outcomes {
     pub fn end(&mut self, ending: Ending, outcome: Outcome, own_rank: usize) -> bool {
         match ending {
             Ending::Event(id) => return self.queue(id, outcome),
+            Ending::Waiter(waiter) if self.orphans.remove(&waiter).is_some() => {
+                self.waiters.remove(waiter);
+                return self.queue(None, outcome);
+            }
             Ending::Waiter(waiter) => self.waiters[waiter] = Some(outcome.result),
             Ending::Group(index) => {
                 let group = &mut self.groups[index];

@@ -31,6 +31,8 @@ pub struct Need {
     pub message_bytes: usize,
 }
 
+/// Aligned, because one thread may allocate the peers of several endpoints side by side.
+#[repr(align(64))]
 pub struct Peer {
     pub link: Link,
     /// Whether the link is open and no earlier record or fence is waiting, so that a post may take

@@ -1,6 +1,6 @@
 //! Collectives.
 
-use photon::{Group, Number, Reduction, Result, Values};
+use photon::{Group, Number, Payload, Reduction, Result};
 
 use super::flow::fill_ledger;
 use super::prelude::*;
@@ -31,7 +31,7 @@ pub const CASES: &[Case] = &[
         .needs(Needs::Victim),
 ];
 
-fn ended(r: &mut Rank) -> (u64, Result<Values>) {
+fn ended(r: &mut Rank) -> (u64, Result<Payload>) {
     let event = r.take(|event| matches!(event, Event::Collective { .. }));
     let Event::Collective { id, result, .. } = event else { unreachable!() };
     (id, result)
@@ -169,7 +169,7 @@ fn many_are_open_at_once_and_end_while_the_program_is_away(r: &mut Rank) {
         vec![me & !1, me | 1],
     ];
     for ((id, result), (index, wanted)) in results.into_iter().zip((0..).zip(wanted)) {
-        assert_eq!((id, result.unwrap().to_vec::<u64>()), (index, wanted));
+        assert_eq!((id, result.unwrap().values::<u64>().unwrap()), (index, wanted));
     }
 }
 
@@ -204,7 +204,7 @@ fn a_member_that_runs_ahead_is_refused_and_stalls_nothing(r: &mut Rank) {
     }
     for wanted in 0..64 {
         let (id, result) = ended(r);
-        assert_eq!((id, result.unwrap().as_bytes()), (wanted, &pattern(0, 10_000)[..]));
+        assert_eq!((id, &result.unwrap()[..]), (wanted, &pattern(0, 10_000)[..]));
     }
 }
 

@@ -2,9 +2,12 @@
 //!
 //! To add a file, give it a list `CASES`, and name it in `ALL`.
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod atomics;
 mod checks;
 mod collectives;
+mod counters;
 mod departures;
 mod faults;
 mod flow;
@@ -30,6 +33,9 @@ pub const ALL: &[&[Case]] = &[
     collectives::CASES,
     checks::CASES,
     threads::CASES,
+    counters::CASES,
+    #[cfg(feature = "tokio")]
+    asynchronous::CASES,
     faults::CASES,
     departures::CASES,
 ];

@@ -191,7 +191,7 @@ pub fn each_limit_can_be_reached_and_not_passed(seat: &Seat) {
 
     refused(r.endpoint.send(peer, &data, 0), "PHOTON_MAX_MESSAGE, which is 300000");
     r.post(|e| e.send(peer, &data[1..], 0));
-    assert!(matches!(r.event(), Event::Message { data: found, .. } if found == data[1..]));
+    assert!(matches!(r.event(), Event::Message { data: found, .. } if *found == data[1..]));
 
     // Each part is a transfer of its own, which a slow device is spared.
     let (source, len) = (r.photon.buffer(data.clone()).unwrap(), r.is_on_shared_memory().into());
