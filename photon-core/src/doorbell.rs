@@ -58,6 +58,11 @@ impl Doorbell {
         self.word(SUMMARY).load(Relaxed) != 0
     }
 
+    /// The word that is 0 until somebody rings.
+    pub(crate) fn summary(&self) -> *const AtomicU64 {
+        self.word(SUMMARY)
+    }
+
     /// Clears the doorbell, and names each rank that rang.
     pub fn answer(&self, mut each: impl FnMut(usize)) {
         for group in bits(self.word(SUMMARY).swap(0, Acquire)) {

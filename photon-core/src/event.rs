@@ -178,6 +178,13 @@ impl Filter {
         (self.from != ANYBODY).then_some(self.from as usize)
     }
 
+    /// Whether it names no peer.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_for_all(self) -> bool {
+        self.only().is_none()
+    }
+
     /// Whether a probe with this filter would take `event`.
     pub fn matches(&self, event: &Event) -> bool {
         let side = match event {

@@ -351,6 +351,13 @@ impl Reader {
         self.ring.at(self.read).header().0 != self.ring.tag(self.read)
     }
 
+    /// If a polled ring is silent: the word where the next header comes, and its value until then.
+    pub(crate) fn silence(&self) -> Option<(*const AtomicU64, u64)> {
+        let slot = Some(self.ring.at(self.read)).filter(|_| self.arrived == POLLED)?;
+        let value = slot.word(0).load(Relaxed);
+        (value as u8 != self.ring.tag(self.read)).then_some((slot.0, value))
+    }
+
     /// The record at `position`, looking ahead. Unlike [`at`](Self::at), it never mistakes the
     /// body of an unconsumed record for a header one lap on.
     pub fn ahead(&self, position: u64) -> Option<Record> {

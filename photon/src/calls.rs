@@ -121,7 +121,7 @@ impl<const SHARED: bool> Handle<SHARED> {
     fn note_posts(&self, state: &mut State, empty: bool) {
         if empty {
             let posts = u64::from(std::mem::take(&mut state.posts));
-            if state.poster != Self::identity() {
+            if state.poster != Self::identity() && !self.station.lookout.is_raised() {
                 self.station.hold_off.store((posts * HOLD_OFF_NS).min(MAX_HOLD_OFF_NS), Relaxed);
             }
         }
@@ -135,6 +135,27 @@ impl<const SHARED: bool> Handle<SHARED> {
         }
     }
 
+    /// Whether the lookout shows that a probe would find nothing.
+    #[inline(always)]
+    pub fn is_still(&self, filter: Filter) -> bool {
+        let station = &*self.station;
+        // A filter's peer has to be checked.
+        let still =
+            SHARED && station.lookout.is_raised() && filter.is_for_all() && station.is_still();
+        if still && station.crowded {
+            std::thread::yield_now();
+        }
+        still
+    }
+
+    /// Ends a probe that found nothing. If other threads use the engine, the next can stay out.
+    #[inline(always)]
+    pub fn raise_lookout(&self, engine: &Engine) {
+        if SHARED && !self.station.gate.is_biased() {
+            engine.raise_lookout(&self.station.lookout);
+        }
+    }
+
     /// A probe's fast path.
     #[inline(always)]
     pub fn glance(&self, filter: Filter) -> Glance {
@@ -145,6 +166,9 @@ impl<const SHARED: bool> Handle<SHARED> {
 
     #[inline(always)]
     pub fn probe(&self, filter: Filter) -> Result<Option<Event>> {
+        if self.is_still(filter) {
+            return Ok(None);
+        }
         match self.glance(filter) {
             Glance::Local(completion) => Ok(Some(completion.local())),
             Glance::Remote(completion) => Ok(Some(completion.remote())),
@@ -158,11 +182,14 @@ impl<const SHARED: bool> Handle<SHARED> {
 
     #[inline(never)]
     fn probe_fully(&self, filter: Filter) -> Result<Option<Event>> {
-        if !self.station.crowded {
-            return self.poll(|engine| engine.probe_fully(filter));
-        }
-        let result = self.poll(|engine| engine.probe_fully(filter));
-        if matches!(result, Ok(None)) {
+        let result = self.poll(|engine| {
+            let result = engine.probe_fully(filter);
+            if SHARED && matches!(result, Ok(None)) {
+                self.raise_lookout(engine);
+            }
+            result
+        });
+        if self.station.crowded && matches!(result, Ok(None)) {
             std::thread::yield_now();
         }
         result
@@ -174,6 +201,9 @@ impl<const SHARED: bool> Handle<SHARED> {
         events: &mut Vec<Event>,
         most: usize,
     ) -> Result<usize> {
+        if self.is_still(filter) {
+            return Ok(0);
+        }
         let before = events.len();
         let found = self.poll(|engine| {
             while events.len() - before < most {
@@ -182,6 +212,9 @@ impl<const SHARED: bool> Handle<SHARED> {
                     Err(error) if events.len() == before => return Err(error),
                     _ => break,
                 }
+            }
+            if events.len() == before {
+                self.raise_lookout(engine);
             }
             Ok((events.len() > before).then_some(()))
         })?;

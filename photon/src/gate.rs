@@ -2,14 +2,15 @@
 //!
 //! The gate is *biased* to one owner, who only says that it is inside. Anybody else is a guest: it
 //! takes a lock, withdraws the bias, runs the heavy fence, and waits for the owner to leave. The
-//! owner takes the bias back on its next entry. If a second thread of the program turns up, or
-//! the kernel has no heavy fence, the bias is given up for good, and everybody takes the lock.
+//! owner takes the bias back on its next entry. Once a second thread of the program turns up,
+//! everybody takes the lock, until one of them has posted so often in a row that another heavy
+//! fence would cost little beside that. Where the kernel has no heavy fence there is no bias.
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, compiler_fence};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
@@ -19,16 +20,54 @@ use photon_core::sync::LightFence;
 const NOBODY: usize = 0;
 /// The identity of whoever has the `Endpoint`, which the borrow checker makes unique.
 pub const SOLE: usize = 1;
-const MANY: usize = 2;
+/// The posts in a row that earn a thread the bias.
+const STREAK: u32 = 2048;
+/// How many threads can ever own one gate.
+const SEATS: usize = 32;
+
+/// An owner and its seat, as one word.
+#[inline(always)]
+const fn bias_of(identity: usize, seat: usize) -> u64 {
+    identity as u64 * SEATS as u64 + seat as u64
+}
+
+/// Who may take the bias.
+struct Claims {
+    /// The last thread of the program to take the lock, and its posts since another did.
+    last: usize,
+    streak: u32,
+    /// The identity in each seat. The first is [`SOLE`]'s.
+    seats: Vec<usize>,
+}
+
+impl Claims {
+    /// Notes an entry, and returns the thread's seat if it is to have the bias.
+    fn note(&mut self, identity: usize, posting: bool) -> Option<usize> {
+        self.streak = match std::mem::replace(&mut self.last, identity) {
+            NOBODY => STREAK,
+            last if last == identity => self.streak.saturating_add(posting.into()),
+            _ => 0,
+        };
+        (self.streak >= STREAK).then_some(())?;
+        let seat = self.seats.iter().position(|&seated| seated == identity);
+        seat.or_else(|| {
+            (self.seats.len() < SEATS).then(|| {
+                self.seats.push(identity);
+                self.seats.len() - 1
+            })
+        })
+    }
+}
 
 pub struct Gate<T> {
-    /// The owner, while it may enter without the lock.
-    bias: AtomicUsize,
-    /// Written only by the owner.
-    inside: AtomicBool,
+    /// The owner and its seat, while it may enter without the lock; otherwise 0.
+    bias: AtomicU64,
+    /// Each is written only by the thread in that seat. It is never given to another, because a
+    /// former owner may write it at any time before it finds the bias gone.
+    inside: [AtomicBool; SEATS],
     locked: AtomicBool,
-    /// Who may take the bias. It changes only under the lock.
-    owner: AtomicUsize,
+    /// Reached only under the lock, and absent without a heavy fence.
+    claims: UnsafeCell<Option<Claims>>,
     /// The threads that wait for the lock and that a polite one lets go first.
     waiting: CachePadded<AtomicUsize>,
     host: Arc<dyn Host>,
@@ -56,8 +95,10 @@ impl Patience {
 impl<T> Gate<T> {
     pub fn new(value: T, fence: LightFence, host: Arc<dyn Host>) -> Self {
         let (bias, inside, locked, waiting) = Default::default();
-        let owner = AtomicUsize::new(if fence.asymmetric { NOBODY } else { MANY });
-        Self { bias, inside, locked, owner, waiting, host, value: UnsafeCell::new(value) }
+        let claims =
+            fence.asymmetric.then(|| Claims { last: NOBODY, streak: 0, seats: vec![SOLE] });
+        let (claims, value) = (UnsafeCell::new(claims), UnsafeCell::new(value));
+        Self { bias, inside, locked, claims, waiting, host, value }
     }
 
     /// Enters if the gate is biased to `identity`.
@@ -66,17 +107,19 @@ impl<T> Gate<T> {
     /// No two threads use one `identity` at once, and [`SOLE`] is not inside already.
     #[inline(always)]
     pub unsafe fn enter_as_owner(&self, identity: usize) -> Option<Inside<'_, T>> {
-        // A thread that is not the owner must not touch `inside`. Nor may the owner get in twice,
-        // as a tracing subscriber that uses the endpoint would try to.
-        if identity != SOLE && (self.bias.load(Relaxed) != identity || self.inside.load(Relaxed)) {
+        let bias = if identity == SOLE { bias_of(SOLE, 0) } else { self.bias.load(Relaxed) };
+        let flag = &self.inside[bias as usize % SEATS];
+        // A thread must not touch another's flag. Nor may the owner get in twice, as a tracing
+        // subscriber that uses the endpoint would try to.
+        if identity != SOLE && (bias / SEATS as u64 != identity as u64 || flag.load(Relaxed)) {
             return None;
         }
-        self.inside.store(true, Relaxed);
-        let inside = Inside { gate: self, flag: &self.inside };
+        flag.store(true, Relaxed);
+        let inside = Inside { gate: self, flag };
         // Pairs with the heavy fence in `withdraw_bias`: either the guest sees this inside, or this
         // sees the bias gone.
         compiler_fence(SeqCst);
-        (self.bias.load(Relaxed) == identity).then_some(inside)
+        (self.bias.load(Relaxed) == bias).then_some(inside)
     }
 
     /// Enters as a thread of the program. A `polite` one lets waiting threads go first.
@@ -93,16 +136,15 @@ impl<T> Gate<T> {
     #[inline(never)]
     fn enter_locked(&self, identity: usize, polite: bool) -> &AtomicBool {
         self.lock(polite);
-        let owner = self.owner.load(Relaxed);
-        if owner != NOBODY && owner != identity {
-            self.owner.store(MANY, Relaxed);
+        // SAFETY: this thread has the lock.
+        let claims = unsafe { &mut *self.claims.get() }.as_mut();
+        let Some(seat) = claims.and_then(|claims| claims.note(identity, !polite)) else {
             return &self.locked;
-        }
-        self.owner.store(identity, Relaxed);
-        self.inside.store(true, Relaxed);
-        self.bias.store(identity, Relaxed);
+        };
+        self.inside[seat].store(true, Relaxed);
+        self.bias.store(bias_of(identity, seat), Relaxed);
         self.locked.store(false, Release);
-        &self.inside
+        &self.inside[seat]
     }
 
     /// Enters without any claim to the bias.
@@ -114,7 +156,14 @@ impl<T> Gate<T> {
     /// Forgets the owner, when an `Endpoint` becomes a `SharedEndpoint`.
     pub fn disown(&self) {
         let _inside = self.visit();
-        let _ = self.owner.compare_exchange(SOLE, NOBODY, Relaxed, Relaxed);
+        // SAFETY: this thread has the lock.
+        unsafe { &mut *self.claims.get() }.iter_mut().for_each(|claims| claims.last = NOBODY);
+    }
+
+    /// For a thread that is inside: whether it came in as the owner, and nobody else has come since.
+    #[inline(always)]
+    pub fn is_biased(&self) -> bool {
+        self.bias.load(Relaxed) != 0
     }
 
     /// Whether some thread waits to enter.
@@ -127,7 +176,7 @@ impl<T> Gate<T> {
         if (polite && self.is_wanted()) || self.locked.swap(true, Acquire) {
             self.queue(polite);
         }
-        if self.bias.load(Relaxed) != NOBODY {
+        if self.is_biased() {
             self.withdraw_bias();
         }
     }
@@ -147,11 +196,11 @@ impl<T> Gate<T> {
 
     #[cold]
     fn withdraw_bias(&self) {
-        self.bias.store(NOBODY, Relaxed);
+        let seat = self.bias.swap(0, Relaxed) as usize % SEATS;
         self.host.heavy_fence(Scope::Process);
         let mut patience = Patience::default();
         // Acquire: pairs with the Release of `Inside`'s drop, so the owner's work is visible.
-        while self.inside.load(Acquire) {
+        while self.inside[seat].load(Acquire) {
             patience.wait();
         }
     }

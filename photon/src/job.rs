@@ -149,7 +149,9 @@ impl Job {
         }
         self.space.regions.close();
         for station in &self.stations {
-            station.gate.visit().engine.close();
+            let mut state = station.gate.visit();
+            state.engine.close();
+            station.wake_if_changed(&state);
             station.wake();
         }
         self.print_counters();

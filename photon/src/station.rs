@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex};
 
 use crossbeam_utils::CachePadded;
 use photon_backend_shm::Door;
-use photon_core::engine::{Engine, PostedQueue};
+use photon_core::engine::{Engine, Lookout, PostedQueue};
 use photon_core::{Filter, Result};
 use rustix::event::epoll::EventFlags;
 
@@ -37,6 +37,7 @@ pub struct Station {
     pub probed: CachePadded<AtomicBool>,
     /// Nanoseconds for which a shared endpoint's next probe gives way to posters.
     pub hold_off: CachePadded<AtomicU64>,
+    pub lookout: CachePadded<Lookout>,
     pub crowded: bool,
     /// Whether the program wants its descriptor made readable when something happens.
     armed: AtomicBool,
@@ -66,6 +67,7 @@ impl Station {
             gate: Gate::new(state, system.fence, system.clone()),
             probed: CachePadded::default(),
             hold_off: CachePadded::default(),
+            lookout: CachePadded::default(),
             crowded: system.crowded,
             armed: AtomicBool::new(false),
             claimed: AtomicBool::new(false),
@@ -114,9 +116,17 @@ impl Station {
         }
     }
 
-    /// Wakes a sleeping program if this thread has done work that it may be waiting for.
+    /// Whether a probe would surely find nothing. It reads nothing that a poster writes.
+    #[inline(never)]
+    pub fn is_still(&self) -> bool {
+        // SAFETY: the engine is behind this station's gate.
+        self.posted.is_empty() && unsafe { self.lookout.is_still() }
+    }
+
+    /// Tells sleeping and spinning threads if this one has done work that they may be waiting for.
     #[inline(always)]
     pub fn wake_if_changed(&self, state: &State) {
+        state.engine.review_lookout(&self.lookout);
         if self.armed.load(Relaxed) {
             self.compare_and_wake(state);
         }

@@ -192,7 +192,7 @@ impl Engine {
                 peer.advance(cx, true);
             }
         }
-        self.cx.near = None;
+        self.doorbell = self.cx.near.take().map(|near| near.pages).or(self.doorbell.take());
         self.cx.activity += 1;
     }
 }

@@ -13,6 +13,7 @@ mod keys;
 mod letters;
 mod link;
 mod lone;
+mod lookout;
 mod op;
 mod outcomes;
 mod peer;
@@ -26,6 +27,7 @@ mod transfer;
 mod watch;
 mod wishes;
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,6 +35,7 @@ use std::time::Duration;
 use crossbeam_queue::ArrayQueue;
 
 pub use self::collectives::Claim;
+pub use self::lookout::Lookout;
 pub use self::outcomes::Ticket;
 pub use self::post::{MAX_PARTS, Part, Told, check_parts};
 pub use self::probe::{Completion, Glance};
@@ -46,7 +49,7 @@ use self::outcomes::Outcomes;
 use self::peer::Peer;
 use self::watch::Watchlist;
 use crate::backend::{Capabilities, Directory, Port};
-use crate::host::{Host, SharedPort};
+use crate::host::{Host, Pages, SharedPort};
 use crate::layout::Layout;
 use crate::memory::Registrar;
 use crate::regions::{Regions, Visitor};
@@ -112,6 +115,10 @@ pub struct Engine {
     contacted: Vec<usize>,
     posted: Arc<PostedQueue>,
     sleeps: u64,
+    /// Present while the lookout is raised.
+    raised_at: Cell<Option<lookout::Mark>>,
+    /// The doorbell of a closed engine, which a lookout may still be reading.
+    doorbell: Option<Box<dyn Pages>>,
 }
 
 // SAFETY: its pointers lead into mappings that it owns, and into memory that open operations hold.
@@ -195,6 +202,8 @@ impl Engine {
             contacted: Vec::new(),
             posted: Arc::new(ArrayQueue::new(limits.queue_depth)),
             sleeps: 0,
+            raised_at: Cell::new(None),
+            doorbell: None,
         })
     }
 

@@ -11,7 +11,7 @@ use super::peer::Peer;
 use crate::Filter;
 use crate::host::Scope;
 
-const MAX_HOT: usize = 16;
+pub const MAX_HOT: usize = 16;
 /// So few hot peers cost less to poll than to let go cold.
 const ALWAYS_HOT: usize = 2;
 

@@ -45,7 +45,7 @@ const _: () = assert!(size_of::<Status>() <= STATUS_BYTES);
 pub struct Neighbourhood {
     pub port: Box<dyn SharedPort>,
     pub doorbell: Doorbell,
-    _pages: Box<dyn Pages>,
+    pub pages: Box<dyn Pages>,
 }
 
 impl Neighbourhood {
@@ -56,7 +56,7 @@ impl Neighbourhood {
         index: usize,
     ) -> Result<Self> {
         let (doorbell, pages) = map_doorbell(&*port, layout, rank, index)?;
-        Ok(Self { port, doorbell, _pages: pages })
+        Ok(Self { port, doorbell, pages })
     }
 }
 
