@@ -1,6 +1,7 @@
 //! Collectives, for an `Endpoint` through `&mut self` and a `SharedEndpoint` through `&self`.
 
 use photon_core::collective::{Collective, Data, values_of};
+use photon_core::engine::Claim;
 
 use crate::calls::Handle;
 use crate::local::{bytes, bytes_mut};
@@ -16,11 +17,21 @@ pub fn replace(own: &mut [u8], result: &[u8]) {
 
 impl<const SHARED: bool> Handle<SHARED> {
     /// Runs a collective on `own`, and returns this member's result.
+    #[inline]
     pub fn collective(&self, group: &Group, collective: Collective, own: &[u8]) -> Result<Data> {
-        let claim = self.post(|engine| engine.start_collective(group, collective, own))?;
+        let started = self.post(|engine| {
+            // Spinning must not keep a partner off the CPU, or other threads out of the engine.
+            let spin = !self.station.crowded && (!SHARED || self.station.gate.is_biased());
+            engine.sprint_collective(group, collective, own, spin)
+        })?;
+        started.or_else(|claim| self.collect(&claim))
+    }
+
+    #[inline(never)]
+    fn collect(&self, claim: &Claim) -> Result<Data> {
         let result = self.block(None, None, |engine| {
             engine.progress();
-            engine.collect(&claim).transpose()
+            engine.collect(claim).transpose()
         });
         result.map(Option::unwrap_or_default)
     }

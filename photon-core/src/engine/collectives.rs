@@ -7,6 +7,8 @@
 //!
 //! A member whose partner has gone tells all its other partners, and so on through the group.
 
+mod sprint;
+
 use std::collections::VecDeque;
 
 use slab::Slab;
@@ -71,6 +73,13 @@ struct Lane {
     broken: Option<Error>,
 }
 
+impl Lane {
+    #[inline]
+    fn is_in_use(&self) -> bool {
+        !self.calls.is_empty() || !self.arrivals.is_empty() || self.broken.is_some()
+    }
+}
+
 #[derive(Default)]
 pub struct Collectives {
     lanes: Vec<Lane>,
@@ -83,6 +92,7 @@ pub struct Collectives {
     pub orphans: usize,
     /// Whether any peer has died or finalized.
     pub bereft: bool,
+    sprints: u32,
 }
 
 impl Collectives {
@@ -203,7 +213,7 @@ impl Engine {
     }
 
     /// Checks a call, and returns its group's key and its plan.
-    #[inline]
+    #[inline(always)]
     fn plan(&self, group: &Group, collective: Collective, len: usize) -> Result<(u64, Plan)> {
         self.check_open()?;
         collective.check(len)?;
@@ -221,10 +231,15 @@ impl Engine {
 
     #[inline]
     fn enter(&mut self, key: u64, group: &Group, plan: Plan, own: &[u8], ending: Ending) {
-        self.cx.outcomes.open += 1;
         let (group, partial) = (group.clone(), Partial::new(&plan, own));
         let call =
             Call { group, plan, partial, step: 0, stage: Stage::New, mismatch: None, ending };
+        self.queue_call(key, call);
+    }
+
+    #[inline]
+    fn queue_call(&mut self, key: u64, call: Call) {
+        self.cx.outcomes.open += 1;
         lane_of(&mut self.cx.collectives.lanes, key).calls.push_back(call);
         self.advance_collectives();
     }
@@ -242,8 +257,7 @@ impl Engine {
                     self.tell_partner(peer, lane.key, error);
                 }
             }
-            let in_use = !lane.calls.is_empty() || !lane.arrivals.is_empty();
-            in_use || lane.broken.is_some() || lane.key == 0
+            lane.is_in_use() || lane.key == 0
         });
         self.cx.collectives.lanes = lanes;
     }

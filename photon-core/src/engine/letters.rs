@@ -30,7 +30,7 @@ pub enum Form {
     Left,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Head {
     pub form: Form,
     pub code: u32,

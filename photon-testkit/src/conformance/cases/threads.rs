@@ -7,6 +7,9 @@ use super::prelude::*;
 
 pub const CASES: &[Case] = &[
     case!(a_shared_endpoint_gives_each_event_to_one_prober).alone(&[("PHOTON_ENDPOINTS", "2")]),
+    case!(a_spinning_prober_misses_nothing_beside_busy_posters)
+        .once()
+        .alone(&[("PHOTON_ENDPOINTS", "2")]),
     case!(a_backlog_stands_in_for_busy_up_to_its_size).once().alone(&[("PHOTON_ENDPOINTS", "2")]),
     case!(each_endpoint_talks_to_its_counterparts_and_waits_to_be_claimed)
         .alone(&[("PHOTON_ENDPOINTS", "3")]),
@@ -55,6 +58,49 @@ fn a_shared_endpoint_gives_each_event_to_one_prober(r: &mut Rank) {
     });
     r.barrier();
     assert_eq!(inbox.load::<usize>(16 * count).unwrap(), (2 * count).div_ceil(100));
+}
+
+/// Between events the endpoint is idle, and each poster has it to itself for long.
+fn a_spinning_prober_misses_nothing_beside_busy_posters(r: &mut Rank) {
+    let ((inbox, all), next) = (r.expose(8), r.next);
+    let (rounds, adds) = if r.is_on_shared_memory() { (8, 3000) } else { (4, 10) };
+    let (endpoint, word) = (&r.photon.endpoint(1).unwrap().into_shared(0), all[next].at(0));
+    let (deadline, photon) = (Instant::now() + r.patience, r.photon.clone());
+    let spin = || loop {
+        assert!(Instant::now() < deadline, "the prober sees nothing");
+        if let Some(outcome) = endpoint.probe_completion().transpose() {
+            break outcome;
+        }
+    };
+    for id in 0..rounds {
+        let event = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                (0..adds).for_each(|_| _ = endpoint.atomic(next, word, AtomicOp::Add(1)).unwrap());
+                let posted = match id % 4 {
+                    0 => endpoint.put_with_completion(next, &[0u8; 0], word, Notify::local(id)),
+                    1 => endpoint.notify(next, Notify::remote(id)),
+                    2 => endpoint.poster().post(id, [0; 4]),
+                    _ => endpoint.barrier_with_completion(&photon::Group::ALL, id),
+                };
+                posted.unwrap();
+            });
+            spin().unwrap()
+        });
+        let found = match event {
+            Event::Local { id, .. } => (0, id),
+            Event::Remote { id, .. } => (1, id),
+            Event::Posted { id, .. } => (2, id),
+            Event::Collective { id, result: Ok(_), .. } => (3, id),
+            event => panic!("{event:?}"),
+        };
+        assert_eq!(found, (id % 4, id));
+        r.barrier();
+    }
+    assert_eq!(inbox.load::<u64>(0).unwrap(), rounds * adds);
+    std::thread::scope(|scope| {
+        scope.spawn(|| photon.finalize().unwrap());
+        assert_eq!(spin().unwrap_err().kind(), ErrorKind::Finalized);
+    });
 }
 
 fn a_backlog_stands_in_for_busy_up_to_its_size(r: &mut Rank) {
