@@ -65,6 +65,18 @@ impl AsRef<[u8]> for Payload {
     }
 }
 
+impl PartialEq<[u8]> for Payload {
+    fn eq(&self, bytes: &[u8]) -> bool {
+        self.as_bytes() == bytes
+    }
+}
+
+impl<const N: usize> PartialEq<[u8; N]> for Payload {
+    fn eq(&self, bytes: &[u8; N]) -> bool {
+        self.as_bytes() == bytes
+    }
+}
+
 impl fmt::Debug for Payload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Payload({} bytes)", self.len())

@@ -226,7 +226,7 @@ impl Link {
             }
             Some(Ok(Event::Message { peer, id, data, .. })) => {
                 let arrival = plain(Side::Message, peer, id, data.len());
-                Ok(Some(Arrival { data, ..arrival }))
+                Ok(Some(Arrival { data: data.into_vec(), ..arrival }))
             }
             Some(Ok(Event::Device(news))) => {
                 crate::say(format_args!("rank {}'s device: {}", self.rank, news.description));

@@ -40,7 +40,7 @@ impl Job<'_> {
             Event::Message { peer, id, data, .. } => {
                 let number = self.identify(rank, id, None, |op| op.remote_id);
                 let op = self.model.op(number);
-                assert!(op.kind == Kind::Message && data == op.image, "wrong bytes for {op:?}");
+                assert!(op.kind == Kind::Message && *data == *op.image, "wrong bytes for {op:?}");
                 op.image = Vec::new();
                 self.deliver(number, peer, rank, data.len());
             }
