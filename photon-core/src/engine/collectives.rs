@@ -14,7 +14,6 @@ use std::collections::VecDeque;
 use slab::Slab;
 
 use super::letters::{Form, Head};
-use super::outcomes::Queued;
 use super::{Context, Engine};
 use crate::collective::plan::{Partial, Plan, Step};
 use crate::collective::{Collective, Data, Group};
@@ -150,7 +149,7 @@ impl Context {
             Ending::Event(id) => {
                 self.collectives.unattended -= 1;
                 let event = Event::Collective { id, result: result.map(Payload) };
-                self.outcomes.events.push_back(Queued::Other(event.into(), None));
+                self.outcomes.events.push(event, None);
             }
         }
     }

@@ -6,7 +6,6 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
 
 use super::link::Medium;
-use super::outcomes::Queued;
 use super::peer::Peer;
 use super::records::{write_placed, write_short};
 use super::{Completion, Context, Engine};
@@ -50,7 +49,7 @@ impl Peer {
     fn complete(&mut self, local: Option<u64>, len: usize, value: u64, cx: &mut Context) {
         if let Some(id) = local {
             let completion = Completion { peer: self.rank(), id, len, value };
-            cx.outcomes.events.push_back(Queued::Plain(completion));
+            cx.outcomes.events.push_plain(completion);
             self.held += 1;
         }
     }

@@ -65,9 +65,76 @@ impl Queued {
     }
 }
 
+/// The events for local probes, in order.
+#[derive(Default)]
+pub struct Queue {
+    /// The oldest, if it is plain and found the queue empty. A program that waits for each of its
+    /// operations never gets further than this.
+    first: Option<Completion>,
+    rest: VecDeque<Queued>,
+}
+
+impl Queue {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.first.is_none() && self.rest.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn push_plain(&mut self, completion: Completion) {
+        if self.is_empty() {
+            self.first = Some(completion);
+        } else {
+            self.push_behind(completion.peer, completion.id, completion.len, completion.value);
+        }
+    }
+
+    // The fields travel in registers: a copy of what was just stored field by field would stall.
+    #[inline(never)]
+    fn push_behind(&mut self, peer: usize, id: u64, len: usize, value: u64) {
+        self.rest.extend([Queued::Plain(Completion { peer, id, len, value })]);
+    }
+
+    pub fn push(&mut self, event: Event, holder: Option<usize>) {
+        self.rest.push_back(Queued::Other(event.into(), holder));
+    }
+
+    /// Takes the oldest event, if it is plain.
+    #[inline(always)]
+    pub fn take_plain(&mut self) -> Option<Completion> {
+        if let Some(completion) = self.first.take() {
+            return Some(completion);
+        }
+        let &Queued::Plain(completion) = self.rest.front()? else { return None };
+        std::mem::forget(self.rest.pop_front());
+        Some(completion)
+    }
+
+    /// The place of the oldest event about `peer`, or about anybody.
+    #[inline]
+    pub fn find(&self, peer: Option<usize>) -> Option<usize> {
+        let first = self.first.iter().map(|completion| Some(completion.peer));
+        let mut peers = first.chain(self.rest.iter().map(Queued::peer));
+        peers.position(|other| peer.is_none() || other == peer)
+    }
+
+    #[inline]
+    pub fn remove(&mut self, place: usize) -> Option<Queued> {
+        match place.checked_sub(self.first.is_some().into()) {
+            Some(place) => self.rest.remove(place),
+            None => self.first.take().map(Queued::Plain),
+        }
+    }
+
+    #[inline]
+    fn len(&self) -> usize {
+        usize::from(self.first.is_some()) + self.rest.len()
+    }
+}
+
 #[derive(Default)]
 pub struct Outcomes {
-    pub events: VecDeque<Queued>,
+    pub events: Queue,
     /// Lost peers and device events, which any probe takes.
     pub notices: VecDeque<Event>,
     /// The program's operations that have not ended.
@@ -84,14 +151,6 @@ impl Outcomes {
     #[inline]
     pub fn outstanding(&self) -> usize {
         self.open + self.events.len()
-    }
-
-    /// Takes the oldest event, if it is plain.
-    #[inline(always)]
-    pub fn take_plain(&mut self) -> Option<Completion> {
-        let &Queued::Plain(completion) = self.events.front()? else { return None };
-        std::mem::forget(self.events.pop_front());
-        Some(completion)
     }
 
     pub fn ticket(&mut self) -> Ticket {
@@ -122,7 +181,7 @@ impl Outcomes {
             Some(Err(error)) => {
                 let peer = error.peer().unwrap_or(peer);
                 let event = Event::Failed { peer, id: None, id_bytes: None, error };
-                self.events.push_back(Queued::Other(event.into(), None));
+                self.events.push(event, None);
                 self.unheld += 1;
             }
         }
@@ -153,10 +212,8 @@ impl Outcomes {
                     let result = error.map_or(Ok(0), Err);
                     let outcome = Outcome { peer, len: 0, remote: None, result };
                     let queued = self.end(ending, outcome, own_rank);
-                    match queued.then(|| self.events.pop_back()).flatten() {
-                        Some(last) => {
-                            self.events.push_back(Queued::Other(last.open().0.into(), None))
-                        }
+                    match queued.then(|| self.events.remove(self.events.len() - 1)).flatten() {
+                        Some(last) => self.events.push(last.open().0, None),
                         None => self.unheld -= 1,
                     }
                 }
@@ -171,7 +228,7 @@ impl Outcomes {
         let event = match (result, id) {
             (Ok(_), None) => return false,
             (Ok(value), Some(OwnedId { value: id, bytes: None })) => {
-                self.events.push_back(Queued::Plain(Completion { peer, id, len, value }));
+                self.events.push_plain(Completion { peer, id, len, value });
                 return true;
             }
             (Ok(value), Some(id)) => {
@@ -182,7 +239,7 @@ impl Outcomes {
                 Event::Failed { peer, id, id_bytes: bytes.flatten(), error }
             }
         };
-        self.events.push_back(Queued::Other(event.into(), Some(peer)));
+        self.events.push(event, Some(peer));
         true
     }
 }

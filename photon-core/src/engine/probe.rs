@@ -65,7 +65,9 @@ impl Engine {
         }
         self.cx.countdown -= 1;
         if filter.local && !self.cx.outcomes.events.is_empty() {
-            let Some(completion) = self.cx.outcomes.take_plain() else { return Glance::Unsure };
+            let Some(completion) = self.cx.outcomes.events.take_plain() else {
+                return Glance::Unsure;
+            };
             self.release(Some(completion.peer));
             return Glance::Local(completion);
         }
@@ -161,10 +163,7 @@ impl Engine {
 
     #[inline]
     fn find_local(&self, filter: Filter) -> Option<usize> {
-        let mut events = self.cx.outcomes.events.iter();
-        filter.local.then(|| {
-            events.position(|queued| filter.only().is_none_or(|peer| queued.peer() == Some(peer)))
-        })?
+        filter.local.then(|| self.cx.outcomes.events.find(filter.only()))?
     }
 
     #[inline]
