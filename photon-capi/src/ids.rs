@@ -98,6 +98,12 @@ impl Ids {
         ((flags & NO_LCE == 0).then_some(local), (flags & NO_RCE == 0).then_some(remote))
     }
 
+    /// The same with flags that the compiler knows, if they ask for the local id alone.
+    #[inline(always)]
+    pub fn only_local(self) -> Option<Self> {
+        (self.flags & (NO_LCE | NO_RCE) == NO_RCE).then_some(Self { flags: NO_RCE, ..self })
+    }
+
     /// The ids, unless one that is wanted is a byte string.
     #[inline(always)]
     pub fn as_values(self) -> Option<Notify<'static>> {

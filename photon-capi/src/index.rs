@@ -19,7 +19,7 @@ struct Record {
     /// What C is given a pointer to.
     key: [AtomicU64; 2],
     start: AtomicU64,
-    /// 0 while no region is here.
+    /// 0 while no region is here. Only an empty range at address 0 fits that.
     end: AtomicU64,
     /// The next slot of the chain, or 0.
     next: AtomicU32,
@@ -58,9 +58,8 @@ fn chain(level: u32, cell: u64) -> &'static AtomicU32 {
 impl Record {
     #[inline(always)]
     fn holds(&self, address: u64, len: u64) -> bool {
-        // No region is at address 0.
         let room = self.end.load(Acquire).checked_sub(address);
-        room.is_some_and(|room| len <= room) && self.start.load(Acquire).max(1) <= address
+        room.is_some_and(|room| len <= room) && self.start.load(Acquire) <= address
     }
 }
 
@@ -87,6 +86,7 @@ pub fn is_registered(key: [u64; 2], address: usize, len: u64) -> bool {
 /// A region around the range; of several, one of the lowest level.
 #[inline(never)]
 pub fn find(address: usize, len: u64) -> Option<Found> {
+    (address != 0).then_some(())?;
     loop {
         let removals = REMOVALS.load(Acquire);
         let found = search(address as u64, len);

@@ -210,23 +210,39 @@ fn keep(id: Id<'_>) -> Cid {
     ID_BYTES.with_borrow_mut(|room| id.copy_into(room))
 }
 
-/// Defines the classic call and its twin that takes an endpoint. As for a transfer, what the first
-/// attempt leaves is a jump away.
+/// Defines the classic call and its twin that takes an endpoint. Each tier is a function of the
+/// same signature, so the next is only a jump away. A probe for local ids has a first tier of its
+/// own, which is half as long.
 macro_rules! probe {
-    ($($name:ident($($endpoint:ident)?) on $lane:expr;)*) => {$(
+    ($name:ident($($parameter:ident: $type:ty),*) on $lane:expr, $proc:expr, $results:expr, $flags:expr) => {
         #[unsafe(no_mangle)]
-        extern "C" fn $name(
-            $($endpoint: c_int,)?
-            proc: c_int,
-            flag: Out<c_int>,
-            remaining: Out<c_int>,
-            id: Out<Cid>,
-            source: Out<c_int>,
-            callback: Callback,
-            flags: c_int,
-        ) -> c_int {
+        extern "C" fn $name($($parameter: $type),*) -> c_int {
             #[inline(never)]
-            extern "C" fn further(
+            extern "C" fn first<const LOCAL: bool>($($parameter: $type),*) -> c_int {
+                let flags = if LOCAL { PROBE_EVQ } else { $flags };
+                match attempt(#[inline(always)] || glance($lane, $proc, $results, flags)) {
+                    Some(code) => code,
+                    None => further($($parameter),*),
+                }
+            }
+
+            #[inline(never)]
+            extern "C" fn further($($parameter: $type),*) -> c_int {
+                guard_code(|| match try_probe($lane, $proc, $results, $flags) {
+                    Some(()) => Ok(OK),
+                    None => probe_fully($lane, $proc, $results, $flags),
+                })
+            }
+
+            match $flags {
+                PROBE_EVQ => first::<true>($($parameter),*),
+                _ => first::<false>($($parameter),*),
+            }
+        }
+    };
+    ($name:ident($($endpoint:ident)?) on $lane:expr) => {
+        probe!(
+            $name(
                 $($endpoint: c_int,)?
                 proc: c_int,
                 flag: Out<c_int>,
@@ -234,22 +250,11 @@ macro_rules! probe {
                 id: Out<Cid>,
                 source: Out<c_int>,
                 callback: Callback,
-                flags: c_int,
-            ) -> c_int {
-                let results = Results { flag, remaining, id, source, callback };
-                guard_code(|| match try_probe($lane, proc, results, flags) {
-                    Some(()) => Ok(OK),
-                    None => probe_fully($lane, proc, results, flags),
-                })
-            }
-
-            let results = Results { flag, remaining, id, source, callback };
-            match attempt(#[inline(always)] || glance($lane, proc, results, flags)) {
-                Some(code) => code,
-                None => further($($endpoint,)? proc, flag, remaining, id, source, callback, flags),
-            }
-        }
-    )*};
+                flags: c_int
+            ) on $lane, proc, Results { flag, remaining, id, source, callback }, flags
+        );
+    };
 }
 
-probe!(photon_probe_completion() on 0; photon_endpoint_probe(endpoint) on endpoint;);
+probe!(photon_probe_completion() on 0);
+probe!(photon_endpoint_probe(endpoint) on endpoint);

@@ -21,6 +21,11 @@ use crate::memory::{Held, unregistered};
 /// The longest put whose source need not be registered, because it is copied.
 const COPIED: u64 = MAX_PAYLOAD as u64;
 
+/// The values of `photon_atomic_op`.
+const MIN: c_int = 1;
+const MAX: c_int = 2;
+const SUM: c_int = 3;
+
 pub type Place<'a> = Option<&'a Descriptor>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -94,34 +99,61 @@ fn is_copied(local: &Descriptor, len: u64) -> bool {
     len <= COPIED && local.address != 0
 }
 
-/// Finishes a transfer on the spot. With `FIRST` it tries only what needs no lock and, for a put, no
-/// more than one cell.
+/// Finishes a transfer on the spot. With `WORD` it tries only the commonest kind: 8 bytes, from a
+/// thread that needs no lock, as a put with a remote id or a get with only a local one.
 #[inline(always)]
-fn try_transfer<const FIRST: bool>(
+fn try_transfer<const WORD: bool>(
     direction: Direction,
     (endpoint, proc, len): (c_int, c_int, u64),
     (local, remote): (Place<'_>, Place<'_>),
-    ids: Ids,
+    mut ids: Ids,
 ) -> Option<()> {
-    (!FIRST || direction == Direction::Get || (1..=8).contains(&len)).then_some(())?;
+    if WORD {
+        (len == 8).then_some(())?;
+        if direction == Direction::Get {
+            ids = ids.only_local()?;
+        }
+    }
     let (lane, notify) = quick(endpoint, ids)?;
     if len == 0 {
-        return (!FIRST).then(|| lane.post(|engine| engine.try_notify(rank(proc), notify)))?;
+        return lane.post(|engine| engine.try_notify(rank(proc), notify));
     }
     let (local, place) = (local?, remote?.place());
     let copied = direction == Direction::Put && is_copied(local, len);
-    (copied
-        || holds(local.key, local.address, len)
-        || (!FIRST && find(local.address, len).is_some()))
-    .then_some(())?;
-    let span = lend(local, len);
-    lane.try_post::<FIRST>(
+    let found = || !WORD && find(local.address, len).is_some();
+    (copied || holds(local.key, local.address, len) || found()).then_some(())?;
+    let span = lend(local, if WORD { 8 } else { len });
+    lane.try_post::<WORD>(
         #[inline(always)]
         |engine| match direction {
-            Direction::Put if FIRST => engine.try_put_word(rank(proc), span, &place, notify),
+            Direction::Put if WORD => engine.try_put_word(rank(proc), span, &place, notify),
             Direction::Put => engine.try_put(rank(proc), span, &place, notify),
             // SAFETY: registered memory may be written.
             Direction::Get => unsafe { engine.try_get(rank(proc), span, &place, notify) },
+        },
+    )
+}
+
+/// What the first attempt leaves.
+#[inline(never)]
+#[expect(clippy::too_many_arguments, reason = "they are C's")]
+fn transfer_further<const PUT: bool>(
+    proc: c_int,
+    len: u64,
+    lbuf: Place<'_>,
+    rbuf: Place<'_>,
+    local: Cid,
+    remote: Cid,
+    flags: c_int,
+    endpoint: c_int,
+) -> c_int {
+    let direction = if PUT { Direction::Put } else { Direction::Get };
+    let (call, ids) = ((endpoint, proc, len), Ids { local, remote, flags });
+    guard(
+        #[inline(always)]
+        || match try_transfer::<false>(direction, call, (lbuf, rbuf), ids) {
+            Some(()) => Ok(()),
+            None => transfer_fully(direction, call, (lbuf, rbuf), ids),
         },
     )
 }
@@ -158,9 +190,6 @@ pub fn with_part(
 }
 
 /// Defines a classic call and its twin that takes an endpoint.
-///
-/// What the first attempt leaves goes to a function of the same signature. That is a jump, so the
-/// first attempt need not keep the arguments.
 macro_rules! transfer {
     ($direction:ident: $($name:ident($($endpoint:ident)?) on $lane:expr;)*) => {$(
         #[unsafe(no_mangle)]
@@ -174,33 +203,14 @@ macro_rules! transfer {
             remote: Cid,
             flags: c_int,
         ) -> c_int {
-            #[inline(never)]
-            extern "C" fn further(
-                $($endpoint: c_int,)?
-                proc: c_int,
-                len: u64,
-                lbuf: Place<'_>,
-                rbuf: Place<'_>,
-                local: Cid,
-                remote: Cid,
-                flags: c_int,
-            ) -> c_int {
-                let (call, places) = (($lane, proc, len), (lbuf, rbuf));
-                let ids = Ids { local, remote, flags };
-                guard(#[inline(always)] || {
-                    try_transfer::<false>(Direction::$direction, call, places, ids).map_or_else(
-                        || transfer_fully(Direction::$direction, call, places, ids),
-                        Ok,
-                    )
-                })
-            }
-
             let (call, ids) = (($lane, proc, len), Ids { local, remote, flags });
             match attempt(#[inline(always)] || {
                 try_transfer::<true>(Direction::$direction, call, (lbuf, rbuf), ids)
             }) {
                 Some(code) => code,
-                None => further($($endpoint,)? proc, len, lbuf, rbuf, local, remote, flags),
+                None => transfer_further::<{ matches!(Direction::$direction, Direction::Put) }>(
+                    proc, len, lbuf, rbuf, local, remote, flags, $lane,
+                ),
             }
         }
     )*};
@@ -209,35 +219,49 @@ macro_rules! transfer {
 transfer!(Put: photon_put_with_completion() on 0; photon_endpoint_put(endpoint) on endpoint;);
 transfer!(Get: photon_get_with_completion() on 0; photon_endpoint_get(endpoint) on endpoint;);
 
+/// Finishes an atomic on the spot. With `OWNER` it tries only if that takes no lock.
+///
+/// # Safety
+/// `result` is null, or 8 registered bytes.
+#[inline(always)]
+unsafe fn try_atomic<const OWNER: bool>(
+    (endpoint, proc): (c_int, c_int),
+    result: *mut u64,
+    word: RemoteAddress,
+    op: AtomicOp,
+    ids: Ids,
+) -> Option<()> {
+    let (lane, notify) = quick(endpoint, ids)?;
+    lane.try_post::<OWNER>(
+        #[inline(always)]
+        |engine| {
+            let old = engine.try_atomic(rank(proc), &word, op, notify)?;
+            if !result.is_null() {
+                // SAFETY: the caller's. No probe can give the id before this.
+                unsafe { result.write_unaligned(old) };
+            }
+            Some(())
+        },
+    )
+}
+
 /// An atomic whose old value goes to `result`, if that is given.
 #[inline(always)]
 pub fn atomic(
-    (endpoint, proc): (c_int, c_int),
+    call: (c_int, c_int),
     result: Place<'_>,
     word: RemoteAddress,
     op: AtomicOp,
     ids: Ids,
 ) -> Result<()> {
-    let done = quick(endpoint, ids).and_then(
-        #[inline(always)]
-        |(lane, notify)| {
-            result
-                .is_none_or(|result| is_registered(result.key, result.address, 8))
-                .then_some(())?;
-            lane.post(
-                #[inline(always)]
-                |engine| {
-                    let old = engine.try_atomic(rank(proc), &word, op, notify)?;
-                    if let Some(result) = result {
-                        // SAFETY: registered memory may be written. No probe can give the id before this.
-                        unsafe { (result.address as *mut u64).write_unaligned(old) };
-                    }
-                    Some(())
-                },
-            )
-        },
-    );
-    done.map_or_else(|| atomic_fully((endpoint, proc), result, word, op, ids), Ok)
+    if result.is_none_or(|result| is_registered(result.key, result.address, 8)) {
+        let result = result.map_or(0, |result| result.address) as *mut u64;
+        // SAFETY: that was just checked.
+        if unsafe { try_atomic::<false>(call, result, word, op, ids) }.is_some() {
+            return Ok(());
+        }
+    }
+    atomic_fully(call, result, word, op, ids)
 }
 
 #[inline(never)]
@@ -268,6 +292,34 @@ extern "C" fn photon_atomic(
     remote: u64,
     flags: c_int,
 ) -> c_int {
+    let ids = Ids { local: Cid::value(local), remote: Cid::value(remote), flags };
+    let fetch_add = attempt(
+        #[inline(always)]
+        || {
+            matches!((datatype, op), (INT64 | UINT64, SUM)).then_some(())?;
+            let (lbuf, word) = (lbuf.filter(|l| holds(l.key, l.address, 8))?, rbuf?.place());
+            let result = lbuf.address as *mut u64;
+            // SAFETY: the bytes are registered.
+            unsafe {
+                let op = AtomicOp::Add(result.read_unaligned());
+                try_atomic::<true>((0, proc), result, word, op, ids.only_local()?)
+            }
+        },
+    );
+    match fetch_add {
+        Some(code) => code,
+        None => any_atomic(proc, (lbuf, rbuf), (datatype, op), (local, remote), flags),
+    }
+}
+
+#[inline(never)]
+fn any_atomic(
+    proc: c_int,
+    (lbuf, rbuf): (Place<'_>, Place<'_>),
+    (datatype, op): (c_int, c_int),
+    (local, remote): (u64, u64),
+    flags: c_int,
+) -> c_int {
     guard(|| {
         library()?;
         let (lbuf, rbuf) = (required(lbuf, "lbuf")?, required(rbuf, "rbuf")?);
@@ -278,11 +330,11 @@ extern "C" fn photon_atomic(
         let operand = unsafe { (lbuf.address as *const u64).read_unaligned() };
         let ids = Ids { local: Cid::value(local), remote: Cid::value(remote), flags };
         let op = match (datatype, op) {
-            (INT64 | UINT64, 3) => AtomicOp::Add(operand),
-            (INT64, 1) => AtomicOp::SignedMin(operand as i64),
-            (INT64, 2) => AtomicOp::SignedMax(operand as i64),
-            (UINT64, 1) => AtomicOp::Min(operand),
-            (UINT64, 2) => AtomicOp::Max(operand),
+            (INT64 | UINT64, SUM) => AtomicOp::Add(operand),
+            (INT64, MIN) => AtomicOp::SignedMin(operand as i64),
+            (INT64, MAX) => AtomicOp::SignedMax(operand as i64),
+            (UINT64, MIN) => AtomicOp::Min(operand),
+            (UINT64, MAX) => AtomicOp::Max(operand),
             _ => return Err(no_such_atomic(datatype, op)),
         };
         atomic((0, proc), Some(lbuf), rbuf.place(), op, ids)

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use photon_core::backend::Backend;
@@ -110,15 +109,8 @@ pub fn try_probe<T>(
     endpoint: &SharedEndpoint,
     work: impl FnOnce(&mut Engine) -> Option<T>,
 ) -> Option<T> {
-    let station = &*endpoint.0.station;
-    (!station.crowded).then_some(())?;
-    endpoint.0.quickly(
-        #[inline(always)]
-        |engine| {
-            station.probed.store(true, Relaxed);
-            work(engine)
-        },
-    )
+    (!endpoint.0.station.crowded).then_some(())?;
+    endpoint.0.quickly(work)
 }
 
 /// Runs a probe. On a crowded host, finding nothing gives up the CPU.
