@@ -6,6 +6,9 @@
 //! traits: [`backend::Port`] for a network, [`host::SharedPort`] for shared memory, and
 //! [`host::Host`] for pages, time and fences.
 
+// Under loom there is no engine, so much is unused.
+#![cfg_attr(loom, allow(dead_code))]
+
 mod address;
 mod atomic;
 pub mod backend;

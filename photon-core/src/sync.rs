@@ -1,10 +1,15 @@
 //! Atomics that `loom` can stand in for, and the cheap half of an asymmetric fence.
 
 #[cfg(loom)]
-pub use loom::sync::atomic::{AtomicU64, fence};
+pub mod weakening;
+
 use std::sync::atomic::Ordering::SeqCst;
 #[cfg(not(loom))]
-pub use std::sync::atomic::{AtomicU64, fence};
+pub use std::sync::atomic::{AtomicU64, compiler_fence, fence};
+
+// The heavy fence makes a compiler fence as good as a real one, which is how it is modelled.
+#[cfg(loom)]
+pub use self::weakening::{AtomicU64, fence, fence as compiler_fence};
 
 /// The frequent side of a store-load fence whose rare side is [`crate::host::Host::heavy_fence`].
 #[derive(Clone, Copy, Debug)]
@@ -18,7 +23,7 @@ impl LightFence {
     #[inline(always)]
     pub fn run(self) {
         if self.asymmetric {
-            std::sync::atomic::compiler_fence(SeqCst);
+            compiler_fence(SeqCst);
         } else {
             rarely();
             fence(SeqCst);
