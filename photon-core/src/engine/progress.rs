@@ -62,6 +62,9 @@ impl Engine {
     }
 
     fn advance_busy(&mut self, nudge: bool) {
+        if self.cx.far.as_ref().is_some_and(|network| !network.choked.is_empty()) {
+            self.unchoke();
+        }
         let now = (nudge && self.cx.near.is_some()).then(|| self.cx.host.now());
         for _ in 0..self.cx.busy.len().min(PEERS_PER_CALL) {
             let Some(rank) = self.cx.busy.pop_front() else { return };
@@ -90,10 +93,29 @@ impl Engine {
         let Some(network) = &mut self.cx.far else { return };
         network.port.poll(&mut network.events);
         let scanned = network.capabilities.immediate == Immediate::None;
+        if !network.choked.is_empty() {
+            self.unchoke();
+        }
         if scanned {
             self.scan();
         }
         self.take_port_events();
+    }
+
+    /// Gives room that has come free to records and signs of life first. Long transfers would take
+    /// it all, and peers would hear nothing until they gave this rank up.
+    #[cold]
+    fn unchoke(&mut self) {
+        let choked = self.cx.far.as_ref().map_or(0, |network| network.choked.len());
+        for _ in 0..choked.min(PEERS_PER_CALL) {
+            if let Some(rank) = self.cx.far.as_mut().and_then(|network| network.choked.pop_front())
+                && let Some((peer, cx)) = self.split(rank)
+                && let Some(far) = peer.link.far()
+            {
+                far.choked = false;
+                peer.push(cx, true);
+            }
+        }
     }
 
     /// Without immediates, news is found by looking: at the mailbox, and at each status block.

@@ -41,7 +41,8 @@ pub struct Faults {
     pub delay: u32,
     /// One post in this many, at random, is refused with `Again`; 0 for none.
     pub again_one_in: u32,
-    /// How many operations a port holds before it refuses with `Again`.
+    /// How many operations a connection holds before it refuses with `Again`. A port holds four
+    /// times as many.
     pub depth: usize,
     /// Every so-manieth post of a rank is refused with `Failed`; 0 for none.
     pub fail_post_every: u64,

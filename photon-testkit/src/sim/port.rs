@@ -132,7 +132,8 @@ impl SimPort {
         if phase == Phase::Broken {
             return Err(Refusal::Failed(lost(peer)));
         }
-        let full = state.queues(self.end).held >= faults.depth;
+        let full = state.links[link].flights.len() >= faults.depth
+            || state.queues(self.end).held >= faults.depth.saturating_mul(4);
         let unlucky = faults.again_one_in > 0 && state.random.u32(..faults.again_one_in) == 0;
         let counts = &mut state.nodes[rank].counts;
         if phase == Phase::Connecting || full || unlucky {

@@ -99,6 +99,8 @@ pub struct Far {
     statuses_seen: u32,
     /// Whether ledger records wait for the next probe.
     pub gathering: bool,
+    /// Whether it is in [`Network::choked`].
+    pub choked: bool,
     failures: u32,
     /// The beats since anything was heard.
     pub silence: u32,
@@ -139,6 +141,7 @@ impl Link {
             statuses_sent: 0,
             statuses_seen: 0,
             gathering: false,
+            choked: false,
             failures: 0,
             silence: 0,
             beats: 0,
@@ -379,7 +382,12 @@ impl Far {
         // SAFETY: the window outlives the port, and these bytes stay until they have landed.
         match unsafe { sender.network.port.write(&write) } {
             Ok(()) => self.failures = 0,
-            Err(Refusal::Again) => return Ok(false),
+            Err(Refusal::Again) => {
+                if !std::mem::replace(&mut self.choked, true) {
+                    sender.network.choked.push_back(sender.peer);
+                }
+                return Ok(false);
+            }
             Err(Refusal::Failed(error)) => {
                 self.failures += 1;
                 return if self.failures < MAX_FAILURES { Ok(false) } else { Err(error) };

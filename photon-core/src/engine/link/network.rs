@@ -4,6 +4,7 @@
 //! its window into its slot of the other's mailbox. The other answers in the same way, so it makes
 //! no difference who starts, or whether both do.
 
+use std::collections::VecDeque;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::Duration;
@@ -28,6 +29,8 @@ pub struct Network {
     pub events: Vec<PortEvent>,
     /// The ranks whose grant has come, but for which no window could be made yet.
     pub knocking: Vec<usize>,
+    /// The ranks for which a ring's or a status block's write has met a full queue.
+    pub choked: VecDeque<usize>,
     /// Without immediates: the next contacted peer whose status is looked at.
     pub scan: usize,
     /// When the peers' silence is next counted.
@@ -58,6 +61,7 @@ impl Network {
             staging: Staging::default(),
             events: Vec::new(),
             knocking: Vec::new(),
+            choked: VecDeque::new(),
             scan: 0,
             next_beat: Duration::ZERO,
             mailboxes: Box::default(),

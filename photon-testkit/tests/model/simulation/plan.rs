@@ -84,7 +84,7 @@ impl Plan {
         let faults = Faults {
             delay: pick(random, &[0, 1, 4, 12]),
             again_one_in: pick(random, &[0, 3, 16]),
-            depth: pick(random, &[4, 64, usize::MAX]),
+            depth: pick(random, &[2, 4, 64, usize::MAX]),
             fail_post_every: pick(random, &[0, 0, 0, 0, 5, 97]),
             fail_registration_every: pick(random, &[0, 0, 0, 0, 0, 0, 3, 50]),
             tamper: None,
