@@ -1,5 +1,6 @@
 //! Real engines stepped by one thread: whole jobs against a model, and parsers against any bytes.
 
+mod findings;
 mod parsers;
 mod simulation;
 mod world;

@@ -8,7 +8,7 @@ mod settings;
 
 pub use messages::messages;
 pub use pmi::{pmi_client, pmi_server};
-pub use records::records;
+pub use records::{is_given_up_for, records};
 pub use settings::settings;
 
 /// Spells out an input: a byte from 0x80 on stands for one of `words`, and 0xff quotes the next

@@ -174,13 +174,9 @@ impl Rig {
         unsafe { self.window.add(offset).cast::<u64>().write_unaligned(word) };
     }
 
-    /// Writes a record that has the right tag, and tells rank 0 of it.
+    /// Makes a record of the input: for the ledger if `lane` is 0, and else for the control ring.
     fn forge(&mut self, lane: usize, input: &mut Input<'_>, handles: &[u64]) {
-        let (start, capacity) = [
-            (Layout::LEDGER, (LEDGER_BYTES / CELL) as u64),
-            (Layout::CONTROL, Layout::CONTROL_CELLS),
-        ][lane];
-        let (position, kind) = (self.positions[lane], input.byte() % [6, 15][lane]);
+        let kind = input.byte() % [6, 15][lane];
         let len = match input.byte() {
             byte @ ..0xc0 => usize::from(byte % 8) * 8,
             _ => input.word(handles) as u16 as usize,
@@ -192,9 +188,20 @@ impl Rig {
             (byte, 1) => u32::from(byte % 8),
             (byte, _) => u32::from(byte % 8) << 16 | u32::from(byte / 8 % 4) * 40,
         };
+        let words: Vec<_> = (0..len.div_ceil(8).min(5)).map(|_| input.word(handles)).collect();
+        self.publish(lane, (kind, len, aux), &words);
+    }
+
+    /// Writes a record that has the right tag, and tells rank 0 of it.
+    fn publish(&mut self, lane: usize, (kind, len, aux): (u8, usize, u32), words: &[u64]) {
+        let (start, capacity) = [
+            (Layout::LEDGER, (LEDGER_BYTES / CELL) as u64),
+            (Layout::CONTROL, Layout::CONTROL_CELLS),
+        ][lane];
+        let position = self.positions[lane];
         let at = start + (position % capacity) as usize * CELL;
-        for index in 1..=len.div_ceil(8).min(5) {
-            self.write(at + 8 * index, input.word(handles));
+        for (index, &word) in words.iter().enumerate() {
+            self.write(at + 8 + 8 * index, word);
         }
         let tag = (position / capacity + 1) % 256;
         self.write(at, u64::from(aux) << 32 | (len as u64) << 16 | u64::from(kind) << 8 | tag);
@@ -271,9 +278,21 @@ pub fn records(input: &[u8]) -> bool {
             _ => rig.drain(),
         }
     }
+    conclude(rig)
+}
+
+/// Whether rank 0 gives rank 1 up for this one record.
+pub fn is_given_up_for(lane: usize, kind: u8, aux: u32, words: &[u64]) -> bool {
+    let (mut rig, theirs) = Rig::new(shape(0));
+    rig.post(theirs.each_ref().map(|region| region.remote));
+    rig.publish(lane, (kind, 8 * words.len(), aux), words);
+    !conclude(rig)
+}
+
+/// Checks all that must hold after any input, and says whether rank 0 took it all for records.
+fn conclude(mut rig: Rig) -> bool {
     rig.drain();
     let accepted = !rig.lost;
-
     rig.engines[0].lose(1, error!(PeerLost, "the input has ended"));
     rig.drain();
     assert_eq!(rig.ends, [1; OPERATIONS as usize], "each operation ends once");

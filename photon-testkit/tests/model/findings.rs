@@ -1,0 +1,161 @@
+//! Faults that the simulation, the fuzzers or a review have found, each in its shortest form.
+
+use std::time::Duration;
+
+use photon_core::backend::{Atomics, Capabilities, Immediate};
+use photon_core::collective::{Collective, Group};
+use photon_core::engine::{Engine, Limits, Told};
+use photon_core::memory::Span;
+use photon_core::record::control::{FLUSH, LETTER};
+use photon_core::record::ledger::{BYTE_ID, GENERAL};
+use photon_core::{AtomicOp, Event, Filter, Notify, PeerState, RemoteAddress, error};
+use photon_testkit::sim::{CAPABLE, Faults};
+
+use crate::parsers::is_given_up_for;
+use crate::world::{Exposed, Shape, World};
+
+const TIMEOUT: Duration = Duration::from_secs(1);
+
+struct Ranks {
+    engines: Vec<Engine>,
+    /// One for each rank, which neighbours do not map.
+    regions: Vec<Exposed>,
+    world: World,
+}
+
+impl Ranks {
+    fn new(ranks: usize, per_host: usize, capabilities: Capabilities) -> Self {
+        let limits = Limits { queue_depth: 64, max_id: 8, max_message: 64, timeout: TIMEOUT };
+        let shape = Shape { ranks, per_host, capabilities, ledger_bytes: 8 << 10, limits };
+        let (world, engines) = World::start(shape, 0);
+        let regions = world.nodes.iter().map(|node| node.expose(1 << 18, false)).collect();
+        Self { engines, regions, world }
+    }
+
+    fn place(&self, rank: usize) -> RemoteAddress {
+        self.regions[rank].remote.at(0)
+    }
+
+    /// Has rank 0 put `from` at the start of a peer's region.
+    fn put(&mut self, peer: usize, from: Span<'_>, notify: Notify<'_>) {
+        let parts = [(from, self.place(peer))];
+        // SAFETY: there is no waiter.
+        unsafe { self.engines[0].put(peer, &parts, None, Told::Ids(notify)) }.unwrap();
+    }
+
+    /// Lets every rank work for so many milliseconds, and returns each one's events.
+    fn run(&mut self, milliseconds: u32) -> Vec<Vec<Event>> {
+        let mut events = vec![Vec::new(); self.engines.len()];
+        for _ in 0..milliseconds {
+            for (engine, events) in self.engines.iter_mut().zip(&mut events) {
+                engine.tend();
+                events.extend(engine.probe(Filter::ANY).ok().flatten());
+            }
+            self.world.pass(Duration::from_millis(1));
+        }
+        events
+    }
+
+    /// Two ranks, of which the first knows the second's region.
+    fn acquainted(per_host: usize, capabilities: Capabilities) -> Self {
+        let mut ranks = Self::new(2, per_host, capabilities);
+        ranks.put(1, Span::of_slice(b"old"), Notify::NONE);
+        ranks.engines[0].flush(None, Told::Ids(Notify::NONE)).unwrap();
+        assert_eq!(ranks.run(20), [[], []]);
+        ranks
+    }
+}
+
+#[test]
+fn a_fence_between_the_remote_ids_of_an_atomic_and_a_put_lets_both_through() {
+    let mut ranks = Ranks::acquainted(2, CAPABLE);
+    let (word, told) = (ranks.place(1), Told::Ids(Notify::remote(1)));
+    // SAFETY: there is no result to store.
+    unsafe { ranks.engines[0].atomic(1, word, AtomicOp::Add(1), None, told) }.unwrap();
+    ranks.engines[0].fence(1).unwrap();
+    ranks.put(1, Span::of_slice(b"new"), Notify::remote(2));
+    let events = ranks.run(20);
+    assert!(matches!(events[1][..], [Event::Remote { id: 1, .. }, Event::Remote { id: 2, .. }]));
+}
+
+#[test]
+fn a_put_behind_a_fence_does_not_pass_a_short_get() {
+    let mut ranks = Ranks::acquainted(2, CAPABLE);
+    // The replies to the first gets fill the control ring, so the last one's has to wait.
+    let mut landings: Vec<_> =
+        (0..12).map(|_| ranks.world.nodes[0].register(vec![0; 2048]).unwrap()).collect();
+    for landing in &mut landings {
+        let parts = [(landing.span(), ranks.place(1))];
+        // SAFETY: the memory is registered.
+        unsafe { ranks.engines[0].get(1, &parts, Told::Ids(Notify::NONE)) }.unwrap();
+    }
+    ranks.engines[0].fence(1).unwrap();
+    ranks.put(1, Span::of_slice(b"new"), Notify::NONE);
+    ranks.run(20);
+    assert!(landings.iter_mut().all(|landing| landing.bytes().starts_with(b"old")));
+    assert_eq!(ranks.regions[1].bytes(0..3), b"new");
+}
+
+#[test]
+fn a_blocking_get_that_is_given_up_leaves_its_slice_alone() {
+    let (mut ranks, mut bytes) = (Ranks::acquainted(0, CAPABLE), [0; 3]);
+    let (parts, ticket) =
+        ([(Span::of_mut_slice(&mut bytes), ranks.place(1))], ranks.engines[0].ticket());
+    // SAFETY: the slice outlives the engine's work.
+    unsafe { ranks.engines[0].get(1, &parts, Told::Waiter(&ticket)) }.unwrap();
+    // The device has done the read, and rank 0 has yet to hear of it.
+    ranks.engines[1].progress();
+    ranks.engines[0].lose(1, error!(Transport, "a panic"));
+    ranks.run(5);
+    assert!(ranks.engines[0].redeem(&ticket).unwrap().is_err());
+    assert_eq!(bytes, [0; 3]);
+}
+
+#[test]
+fn a_rank_that_is_called_during_its_finalize_says_goodbye() {
+    let mut ranks = Ranks::new(2, 0, CAPABLE);
+    ranks.engines[1].begin_close();
+    ranks.engines[0].send(1, Span::of_slice(b"late"), 1, None).unwrap();
+    ranks.run(20);
+    assert_eq!(ranks.engines[0].peer_state(1), Ok(PeerState::Left));
+}
+
+#[test]
+fn a_member_that_could_not_be_contacted_learns_that_its_group_is_broken() {
+    let mut ranks = Ranks::new(2, 0, CAPABLE);
+    for (rank, fail_registration_every) in [(0, 1), (1, 0)] {
+        ranks.world.network.set_faults(Faults { fail_registration_every, ..Faults::NONE });
+        ranks.engines[rank].post_collective(&Group::ALL, Collective::Barrier, &[], 1).unwrap();
+    }
+    for events in ranks.run(20) {
+        assert!(matches!(events[..], [Event::Collective { result: Err(_), .. }]), "{events:?}");
+    }
+}
+
+#[test]
+fn puts_that_fill_the_queues_for_longer_than_the_timeout_are_no_silence() {
+    for immediate in [Immediate::None, Immediate::Bits32] {
+        let capabilities =
+            Capabilities { immediate, max_transfer: 64, atomics: Atomics::None, ..CAPABLE };
+        let mut ranks = Ranks::new(6, 0, capabilities);
+        let mut source = ranks.world.nodes[0].register(vec![7; 1 << 18]).unwrap();
+        (1..6).for_each(|peer| ranks.put(peer, Span::of_slice(b"old"), Notify::NONE));
+        ranks.run(20);
+        ranks.world.network.set_faults(Faults { depth: 1, delay: 2, ..Faults::NONE });
+        (1..5).for_each(|peer| ranks.put(peer, source.span(), Notify::NONE));
+        assert_eq!(ranks.run(TIMEOUT.as_millis() as u32 * 4 / 3).concat(), []);
+        assert!(source.is_held(), "the puts are over too soon to tell");
+    }
+}
+
+#[test]
+fn records_that_no_rank_can_have_meant_end_the_link() {
+    let allgather = 6 << 16;
+    // A flush beyond all credit, and an id that is longer than the limit.
+    assert!(is_given_up_for(1, FLUSH, 0, &[1 << 20]));
+    assert!(!is_given_up_for(1, FLUSH, 0, &[0]));
+    assert!(is_given_up_for(0, GENERAL, BYTE_ID | 72, &[0; 13]));
+    assert!(!is_given_up_for(0, GENERAL, BYTE_ID | 64, &[0; 12]));
+    // A letter with more than its load fails the collective, whose result the rig checks.
+    assert!(!is_given_up_for(1, LETTER, allgather, &[0, 8, 1, 2]));
+}
