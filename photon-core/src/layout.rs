@@ -14,7 +14,7 @@ pub const PAGE: usize = 64 << 10;
 
 pub(crate) const STATUS_BYTES: usize = 512;
 pub(crate) const CONTROL_BYTES: usize = 16 << 10;
-pub(crate) const BOUNCE_BYTES: usize = 512 << 10;
+pub(crate) const BOUNCE_BYTES: usize = 1024 << 10;
 
 /// The sizes on which all ranks of a job agree.
 #[derive(Clone, Copy, Debug)]

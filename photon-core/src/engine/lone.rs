@@ -10,7 +10,7 @@ use super::peer::Peer;
 use super::post::Told;
 use super::probe::CHORES_EVERY;
 use super::transfer::MAX_REQUESTS;
-use super::{Context, Engine};
+use super::{Completion, Context, Engine};
 use crate::memory::{Memory, Span, copy};
 use crate::notify::OwnedId;
 use crate::record::{MAX_PAYLOAD, control};
@@ -177,6 +177,43 @@ impl Engine {
         let ticket = cx.outcomes.ticket();
         peer.expect(Lone::new(to, &asked, atomic.is_some(), Ending::Waiter(ticket.0)), cx);
         Some(Err(ticket))
+    }
+}
+
+impl Engine {
+    /// The local id of a posted request, if its reply is the next thing to come from the one
+    /// neighbour that has unfinished work. It looks `looks` times.
+    #[inline(always)]
+    pub(super) fn catch_completion(&mut self, looks: usize) -> Option<Completion> {
+        let rank = *self.cx.busy.front().filter(|_| self.cx.busy.len() == 1)?;
+        let (peer, cx) = self.split(rank)?;
+        (peer.hot && peer.requests > 0 && peer.ops.is_empty()).then_some(())?;
+        let reader = &mut peer.link.rings.control_in;
+        let record = (0..looks).find_map(|_| reader.peek())?;
+        let index = record.aux as usize;
+        let PieceKind::Lone(lone) = &peer.pieces.get(index)?.kind else { return None };
+        let Ending::Event(Some(OwnedId { value: id, bytes: None })) = lone.ending else {
+            return None;
+        };
+        let (len, value) = match (record.kind, lone.is_atomic) {
+            (control::DONE, true) => (8, record.body.get(0)),
+            (control::DATA, false) if record.len == lone.len => (lone.len, 0),
+            _ => return None,
+        };
+        if !lone.to.is_null() {
+            // SAFETY: the request holds that many bytes, and the record has them.
+            unsafe { copy(record.body.bytes(0), lone.to, len) };
+        }
+        reader.consume(record);
+        peer.pieces.remove(index);
+        (peer.requests, peer.held, peer.nudge) = (peer.requests - 1, peer.held - 1, None);
+        cx.outcomes.open -= 1;
+        cx.activity += 1;
+        if peer.link.rings.control_in.owes_credit() {
+            peer.link.return_credit(cx);
+            peer.collect_credit();
+        }
+        Some(Completion { peer: rank, id, len, value })
     }
 }
 

@@ -5,6 +5,8 @@ use crate::{Event, Filter, Result};
 
 /// How many probes may pass without the chores, while events keep coming.
 pub const CHORES_EVERY: u32 = 64;
+/// How often a probe for local events alone looks for a neighbour's reply: for about 0.2 µs.
+const LOOKS_FOR_A_REPLY: usize = 256;
 
 /// What a probe finds at a glance. It is plain data, so that it stays in registers.
 #[derive(Clone, Copy)]
@@ -127,6 +129,12 @@ impl Engine {
         }
         if !due && let Some(event) = self.take(filter) {
             return Ok(Some(event));
+        }
+        if !due && filter.local && filter.only().is_none() {
+            let looks = if filter.remote { 1 } else { LOOKS_FOR_A_REPLY };
+            if let Some(completion) = self.catch_completion(looks) {
+                return Ok(Some(completion.local()));
+            }
         }
         self.progress();
         // What the fast path passes over goes first now, so that nothing starves.

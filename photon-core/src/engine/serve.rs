@@ -262,7 +262,8 @@ impl Peer {
         let body = if bounced { 8 } else { left.min(MAX_PAYLOAD) };
         self.has_control_room(body).then_some(())?;
         let slot = self.link.rings.control_out.slot();
-        let (to, len) = if bounced { self.bounce_room(left)? } else { (slot.bytes(0), body) };
+        let (to, len) =
+            if bounced { self.bounce_room(read_piece(left))? } else { (slot.bytes(0), body) };
         let Some(visit) = cx.visitor.enter(handle, offset, len) else { return Some(None) };
         // SAFETY: the visit checks the source, and there is room at `to`.
         unsafe { self.copier.copy(visit.start, to, len, &*cx.host) };
@@ -276,4 +277,9 @@ impl Peer {
         self.push_near(cx);
         Some(Some(len))
     }
+}
+
+/// The reader waits for the last piece's two copies in turn, so a read ends in short pieces.
+fn read_piece(left: usize) -> usize {
+    if left <= 64 << 10 { left.min(16 << 10) } else { left }
 }
