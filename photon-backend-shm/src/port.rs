@@ -3,13 +3,13 @@
 //! Either side connects and sends its arena, and the other answers with its own. If both start at
 //! once, the connection that the lower rank made is kept.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use photon_core::host::{LinkEvent, Pages, SharedPort};
-use photon_core::{Error, Result, error};
+use photon_core::{Error, ErrorKind, Result, error};
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
 use rustix::io::Errno;
 
@@ -83,9 +83,15 @@ pub struct ShmPort {
     names: Arc<[Option<Name>]>,
     neighbours: HashMap<usize, Neighbour>,
     departed: HashSet<usize>,
+    /// Those of them that were given up for want of a descriptor, and are told so if they call.
+    unaffordable: HashSet<usize>,
     strangers: Vec<Socket>,
-    /// The neighbours whose greeting met a full queue.
-    retries: Vec<usize>,
+    /// The neighbours whose greeting met a full queue, or waits behind one that did. Answers come
+    /// first, since each lets a connection go up.
+    retries: VecDeque<usize>,
+    /// Whether this user has as many descriptors in flight as `ulimit -n` allows. Calls would only
+    /// be dropped again, and keep the neighbours from taking those in.
+    congested: bool,
     /// Closed when descriptors run out, so that a caller can be told.
     spare: Option<OwnedFd>,
     /// Whether callers are waiting that could not be accepted even so. The listener is not watched
@@ -103,7 +109,7 @@ impl ShmPort {
         arena: Arc<Arena>,
         names: Arc<[Option<Name>]>,
     ) -> Result<Self> {
-        let (neighbours, departed, strangers, retries) = Default::default();
+        let (neighbours, departed, unaffordable, strangers, retries) = Default::default();
         let spare = new_spare().map_err(|errno| os_error("listen for neighbours", errno))?;
         Ok(Self {
             rank,
@@ -114,9 +120,11 @@ impl ShmPort {
             names,
             neighbours,
             departed,
+            unaffordable,
             strangers,
             retries,
             spare: Some(spare),
+            congested: false,
             deaf: false,
         })
     }
@@ -149,7 +157,14 @@ impl ShmPort {
         match sent {
             Ok(()) => neighbour.greeted = true,
             // The backlog is full, or too many descriptors are in flight. Both pass.
-            Err(Errno::AGAIN | Errno::TOOMANYREFS) => self.retries.push(peer),
+            Err(Errno::AGAIN) => self.retries.push_back(peer),
+            Err(Errno::TOOMANYREFS) => {
+                self.congested = true;
+                match neighbour.socket {
+                    Some(_) => self.retries.push_front(peer),
+                    None => self.retries.push_back(peer),
+                }
+            }
             Err(Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE | Errno::ACCESS) => {
                 return Err(unreachable(peer));
             }
@@ -172,6 +187,9 @@ impl ShmPort {
             neighbour.socket = None;
         }
         if self.departed.insert(peer) {
+            if error.kind() == ErrorKind::Exhausted {
+                self.unaffordable.insert(peer);
+            }
             events.push(LinkEvent::Down(peer, error));
         }
     }
@@ -213,6 +231,9 @@ impl ShmPort {
             }
             _ => return,
         };
+        if self.unaffordable.contains(&peer) {
+            return self.refuse(peer, &socket, events);
+        }
         if self.name(peer).is_none() || peer == self.rank || self.departed.contains(&peer) {
             return;
         }
@@ -267,7 +288,11 @@ impl ShmPort {
                     neighbour.socket = None;
                     self.answer_door(events);
                     if self.neighbours.get(&peer).is_some_and(|now| now.socket.is_none()) {
-                        self.drop_link(peer, unreachable(peer), events);
+                        let error = match self.deaf {
+                            true => os_error(&format!("answer rank {peer}"), Errno::MFILE),
+                            false => unreachable(peer),
+                        };
+                        self.drop_link(peer, error, events);
                     }
                 }
             }
@@ -299,6 +324,11 @@ impl SharedPort for ShmPort {
         if self.neighbours.contains_key(&peer) {
             return Ok(());
         }
+        if self.congested {
+            self.neighbours.insert(peer, Neighbour::default());
+            self.retries.push_back(peer);
+            return Ok(());
+        }
         self.greet(peer).map(drop).inspect_err(|_| _ = self.neighbours.remove(&peer))
     }
 
@@ -327,7 +357,12 @@ impl SharedPort for ShmPort {
     }
 
     fn tend(&mut self, events: &mut Vec<LinkEvent>) -> bool {
-        for peer in std::mem::take(&mut self.retries) {
+        self.congested = false;
+        for _ in 0..self.retries.len() {
+            if self.congested {
+                break;
+            }
+            let Some(peer) = self.retries.pop_front() else { break };
             let waiting = self.neighbours.get(&peer).is_some_and(|known| !known.greeted);
             if waiting && !self.departed.contains(&peer) {
                 self.greet_and_report(peer, events);
