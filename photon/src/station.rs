@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 use std::sync::{Arc, Condvar, Mutex};
 
 use crossbeam_utils::CachePadded;
@@ -39,6 +39,8 @@ pub struct Station {
     pub hold_off: CachePadded<AtomicU64>,
     pub lookout: CachePadded<Lookout>,
     pub crowded: bool,
+    /// How many more waits sleep where they would yield.
+    pub sleeps_owed: AtomicU32,
     /// Whether the program wants its descriptor made readable when something happens.
     armed: AtomicBool,
     pub claimed: AtomicBool,
@@ -69,6 +71,7 @@ impl Station {
             hold_off: CachePadded::default(),
             lookout: CachePadded::default(),
             crowded: system.crowded,
+            sleeps_owed: AtomicU32::new(0),
             armed: AtomicBool::new(false),
             claimed: AtomicBool::new(false),
             driven: AtomicBool::new(false),

@@ -11,17 +11,22 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::calls::Handle;
 use crate::job::lock;
+use crate::station::Station;
 
 /// Attempts before the clock is first read, and between readings while spinning.
 const BURST: u32 = 32;
 const SPIN: Duration = Duration::from_micros(20);
 /// Longer than a neighbour is left unanswered, so that a sleeper has woken its service thread.
 const YIELD: Duration = Duration::from_micros(200);
+/// A yield that takes this long has given a whole time slice to a process that computes. Nothing
+/// cuts that short, whereas a sleeper runs as soon as it is woken. So the next waits do not yield.
+const TIME_SLICE: Duration = Duration::from_millis(1);
+const SLEEPS_PER_LOST_SLICE: u32 = 256;
 
 /// Decides between attempts whether to go on, and how.
-struct Backoff {
+struct Backoff<'a> {
     timeout: Option<Duration>,
-    crowded: bool,
+    station: &'a Station,
     attempts: u32,
     /// When the wait began, and when something last happened.
     times: Option<(Instant, Instant)>,
@@ -35,16 +40,16 @@ enum Next {
     Expired,
 }
 
-impl Backoff {
+impl<'a> Backoff<'a> {
     #[inline(always)]
-    fn new(timeout: Option<Duration>, crowded: bool) -> Self {
-        Self { timeout, crowded, attempts: 0, times: None, activity: 0 }
+    fn new(timeout: Option<Duration>, station: &'a Station) -> Self {
+        Self { timeout, station, attempts: 0, times: None, activity: 0 }
     }
 
     #[inline(always)]
     fn next(&mut self, activity: u64) -> Next {
         self.attempts += 1;
-        if self.attempts < BURST && !self.crowded && self.timeout != Some(Duration::ZERO) {
+        if self.attempts < BURST && !self.station.crowded && self.timeout != Some(Duration::ZERO) {
             return Next::Again;
         }
         self.look_at_clock(activity)
@@ -64,8 +69,16 @@ impl Backoff {
             return Next::Expired;
         } else if idle >= YIELD {
             return Next::Sleep(left);
-        } else if idle >= SPIN || self.crowded {
+        } else if idle >= SPIN || self.station.crowded {
+            let owed = &self.station.sleeps_owed;
+            if let Some(rest) = owed.load(Relaxed).checked_sub(1) {
+                owed.store(rest, Relaxed);
+                return Next::Sleep(left);
+            }
             std::thread::yield_now();
+            if now.elapsed() >= TIME_SLICE {
+                owed.store(SLEEPS_PER_LOST_SLICE, Relaxed);
+            }
         } else {
             self.attempts = 0;
         }
@@ -83,7 +96,7 @@ impl<const SHARED: bool> Handle<SHARED> {
         timeout: Option<Duration>,
         mut attempt: impl FnMut(&mut Engine) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let mut backoff = Backoff::new(timeout, self.station.crowded);
+        let mut backoff = Backoff::new(timeout, &self.station);
         loop {
             let mut activity = 0;
             let found = self.poll(|engine| {
@@ -172,7 +185,7 @@ impl<const SHARED: bool> Handle<SHARED> {
         mut condition: impl FnMut(u64) -> bool,
         timeout: Option<Duration>,
     ) -> Result<u64> {
-        let mut backoff = Backoff::new(timeout, self.station.crowded);
+        let mut backoff = Backoff::new(timeout, &self.station);
         let (mut nap, mut expired) = (YIELD / 4, false);
         loop {
             let value = word.load(Acquire);
