@@ -212,6 +212,7 @@ impl Worker {
             }
         };
         let (engine, now) = (&mut state.engine, self.system.now());
+        engine.shrink();
         let slow = quiet && engine.activity() == before;
         round.interval = if slow { (round.interval * 2).min(SLOWEST_TICK) } else { TICK };
         round.ticks_skipped = 0;

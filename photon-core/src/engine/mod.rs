@@ -146,6 +146,8 @@ struct Context {
     busy: VecDeque<usize>,
     /// The peers to which a post was refused, until they have room again.
     refused: Vec<usize>,
+    /// The peers whose queues a burst has enlarged.
+    swollen: Vec<usize>,
     /// Probes until the next one does the chores, even if it has an event at hand.
     countdown: u32,
     /// Grows whenever something arrives or moves, so that a caller can tell work from idleness.
@@ -190,6 +192,7 @@ impl Engine {
             far: far.transpose()?,
             busy: VecDeque::new(),
             refused: Vec::new(),
+            swollen: Vec::new(),
             countdown: 0,
             activity: 0,
             service_ticks: false,

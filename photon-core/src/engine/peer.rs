@@ -22,6 +22,8 @@ use crate::{Counters, Error, ErrorKind, PeerState};
 /// How long a neighbour's program has to answer before its service thread is woken.
 const PATIENCE: Duration = Duration::from_micros(100);
 const MAX_PATIENCE: Duration = Duration::from_millis(200);
+/// For how many operations a peer keeps room once a burst is over.
+const KEPT_OPS: usize = 8;
 
 /// The room that a post needs.
 #[derive(Clone, Copy)]
@@ -71,6 +73,8 @@ pub struct Peer {
     pub message: Vec<u8>,
     /// Whether it is in the queue of peers with unfinished work.
     pub busy: bool,
+    /// Whether it is in the list of peers whose queues a burst has enlarged.
+    swollen: bool,
     /// Whether its control ring holds more than one call could serve.
     pub backed_up: bool,
     /// What a refused post wanted.
@@ -116,6 +120,7 @@ impl Peer {
             applied: 0,
             message: Vec::new(),
             busy: false,
+            swollen: false,
             backed_up: false,
             refused: None,
             starved: false,
@@ -181,6 +186,9 @@ impl Peer {
         self.reserved += op.cells;
         cx.outcomes.open += 1;
         let id = self.ops.vacant_key();
+        if id >= KEPT_OPS && !std::mem::replace(&mut self.swollen, true) {
+            cx.swollen.push(self.rank());
+        }
         match op.action {
             Action::Flush | Action::Bye => self.flushes.push(id),
             Action::Fence => {
@@ -282,6 +290,15 @@ impl Peer {
             && self.link.is_idle()
             && self.fault.is_none()
             && !self.backed_up
+    }
+
+    /// Frees the queues if they are empty, and says whether it did.
+    pub fn shrink(&mut self) -> bool {
+        self.swollen = !(self.ops.is_empty() && self.pieces.is_empty());
+        if !self.swollen {
+            (self.ops, self.pieces, self.work, self.records, self.flushes) = Default::default();
+        }
+        !self.swollen
     }
 
     /// Moves an operation on after one of its stages or pieces has ended.

@@ -234,6 +234,12 @@ impl Engine {
         }
     }
 
+    /// Gives back the memory of bursts that are over.
+    pub fn shrink(&mut self) {
+        let peers = &mut self.peers;
+        self.cx.swollen.retain(|&rank| peers[rank].as_mut().is_some_and(|peer| !peer.shrink()));
+    }
+
     /// Whether some peer has unfinished work, or a posted collective is open.
     pub fn is_busy(&self) -> bool {
         !self.cx.busy.is_empty() || self.cx.collectives.unattended > 0
