@@ -1,10 +1,12 @@
 //! The [`Port`] of the contract.
 
+use std::cell::RefCell;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use corosensei::stack::DefaultStack;
 use photon_core::backend::{
     Access, Atomic, Atomics, Capabilities, Context, Directory, Port, PortEvent, Read, Refusal,
     Report, Write,
@@ -27,6 +29,8 @@ use crate::wire::Wire;
 
 /// How long a dropped port waits for posted operations.
 const LINGER: Duration = Duration::from_millis(250);
+/// The size of a port's own stack, of which only the used pages are ever resident.
+const STACK_BYTES: usize = 1 << 20;
 
 pub struct FabricPort {
     pub lane: Arc<Lane>,
@@ -39,6 +43,8 @@ pub struct FabricPort {
     /// Whether somebody may be asleep who would not notice what a call adds to the news.
     armed: bool,
     owner: Pid,
+    /// The provider runs on this, since one of its frames can be most of what a caller has.
+    stack: RefCell<DefaultStack>,
 }
 
 impl FabricPort {
@@ -68,12 +74,15 @@ impl FabricPort {
             holding: false,
             armed: false,
             owner: getpid(),
+            stack: DefaultStack::new(STACK_BYTES).map_err(system)?.into(),
         })
     }
 
     #[inline]
     fn with<T>(&self, work: impl FnOnce(&mut Traffic) -> T) -> T {
-        work(self.lane.enter().as_mut().expect("only dropping the port takes its traffic"))
+        corosensei::on_stack(&mut *self.stack.borrow_mut(), || {
+            work(self.lane.enter().as_mut().expect("only dropping the port takes its traffic"))
+        })
     }
 
     /// Wakes a sleeper after a call that may have ended an operation on the spot, or left work for
@@ -217,6 +226,6 @@ impl Drop for FabricPort {
         {
             std::thread::yield_now();
         }
-        shielded(|| *self.lane.enter() = None);
+        corosensei::on_stack(self.stack.get_mut(), || shielded(|| *self.lane.enter() = None));
     }
 }
