@@ -56,14 +56,18 @@ pub fn round<T: Serialize + DeserializeOwned>(
     bootstrap: &mut dyn Bootstrap,
     mine: Result<T>,
 ) -> Result<Vec<T>> {
+    let all = bootstrap.allgather(&encode(&mine)?);
+    mine?;
+    all?.iter().enumerate().map(|(rank, bytes)| decode(rank, bytes)).collect()
+}
+
+/// Writes one rank's message, or its failure.
+pub fn encode<T: Serialize>(mine: &Result<T>) -> Result<Vec<u8>> {
     let envelope: Envelope<&T> = mine.as_ref().map_err(|error| {
         (KINDS.iter().position(|&kind| kind == error.kind()).unwrap_or(0), error.to_string())
     });
-    let bytes = postcard::to_extend(&envelope, INIT_PREFIX.concat())
-        .map_err(|error| error!(Bootstrap, "cannot encode a message for init: {error}"))?;
-    let all = bootstrap.allgather(&bytes);
-    mine?;
-    all?.iter().enumerate().map(|(rank, bytes)| decode(rank, bytes)).collect()
+    postcard::to_extend(&envelope, INIT_PREFIX.concat())
+        .map_err(|error| error!(Bootstrap, "cannot encode a message for init: {error}"))
 }
 
 /// Reads one rank's message.

@@ -77,6 +77,15 @@ pub fn decode_init_message(bytes: &[u8]) -> [Result<()>; 3] {
     ]
 }
 
+/// An init message as a rank of another host would have sent it, so that a few processes can stand
+/// in for a large job. Any message but the first stays as it is.
+pub fn from_another_host(message: &[u8]) -> Vec<u8> {
+    use crate::handshake::{Hello, decode, encode};
+    let hello = decode::<Hello>(0, message).ok().filter(|hello| !hello.agreed.is_empty());
+    let moved = hello.and_then(|hello| encode(&Ok(Hello { kernel: !hello.kernel, ..hello })).ok());
+    moved.unwrap_or_else(|| message.to_vec())
+}
+
 /// The memory of the live region whose key begins with `handle`.
 pub fn memory(photon: &Photon, handle: u64) -> Option<Arc<Memory>> {
     photon.0.space.regions.memory(handle)
