@@ -63,6 +63,7 @@ fn step(step: &str) -> Result<()> {
         "leave" if second => std::process::exit(0),
         "stall" | "leave" => {}
         "dawdle" => std::thread::sleep(Duration::from_millis(300) * u32::from(second)),
+        "storm" => start_a_storm_of_signals(),
         // SAFETY: the child only exits, by way of the handlers that are under test.
         "fork" => unsafe {
             match libc::fork() {
@@ -81,6 +82,24 @@ fn step(step: &str) -> Result<()> {
     Ok(())
 }
 
+/// Interrupts this thread's system calls five times a millisecond.
+fn start_a_storm_of_signals() {
+    extern "C" fn ignore(_: c_int) {}
+    // SAFETY: an all-zero action is valid, and the handler does nothing.
+    let target = unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        action.sa_sigaction = ignore as extern "C" fn(c_int) as usize;
+        libc::sigaction(libc::SIGUSR1, &action, null_mut());
+        libc::pthread_self()
+    };
+    std::thread::spawn(move || {
+        // SAFETY: with one test thread the target is the main one, which ends with the process.
+        while unsafe { libc::pthread_kill(target, libc::SIGUSR1) } == 0 {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    });
+}
+
 /// Gathers once for each of `lengths`, which gives a rank's length, and checks every byte.
 fn join(timeout: Duration, lengths: &[fn(usize) -> usize]) -> Result<()> {
     let mut job = photon_bootstrap::from_launcher(timeout)?;
@@ -97,6 +116,14 @@ fn every_launcher_serves_a_process_that_joins_again_forks_and_outlives_its_peers
     for (launcher, how) in [(own(3), "pmi 3"), (hydra(3), "pmi 3"), (mpirun(3), "pmix 3")] {
         let Some(mut launcher) = launcher else { continue };
         assert_joined(follow(&mut launcher, "join fork bulk join dawdle", ""), how, 9);
+    }
+}
+
+#[test]
+fn signals_interrupt_no_launchers_bootstrap() {
+    for (launcher, how) in [(own(2), "pmi 2"), (hydra(2), "pmi 2"), (mpirun(2), "pmix 2")] {
+        let Some(mut launcher) = launcher else { continue };
+        assert_joined(follow(&mut launcher, "storm dawdle join bulk", ""), how, 4);
     }
 }
 

@@ -4,5 +4,6 @@ mod bench;
 mod bootstrap;
 mod check;
 mod info;
+mod leftovers;
 mod run;
 mod support;

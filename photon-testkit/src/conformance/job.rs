@@ -1,5 +1,6 @@
 //! The test's side of a job: starting ranks, relaying their allgathers, and judging their end.
 
+use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
@@ -8,7 +9,7 @@ use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::line::{BYE, CASE, FAILED, GATHER, Line, ORDERS};
+use super::line::{BYE, CASE, FAILED, GATHER, Line, ORDERS, frame};
 use super::orders::{self, Orders};
 use super::{CHILD, Target, runs};
 use crate::sim::Network;
@@ -126,10 +127,9 @@ pub fn relay(ranks: &mut Ranks, target: &Target, run: &mut Option<usize>) -> Res
             }
         }
         if live.iter().all(|&rank| gathered[rank].is_some()) {
-            for part in &mut gathered {
-                let part = part.take().unwrap_or_default();
-                live.iter().for_each(|&rank| _ = lines[rank].send(GATHER, &part));
-            }
+            let parts = gathered.iter_mut().map(|part| part.take().unwrap_or_default());
+            let answer: Vec<u8> = parts.flat_map(|part| frame(GATHER, &part)).collect();
+            live.iter().for_each(|&rank| _ = (&lines[rank].0).write_all(&answer));
         }
     }
     Ok(())

@@ -16,11 +16,16 @@ pub const BYE: u8 = 3;
 /// What the rank is to do.
 pub const ORDERS: u8 = 4;
 
+/// A message, as it is written.
+pub fn frame(kind: u8, bytes: &[u8]) -> Vec<u8> {
+    [&[kind][..], &(bytes.len() as u32).to_ne_bytes(), bytes].concat()
+}
+
 pub struct Line(pub UnixStream);
 
 impl Line {
     pub fn send(&self, kind: u8, bytes: &[u8]) -> io::Result<()> {
-        (&self.0).write_all(&[&[kind][..], &(bytes.len() as u32).to_ne_bytes(), bytes].concat())
+        (&self.0).write_all(&frame(kind, bytes))
     }
 
     pub fn receive(&self) -> io::Result<(u8, Vec<u8>)> {

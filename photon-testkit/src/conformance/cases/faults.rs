@@ -10,6 +10,10 @@ pub const CASES: &[Case] = &[
         .once()
         .alone(&[])
         .needs(Needs::Simulator),
+    case!(with_every_third_registration_failing_nothing_leaks)
+        .once()
+        .alone(&[])
+        .needs(Needs::Simulator),
     case!(silence_for_the_timeout_is_death_and_not_probing_is_not)
         .once()
         .alone(&[("PHOTON_TIMEOUT", "500ms")])
@@ -87,6 +91,35 @@ fn a_failed_registration_is_an_error_and_leaks_nothing(r: &mut Rank) {
     set_faults(r, Faults::default());
     r.post(|e| e.put_with_completion(next, "ok", all[next].at(0), Notify::remote(2)));
     assert_eq!((r.remote().id, &inbox.load(0).unwrap()), (2, b"ok\0\0"));
+}
+
+/// Regions, buffers, the window of first contact and the staging pool all take their turn.
+fn with_every_third_registration_failing_nothing_leaks(r: &mut Rank) {
+    let ((inbox, all), network, next) = (r.expose(1 << 20), r.network.clone().unwrap(), r.next);
+    let (data, mut refusals, mut settled) = (pattern(8, 1 << 20), 0, None);
+    set_faults(r, Faults { fail_registration_every: 3, ..Faults::default() });
+    for turn in 0..30 {
+        let outcome = (0..=turn % 3).try_for_each(|_| r.photon.alloc(64).map(drop));
+        let outcome = outcome.and_then(|()| r.photon.buffer(vec![0u8; 64]).map(drop));
+        // It takes every staging slot, so it would wait for ever if earlier turns had lost them.
+        let put = r.endpoint.put(next, &data[turn..], all[next].at(0));
+        let sent = put.is_ok();
+        for error in [outcome, put].into_iter().filter_map(Result::err) {
+            assert_eq!(error.kind(), ErrorKind::Exhausted, "{error}");
+            refusals += 1;
+        }
+        r.endpoint.flush_all().unwrap();
+        let sent = r.gather(sent.into());
+        if sent[r.previous] == 1 {
+            assert_holds(&inbox, 0, &data[turn..]);
+        }
+        let registered = network.counts(r.me).registered_bytes;
+        if sent.iter().all(|&sent| sent == 1) {
+            assert_eq!(registered, *settled.get_or_insert(registered));
+        }
+        r.barrier();
+    }
+    assert!(refusals >= 10 && settled.is_some(), "{refusals} refusals");
 }
 
 fn silence_for_the_timeout_is_death_and_not_probing_is_not(r: &mut Rank) {
