@@ -75,6 +75,13 @@ pub struct Queue {
 }
 
 impl Queue {
+    /// Gives back the room that a burst took, once it is empty.
+    pub fn shrink(&mut self) {
+        if self.rest.is_empty() {
+            self.rest.shrink_to(1024);
+        }
+    }
+
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.first.is_none() && self.rest.is_empty()

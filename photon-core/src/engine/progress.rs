@@ -236,6 +236,7 @@ impl Engine {
 
     /// Gives back the memory of bursts that are over.
     pub fn shrink(&mut self) {
+        self.cx.outcomes.events.shrink();
         let peers = &mut self.peers;
         self.cx.swollen.retain(|&rank| peers[rank].as_mut().is_some_and(|peer| !peer.shrink()));
     }
