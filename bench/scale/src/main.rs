@@ -54,14 +54,16 @@ fn measure(report: &mut Report) -> Result<()> {
     report.row("128 processes start, exchange all to all and finalize", seconds, "s", Some(10.0));
     report.row("resident after init, one of 128", resident / 1024.0, "MiB", Some(4.0));
 
-    let [resident, own, bounced] = figures(Some(17), &["active-peers"])?;
+    let [resident, own, untrimmed, bounced] = figures(Some(17), &["active-peers"])?;
     report.row("resident per active peer, with every ring wrapped", resident, "KiB", Some(128.0));
     report.row("  with shared pages counted half on each side", own, "KiB", None);
+    report.row("  with the free memory that malloc keeps after the burst", untrimmed, "KiB", None);
     report.row("  with both bounce buffers filled too", bounced, "KiB", None);
 
     let [before, after] = figures(Some(2), &["ten-times"])?;
-    report.row("resident after 200,000 operations", before / 1024.0, "MiB", None);
-    report.row("  growth over 2,000,000 more", after - before, "KiB", Some(0.0));
+    report.row("resident data after 200,000 operations", before / 1024.0, "MiB", None);
+    // A leak of one byte in 50 operations would exceed the hundredth that is left to fragmentation.
+    report.row("  after 2,000,000 more, in proportion", after / before, "x", Some(1.01));
 
     for medium in large::MEDIA {
         let [small, large] = figures(None, &["empty-probe", medium])?;

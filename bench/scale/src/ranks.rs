@@ -9,7 +9,7 @@ use photon::{
 use crate::{Result, memory};
 
 /// Longer than a bounce buffer.
-const LARGE: usize = 512 << 10;
+const LARGE: usize = 1 << 20;
 
 struct Rank {
     photon: Photon,
@@ -106,7 +106,7 @@ pub fn active_peers() -> Result<Vec<f64>> {
             rank.post(|e| e.put_with_completion(peer, from, to, ids))
         })
     };
-    // What an endpoint needs once, its code above all, is made resident by traffic to itself.
+    // What an endpoint needs only once is made resident by traffic to itself.
     let me = rank.photon.rank();
     burst(&mut rank, me)?;
     while rank.received < PUTS / 2 || rank.endpoint.outstanding(None) > 0 {
@@ -114,22 +114,25 @@ pub fn active_peers() -> Result<Vec<f64>> {
     }
     rank.received = 0;
     rank.rest()?;
-    let (before, peers) = ([memory::resident(), memory::proportional()], rank.peers().count());
+    memory::trim();
+    let (before, peers) = ([memory::data(), memory::proportional_data()], rank.peers().count());
     rank.rest()?;
 
     rank.peers().try_for_each(|peer| burst(&mut rank, peer))?;
     rank.conclude(peers * PUTS / 2)?;
     rank.rest()?;
-    let grown = [memory::resident() - before[0], memory::proportional() - before[1]];
+    let untrimmed = memory::data() - before[0];
+    memory::trim();
+    let grown = [memory::data() - before[0], memory::proportional_data() - before[1]];
     rank.rest()?;
 
     for peer in rank.peers() {
         rank.endpoint.put(peer, &region, all[peer].at(0))?;
     }
     rank.conclude(0)?;
-    let bounced = memory::resident() - before[0];
+    let bounced = memory::data() - before[0];
     rank.rest()?;
-    Ok([grown[0], grown[1], bounced].map(|total| total / peers as f64).into())
+    Ok([grown[0], grown[1], untrimmed, bounced].map(|total| total / peers as f64).into())
 }
 
 /// Operations of every kind, on both kinds of memory.
@@ -139,7 +142,6 @@ pub fn ten_times() -> Result<Vec<f64>> {
     let ((own, all_own), allocated) = (rank.expose_own()?, rank.photon.alloc(LARGE)?);
     let (all, peer) = ([all_own, rank.photon.exchange(&allocated)?], 1 - rank.photon.rank());
     let mut figures = Vec::with_capacity(2);
-    memory::resident();
     for operations in [200_000, 2_000_000] {
         for batch in 0..operations / BATCH {
             for turn in 0..BATCH {
@@ -156,7 +158,8 @@ pub fn ten_times() -> Result<Vec<f64>> {
             rank.endpoint.allreduce(&Group::ALL, &mut [1u64; 100], Reduction::Sum)?;
         }
         rank.rest()?;
-        figures.push(memory::resident());
+        memory::trim();
+        figures.push(memory::data());
     }
     Ok(figures)
 }
