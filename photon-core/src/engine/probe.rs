@@ -1,6 +1,7 @@
 //! Taking events.
 
 use super::Engine;
+use crate::ring::cells;
 use crate::{Event, Filter, Result};
 
 /// How many probes may pass without the chores, while events keep coming.
@@ -80,10 +81,13 @@ impl Engine {
         let Some((peer, cx)) = self.split(rank) else { return Glance::Unsure };
         match peer.link.rings.ledger_in.peek_run() {
             Some(Some(record)) => {
-                // What was waited for is likely to be answered.
+                // What was waited for is likely to be answered in kind.
                 if peer.awaited {
                     peer.awaited = false;
                     peer.link.rings.ledger_out.prefetch(0);
+                    if cells(record.len) > 1 {
+                        peer.link.rings.ledger_out.prefetch(2);
+                    }
                 }
                 return peer.deliver_cell(record, cx).map_or(Glance::Unsure, Glance::Remote);
             }
@@ -101,7 +105,12 @@ impl Engine {
             peer.serve(u64::MAX, cx);
             return Glance::Unsure;
         }
-        if self.is_quiet() { Glance::Nothing } else { Glance::Unsure }
+        if !self.is_quiet() {
+            return Glance::Unsure;
+        }
+        // A tight loop of probes would keep taking the line back from a sender who is writing it.
+        std::hint::spin_loop();
+        Glance::Nothing
     }
 
     /// Whether there is nothing to do, given that the one hot peer has nothing.

@@ -22,8 +22,16 @@ pub unsafe fn write_short(
     len: usize,
 ) {
     let slot = ledger.slot();
+    let to = slot.bytes(SHORT_HEAD);
+    // A reader keeps taking the header's cache line back, so that is written last and in one go.
+    let first = len.min(to.addr().wrapping_neg() % 64);
     // SAFETY: the caller's.
-    unsafe { copy(from, slot.bytes(SHORT_HEAD), len) };
+    unsafe {
+        if first < len {
+            copy(from.add(first), to.add(first), len - first);
+        }
+        copy(from, to, first);
+    }
     slot.set(head);
     ledger.publish(kind, SHORT_HEAD + len, aux);
 }
