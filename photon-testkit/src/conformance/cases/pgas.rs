@@ -8,8 +8,10 @@ pub const CASES: &[Case] = &[
     case!(vectored_parts_move_under_one_completion),
     case!(a_strided_column_goes_there_and_back),
     case!(a_fence_orders_puts_to_the_same_bytes),
+    case!(a_get_does_not_pass_a_put_that_is_flushed_or_fenced).once(),
     case!(a_signal_follows_its_bytes),
     case!(wait_until_sees_a_small_put_and_leaves_its_id),
+    case!(a_loop_of_loads_sees_a_put).once(),
 ];
 
 fn vectored_parts_move_under_one_completion(r: &mut Rank) {
@@ -69,6 +71,42 @@ fn a_fence_orders_puts_to_the_same_bytes(r: &mut Rank) {
     (0..ids).for_each(|_| assert_eq!(r.remote().len, 8));
     r.barrier();
     (0..count).for_each(|slot| assert_holds(&inbox, slot * 4096, &[2; 8]));
+}
+
+/// Partners each count a word up, and read the other's after every step. Of any two steps, one by
+/// each, at least one sees the other. A CPU's store buffer alone would break that.
+fn a_get_does_not_pass_a_put_that_is_flushed_or_fenced(r: &mut Rank) {
+    let ((_words, all), partner) = (r.expose(256), r.me ^ 1);
+    let count = if r.is_on_shared_memory() { 100_000 } else { return };
+    let (home, word) = (r.me & !1, |rank: usize| all[rank & !1].at(rank % 2 * 128));
+    let (mine, theirs, mut seen) = (word(r.me), word(partner), vec![[0u32]; count]);
+    r.endpoint.put(home, &[0u32], mine).unwrap();
+    r.barrier();
+    for (step, seen) in (1u32..).zip(&mut seen) {
+        r.endpoint.put(home, &[step], mine).unwrap();
+        match step % 2 {
+            0 => r.endpoint.flush_all().unwrap(),
+            _ => r.endpoint.fence(home).unwrap(),
+        }
+        r.endpoint.get(home, seen, theirs).unwrap();
+    }
+    // What a step saw is recorded in the region, so that the partner can fetch it.
+    let (record, records) = r.expose(4 * count);
+    record.write(0, &seen).unwrap();
+    r.barrier();
+    let mut seen_there = vec![0u32; count];
+    r.endpoint.get(partner, &mut seen_there, records[partner].at(0)).unwrap();
+    for (step, [missed]) in (1u32..).zip(seen) {
+        let there = seen_there.get(missed as usize).copied().unwrap_or(step);
+        assert!(there >= step, "steps {step} and {} both miss the other", missed + 1);
+    }
+}
+
+fn a_loop_of_loads_sees_a_put(r: &mut Rank) {
+    let (inbox, all) = r.expose(8);
+    let next = r.next;
+    r.endpoint.put(next, &[1u8], all[next].at(0)).unwrap();
+    while inbox.load::<u8>(0).unwrap() == 0 {}
 }
 
 fn a_signal_follows_its_bytes(r: &mut Rank) {
