@@ -11,6 +11,7 @@ use photon_core::backend::{
 };
 use photon_core::settings::{Kind, Setting, Settings, size_text, wrong};
 use photon_core::{Error, Result, error};
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Resource, getrlimit};
 
 use crate::dat::{self, Adapter, Failure, Inbox, Memory, abi};
@@ -50,15 +51,15 @@ pub(crate) fn failure(what: &str, adapter: &str, failure: Failure) -> Error {
     if !failure.is(abi::INSUFFICIENT_RESOURCES) {
         return error!(Transport, "cannot {what} on {adapter}: {failure}");
     }
-    let remedy = getrlimit(Resource::Memlock).current.map_or(
-        "Check the free memory and `ulimit -n`".into(),
-        |limit| {
-            format!(
-                "The locked-memory limit is {}. Raise it with `ulimit -l unlimited`",
-                size_text(limit)
-            )
-        },
-    );
+    // DAT does not say which resource it lacks.
+    let no_descriptor = eventfd(0, EventfdFlags::CLOEXEC).is_err();
+    let remedy = match getrlimit(Resource::Memlock).current.map(size_text) {
+        _ if no_descriptor => "No descriptor is left. Raise the limit with `ulimit -n`".into(),
+        Some(limit) => {
+            format!("The locked-memory limit is {limit}. Raise it with `ulimit -l unlimited`")
+        }
+        None => "Check the free memory and `ulimit -n`".into(),
+    };
     error!(Exhausted, "cannot {what} on {adapter}: {failure}. {remedy}")
 }
 

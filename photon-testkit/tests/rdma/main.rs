@@ -24,3 +24,8 @@ photon_testkit::conformance!(
     conformance,
     target()
 );
+photon_testkit::trials!(
+    #[ignore = "needs an RDMA device"]
+    trials,
+    target()
+);

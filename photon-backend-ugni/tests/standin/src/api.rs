@@ -381,5 +381,5 @@ fn post(ep: &Ep, descriptor: &Descriptor, action: u64) -> i32 {
         queue: ep.cq.queue.clone(),
         entry: number << 32 | u64::from(ep.local_data),
     };
-    nic.posts.send(post).map_or(INVALID_STATE, |()| SUCCESS)
+    nic.posts.send(Some(post)).map_or(INVALID_STATE, |()| SUCCESS)
 }

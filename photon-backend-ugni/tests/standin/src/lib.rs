@@ -6,6 +6,7 @@
 
 mod api;
 mod nic;
+mod process;
 mod queue;
 
 use std::path::PathBuf;

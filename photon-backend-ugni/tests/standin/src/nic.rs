@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io::{self, BufReader, Read, Write};
+use std::net::Shutdown;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
-use std::thread::{JoinHandle, spawn};
+use std::thread::JoinHandle;
 
+use crate::process::{await_peer, spawn};
 use crate::queue::{FAILED, Queue, RECOVERABLE, UNREACHABLE};
 
 pub const PUT: u64 = 0;
@@ -99,12 +101,13 @@ pub struct Post {
 
 pub struct Nic {
     pub memory: Arc<Memory>,
-    pub posts: Sender<Post>,
+    /// `None` ends the sending thread.
+    pub posts: Sender<Option<Post>>,
     /// Whether a thread is inside a call on this handle.
     pub entered: AtomicBool,
     name: SocketAddr,
     closed: Arc<AtomicBool>,
-    listening: Option<JoinHandle<()>>,
+    threads: Vec<JoinHandle<()>>,
 }
 
 fn name(cookie: u32, instance: u32) -> io::Result<SocketAddr> {
@@ -119,24 +122,27 @@ impl Nic {
         let (memory, closed) = (Arc::<Memory>::default(), Arc::<AtomicBool>::default());
         let (posts, inbox) = channel();
         let (sending, serving, stop) = (memory.clone(), memory.clone(), closed.clone());
-        spawn(move || send_all(cookie, &sending, &inbox));
-        let listening = Some(spawn(move || {
+        let listen = move || {
+            let mut servers = Vec::new();
             for stream in listener.incoming().flatten().take_while(|_| !stop.load(SeqCst)) {
-                let memory = serving.clone();
-                spawn(move || serve_all(&memory, &stream));
+                let (memory, stream) = (serving.clone(), Arc::new(stream));
+                servers.push((stream.clone(), spawn(move || serve_all(&memory, &stream))));
             }
-        }));
-        Ok(Self { memory, posts, entered: AtomicBool::new(false), name, closed, listening })
+            for (stream, server) in servers {
+                let _ = stream.shutdown(Shutdown::Both);
+                let _ = server.join().unwrap();
+            }
+        };
+        let threads = vec![spawn(move || send_all(cookie, &sending, &inbox)), spawn(listen)];
+        Ok(Self { memory, posts, entered: AtomicBool::new(false), name, closed, threads })
     }
 }
 
 impl Drop for Nic {
     fn drop(&mut self) {
         self.closed.store(true, SeqCst);
-        if let Some((listening, _)) =
-            self.listening.take().zip(UnixStream::connect_addr(&self.name).ok())
-        {
-            listening.join().unwrap();
+        if self.posts.send(None).is_ok() && UnixStream::connect_addr(&self.name).is_ok() {
+            self.threads.drain(..).for_each(|thread| thread.join().unwrap());
         }
     }
 }
@@ -158,14 +164,14 @@ fn serve_all(memory: &Memory, mut stream: &UnixStream) -> io::Result<()> {
     }
 }
 
-fn send_all(cookie: u32, memory: &Memory, inbox: &Receiver<Post>) {
+fn send_all(cookie: u32, memory: &Memory, inbox: &Receiver<Option<Post>>) {
     let (mut pending, mut streams) = (Vec::new(), HashMap::new());
     loop {
-        if pending.is_empty() {
-            let Ok(post) = inbox.recv() else { return };
+        let first = pending.is_empty().then(|| inbox.recv().ok().flatten());
+        for post in first.into_iter().chain(inbox.try_iter()) {
+            let Some(post) = post else { return };
             pending.push(post);
         }
-        pending.extend(inbox.try_iter());
         fastrand::shuffle(&mut pending);
         for post in pending.split_off(pending.len() / 4) {
             let status = send(cookie, memory, &mut streams, &post).unwrap_or(FAILED | UNREACHABLE);
@@ -196,6 +202,9 @@ fn send(
     };
     let head = post.request.map(u64::to_ne_bytes);
     stream.get_mut().write_all(&[head.as_flattened(), &payload].concat())?;
+    if !await_peer(stream.get_ref()) {
+        return Err(io::ErrorKind::TimedOut.into());
+    }
     let done = receive(stream, 1)? == [1]
         && (is_put || memory.store(post.local, &receive(stream, post.local.2)?, None).is_some());
     Ok(if done { 0 } else { FAILED })

@@ -42,8 +42,8 @@ pub fn signals_files_and_listeners_are_as_a_guest_leaves_them(seat: &Seat) {
     let own = rustix::thread::gettid().to_string();
     let state = || (handlers(), masks()[&own], std::env::vars_os().collect::<Vec<_>>());
     let (before, threads, descriptors) = (state(), masks(), process::descriptors());
-    let r = &mut seat.join();
-    work_out(r);
+    let mut r = seat.join();
+    work_out(&mut r);
     assert_eq!(state(), before);
     for (thread, mask) in masks() {
         // Threads of the library take none of the program's signals.
@@ -66,7 +66,13 @@ pub fn signals_files_and_listeners_are_as_a_guest_leaves_them(seat: &Seat) {
     r.barrier();
     r.photon.finalize().unwrap();
     assert_eq!(state(), before);
-    r.spin(|_| masks().keys().eq(threads.keys()).then_some(()));
+    // A device library's own threads may last as long as the regions that it has registered.
+    let deadline = Instant::now() + r.patience;
+    drop(r);
+    while !masks().keys().eq(threads.keys()) {
+        assert!(Instant::now() < deadline, "a thread is left");
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }
 
 /// A handler without `SA_RESTART` runs every 100 µs, from before init until after finalize.
@@ -175,7 +181,8 @@ pub fn no_call_needs_16_kib_of_stack(seat: &Seat) {
         let ((inbox, all), next) = (r.expose(4096), r.next);
         let (to, stride) = (all[next].at(8), Stride { count: 9, len: 8, local: 8, remote: 16 });
         r.post(|e| e.put_strided(next, &*inbox, to, stride, Notify::NONE));
-        r.post(|e| e.get_strided(next, &*inbox, to, stride, Notify::NONE));
+        let landing = r.region(4096);
+        r.post(|e| e.get_strided(next, &landing, to, stride, Notify::NONE));
         r.post(|e| e.fence(next));
         let (signal, add) = (all[next].at(0), AtomicOp::Add(1));
         r.post(|e| e.put_with_signal(next, &[1u8; 4000], to, signal, add, Notify::NONE));

@@ -50,11 +50,12 @@ const LARGEST_JOB: (f64, usize) = (128.0, 16);
 
 /// Defines the module `$name`, with a test for each trial that applies to every backend.
 ///
-/// `$target` is as for [`conformance!`](crate::conformance!), but its ranks are processes.
+/// `$target` is as for [`conformance!`](crate::conformance!), but its ranks are processes. An
+/// attribute before the name goes on every test.
 #[macro_export]
 macro_rules! trials {
-    ($name:ident, $target:expr) => {
-        $crate::trials!(@module $name, $target;
+    ($(#$attribute:tt)? $name:ident, $target:expr) => {
+        $crate::trials!(@module $(#$attribute)? $name, $target;
             starting::a_rank_that_starts_2_s_late_is_reached[2];
             starting::first_contact_with_a_rank_that_has_ended_names_it[4];
             starting::another_version_fails_init_on_every_rank[2];
@@ -84,13 +85,17 @@ macro_rules! trials {
             strangers::stray_bytes_on_a_ranks_sockets_do_no_harm[2];
         );
     };
-    (@module $name:ident, $target:expr; $(
+    (@module $name:ident, $($rest:tt)*) => {
+        $crate::trials!(@module #[cfg(test)] $name, $($rest)*);
+    };
+    (@module #$attribute:tt $name:ident, $target:expr; $(
         $file:ident::$trial:ident[$($size:literal),+] $(x $rounds:literal)? $(after $prepare:ident)?;
     )*) => {
         mod $name {
             use super::*;
 
             $(#[test]
+            #$attribute
             fn $trial() {
                 use $crate::conformance::trials::{Trial, $file as file};
                 let trial = Trial {
