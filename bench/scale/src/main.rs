@@ -35,6 +35,8 @@ fn figures<const N: usize>(ranks: Option<usize>, arguments: &[&str]) -> Result<[
         command = Command::new(program.with_file_name("photon"));
         command.args(["run", "-n", &ranks.to_string()]).arg(&program);
     }
+    // Freed blocks that glibc caches for each thread would count as memory in use.
+    command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
     let output = command.args(arguments).stderr(Stdio::inherit()).output();
     let output = output.map_err(|error| format!("cannot run {command:?}: {error}"))?;
     if !output.status.success() {
@@ -54,7 +56,7 @@ fn measure(report: &mut Report) -> Result<()> {
     report.row("128 processes start, exchange all to all and finalize", seconds, "s", Some(10.0));
     report.row("resident after init, one of 128", resident / 1024.0, "MiB", Some(4.0));
 
-    let [resident, own, untrimmed, bounced] = figures(Some(17), &["active-peers"])?;
+    let [resident, own, untrimmed, bounced] = figures(Some(33), &["active-peers"])?;
     report.row("resident per active peer, with every ring wrapped", resident, "KiB", Some(128.0));
     report.row("  with shared pages counted half on each side", own, "KiB", None);
     report.row("  with the free memory that malloc keeps after the burst", untrimmed, "KiB", None);
@@ -62,7 +64,7 @@ fn measure(report: &mut Report) -> Result<()> {
 
     let [before, after] = figures(Some(2), &["ten-times"])?;
     report.row("resident data after 200,000 operations", before / 1024.0, "MiB", None);
-    // A leak of one byte in 50 operations would exceed the hundredth that is left to fragmentation.
+    // Ranks end a page or two apart. A leak of one byte in 50 operations would be more than this.
     report.row("  after 2,000,000 more, in proportion", after / before, "x", Some(1.01));
 
     for medium in large::MEDIA {

@@ -297,6 +297,7 @@ impl Peer {
         self.swollen = !(self.ops.is_empty() && self.pieces.is_empty());
         if !self.swollen {
             (self.ops, self.pieces, self.work, self.records, self.flushes) = Default::default();
+            self.replies.shrink_to_fit();
         }
         !self.swollen
     }
