@@ -222,7 +222,8 @@ fn talk_to_all(r: &mut Rank, region: &Region, all: &[RemoteRegion], victim: usiz
     for (id, peer) in (0..20).flat_map(|id| (0..3).map(move |peer| (id, peer))) {
         match r.try_post(|e| post_any(e, region, (peer, all[peer]), id)) {
             Ok(()) => assert!(open.insert((peer, id))),
-            Err(error) => assert_eq!(error.peer(), Some(victim), "{error:?}"),
+            // The others may have finished before the signal reaches the victim.
+            Err(error) => assert!(me == victim || error.peer() == Some(victim), "{error:?}"),
         }
     }
     if me == victim {
