@@ -110,8 +110,9 @@ fn a_stream_of_puts_without_a_remote_id_is_as_seldom_signalled() {
         });
         if rank.other == 1 {
             println!("{all} work requests, {inline} inline, {signalled} signalled");
-            // The one beyond is the flush.
-            assert!((all, inline) == (PUTS + 1, PUTS + 1) && signalled <= PUTS / 16);
+            // Beyond the puts there are the flush and, by now perhaps, the credit for its reply.
+            assert!((PUTS + 1..=PUTS + 2).contains(&all) && inline == all);
+            assert!(signalled <= PUTS / 16);
         } else {
             assert!((0..PUTS).all(|n| rank.region.load(8 * n as usize) == Ok(n)));
         }

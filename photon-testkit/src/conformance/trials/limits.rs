@@ -16,7 +16,6 @@ fn descriptors_per_peer(backend: &str) -> usize {
     match backend {
         "shm" => 2,
         "fabric" => 1,
-        "dapl" if std::env::var("PHOTON_DAPL_ADAPTER").is_ok_and(|name| name.contains("scm")) => 2,
         _ => 0,
     }
 }
