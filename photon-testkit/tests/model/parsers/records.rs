@@ -186,7 +186,7 @@ impl Rig {
             (0xc0.., _) => input.word(handles) as u32,
             (byte, 1) if kind == LETTER => u32::from(byte % 6) << 28 | 6 << 16,
             (byte, 1) => u32::from(byte % 8),
-            (byte, _) => u32::from(byte % 8) << 16 | u32::from(byte / 8 % 4) * 40,
+            (byte, _) => (u32::from(byte % 8) << 16) | (u32::from(byte / 8 % 4) * 40),
         };
         let words: Vec<_> = (0..len.div_ceil(8).min(5)).map(|_| input.word(handles)).collect();
         self.publish(lane, (kind, len, aux), &words);
