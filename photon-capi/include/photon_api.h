@@ -32,6 +32,7 @@ int photon_unregister_buffer(void *buf, uint64_t size);
 
 /* Points *pptr at the key of a region that holds the range, until that region is released. If
  * there is none it stores NULL and returns PHOTON_ERROR. It takes no lock. */
+PHOTON_DIRECT
 int photon_get_buffer_private(void *buf, uint64_t size, const struct photon_buffer_priv_t **pptr);
 
 /* ---- Put and get with completion ---- */
@@ -39,19 +40,23 @@ int photon_get_buffer_private(void *buf, uint64_t size, const struct photon_buff
 /* These never wait: what has no room yet joins a backlog. The descriptors' sizes are ignored, and
  * with size 0 they may be NULL. lbuf's key may be all zero. `local` says that the source may be
  * reused or that the bytes are here; `remote` tells proc that the bytes are there or were read. */
+PHOTON_DIRECT
 int photon_put_with_completion(int proc, uint64_t size, photonBuffer lbuf, photonBuffer rbuf,
                                photon_cid local, photon_cid remote, int flags);
+PHOTON_DIRECT
 int photon_get_with_completion(int proc, uint64_t size, photonBuffer lbuf, photonBuffer rbuf,
                                photon_cid local, photon_cid remote, int flags);
 
 /* Takes at most one id. *flag says whether it did; *src is the sender of a remote id, and otherwise
  * proc. remaining, which may be NULL, counts this rank's unretired requests. cb, which may be NULL,
  * is called with the id. A failed operation makes one probe return PHOTON_ERROR. */
+PHOTON_DIRECT
 int photon_probe_completion(int proc, int *flag, int *remaining, photon_cid *comp, int *src,
                             void (*cb)(photon_cid), int flags);
 
 /* An atomic on the aligned PHOTON_INT64 or PHOTON_UINT64 at rbuf. lbuf, which is registered, holds
  * the operand and receives the old value. local and remote are ids, as for a get. */
+PHOTON_DIRECT
 int photon_atomic(int proc, photonBuffer lbuf, photonBuffer rbuf, photon_datatype datatype,
                   photon_atomic_op op, photon_rid local, photon_rid remote, int flags);
 

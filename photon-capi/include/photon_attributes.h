@@ -10,6 +10,13 @@
 #define PHOTON_EXTENSION
 #endif
 
+/* For the calls that are made most often: it saves a jump. */
+#if defined(__GNUC__) && __GNUC__ >= 6 && !defined(__clang__)
+#define PHOTON_DIRECT PHOTON_ATTRIBUTE(noplt)
+#else
+#define PHOTON_DIRECT
+#endif
+
 #define PHOTON_PUBLIC PHOTON_ATTRIBUTE(visibility("default"))
 #define PHOTON_INTERNAL PHOTON_ATTRIBUTE(visibility("internal"))
 #define PHOTON_PACKED PHOTON_ATTRIBUTE(packed)

@@ -28,7 +28,8 @@ int photon_exchange(const void *mine, void *all, uint64_t size);
 /* Zeroed, page-aligned and registered memory. It is the fastest between the ranks of one host. */
 int photon_alloc(uint64_t size, void **ptr);
 
-/* Frees what photon_alloc gave, before or after photon_finalize. NULL is allowed. */
+/* Frees what photon_alloc gave, before or after photon_finalize. NULL is allowed. The
+ * operations that use it as their local side must have ended. */
 int photon_free(void *ptr);
 
 /* ---- Errors ---- */

@@ -6,6 +6,7 @@ use std::fmt;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use photon_core::sync::rarely;
 use photon_core::{Error, ErrorKind, Result, error};
 
 use crate::abi::{Cid, ERROR, ERROR_NOINIT, ERROR_RESOURCE, OK, Out};
@@ -101,7 +102,11 @@ pub fn guard(call: impl FnOnce() -> Result<()>) -> c_int {
 #[inline(always)]
 pub fn attempt(path: impl FnOnce() -> Option<()>) -> Option<c_int> {
     match catch_unwind(AssertUnwindSafe(path)) {
-        Ok(done) => done.map(|()| OK),
+        Ok(Some(())) => Some(OK),
+        Ok(None) => {
+            rarely();
+            None
+        }
         Err(payload) => Some(panicked(payload)),
     }
 }

@@ -16,8 +16,8 @@ use crate::lock;
 pub struct Lane {
     pub endpoint: SharedEndpoint,
     pub poster: Poster,
-    // Copies of what the desk says, so that a probe need not lock an empty one. Like the desk, they
-    // are used only by the thread that has the engine, which keeps events in order.
+    // Copies of what the desk says, so that a probe need not lock an empty one. They change only
+    // inside the engine's gate, and no event is taken on their word outside it.
     waiting: AtomicI32,
     unretired: AtomicUsize,
     desk: Mutex<Desk>,

@@ -101,12 +101,22 @@ fn glance(endpoint: c_int, proc: c_int, results: Results, flags: c_int) -> Optio
 #[inline(always)]
 fn try_probe(endpoint: c_int, proc: c_int, results: Results, flags: c_int) -> Option<()> {
     let (lane, filter) = plain(endpoint, proc, results, flags)?;
+    if !results.remaining.is_given()
+        && !desk_comes_first(lane, flags)
+        && internal::is_still(&lane.endpoint, filter)
+    {
+        results.set(false, Cid::default(), ANY_SOURCE);
+        return Some(());
+    }
     let answered = internal::probe(&lane.endpoint, |engine| {
         if desk_comes_first(lane, flags) {
             return Ok(Some(false));
         }
         let found = match engine.probe_fully(filter)? {
-            None => None,
+            None => {
+                internal::raise_lookout(&lane.endpoint, engine);
+                None
+            }
             Some(Event::Local { id, id_bytes: None, .. }) => Some((id, ANY_SOURCE)),
             Some(Event::Remote { peer, id, id_bytes: None, .. }) => Some((id, peer as c_int)),
             Some(event) => {

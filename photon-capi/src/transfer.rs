@@ -99,8 +99,9 @@ fn is_copied(local: &Descriptor, len: u64) -> bool {
     len <= COPIED && local.address != 0
 }
 
-/// Finishes a transfer on the spot. With `WORD` it tries only the commonest kind: 8 bytes, from a
-/// thread that needs no lock, as a put with a remote id or a get with only a local one.
+/// Finishes a transfer on the spot, or makes a get a lone request. With `WORD` it only finishes the
+/// commonest kind: 8 bytes, from a thread that needs no lock, as a put with a remote id or a get
+/// with only a local one.
 #[inline(always)]
 fn try_transfer<const WORD: bool>(
     direction: Direction,
@@ -128,8 +129,14 @@ fn try_transfer<const WORD: bool>(
         |engine| match direction {
             Direction::Put if WORD => engine.try_put_word(rank(proc), span, &place, notify),
             Direction::Put => engine.try_put(rank(proc), span, &place, notify),
-            // SAFETY: registered memory may be written.
-            Direction::Get => unsafe { engine.try_get(rank(proc), span, &place, notify) },
+            // SAFETY: registered memory may be written, and C keeps it until the get has ended.
+            Direction::Get => unsafe {
+                let copied = engine.try_get(rank(proc), span, &place, notify);
+                if WORD || copied.is_some() {
+                    return copied;
+                }
+                engine.try_lone(rank(proc), (Some(span), &place), None, Told::Ids(notify))
+            },
         },
     )
 }
@@ -219,10 +226,11 @@ macro_rules! transfer {
 transfer!(Put: photon_put_with_completion() on 0; photon_endpoint_put(endpoint) on endpoint;);
 transfer!(Get: photon_get_with_completion() on 0; photon_endpoint_get(endpoint) on endpoint;);
 
-/// Finishes an atomic on the spot. With `OWNER` it tries only if that takes no lock.
+/// Finishes an atomic on the spot, or makes it a lone request. With `OWNER` it tries only the first,
+/// and only if that takes no lock.
 ///
 /// # Safety
-/// `result` is null, or 8 registered bytes.
+/// `result` is null, or 8 registered bytes that stay until the atomic has ended.
 #[inline(always)]
 unsafe fn try_atomic<const OWNER: bool>(
     (endpoint, proc): (c_int, c_int),
@@ -235,7 +243,14 @@ unsafe fn try_atomic<const OWNER: bool>(
     lane.try_post::<OWNER>(
         #[inline(always)]
         |engine| {
-            let old = engine.try_atomic(rank(proc), &word, op, notify)?;
+            let Some(old) = engine.try_atomic(rank(proc), &word, op, notify) else {
+                (!OWNER).then_some(())?;
+                // SAFETY: the caller's.
+                return unsafe {
+                    let to = (!result.is_null()).then(|| Span::of_raw(result.cast(), 8));
+                    engine.try_lone(rank(proc), (to, &word), Some(op), Told::Ids(notify))
+                };
+            };
             if !result.is_null() {
                 // SAFETY: the caller's. No probe can give the id before this.
                 unsafe { result.write_unaligned(old) };
@@ -256,7 +271,7 @@ pub fn atomic(
 ) -> Result<()> {
     if result.is_none_or(|result| is_registered(result.key, result.address, 8)) {
         let result = result.map_or(0, |result| result.address) as *mut u64;
-        // SAFETY: that was just checked.
+        // SAFETY: that was just checked, and C keeps them.
         if unsafe { try_atomic::<false>(call, result, word, op, ids) }.is_some() {
             return Ok(());
         }

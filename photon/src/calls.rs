@@ -74,10 +74,13 @@ impl<const SHARED: bool> Handle<SHARED> {
         unsafe { self.station.gate.enter_as_owner(Self::identity()) }
     }
 
-    /// Runs a fast path of the C library's.
+    /// Runs a fast path of the C library's. If that gives nothing, a slower one has to follow.
     #[inline(always)]
     pub fn quickly<T>(&self, work: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
-        quickly!(self, |engine| work(engine))
+        let mut state = self.enter_as_owner()?;
+        let result = work(&mut state.engine)?;
+        self.station.wake_if_changed(&state);
+        Some(result)
     }
 
     /// Runs a post, or anything else that does not poll.

@@ -122,6 +122,18 @@ pub fn try_probe<T>(
     endpoint.0.quickly(work)
 }
 
+/// Whether a probe would find nothing, as far as that can be told without entering the engine.
+#[inline(always)]
+pub fn is_still(endpoint: &SharedEndpoint, filter: Filter) -> bool {
+    endpoint.0.is_still(filter)
+}
+
+/// Ends a probe that found nothing, so that [`is_still`] may answer the next.
+#[inline(always)]
+pub fn raise_lookout(endpoint: &SharedEndpoint, engine: &Engine) {
+    endpoint.0.raise_lookout(engine);
+}
+
 /// Runs a probe. On a crowded host, finding nothing gives up the CPU.
 #[inline(always)]
 pub fn probe<T>(

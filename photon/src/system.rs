@@ -126,6 +126,8 @@ pub fn thread_token() -> usize {
         // SAFETY: it has no preconditions.
         token = unsafe { libc::pthread_self() } as usize;
     }
+    // SAFETY: it is an address, and nothing is mapped at the lowest. This spares callers a branch.
+    unsafe { std::hint::assert_unchecked(token >= 64) };
     token
 }
 

@@ -121,8 +121,11 @@ impl Lone {
 impl Engine {
     /// Posts a short get from a neighbour's own memory, or an atomic that the target's CPU runs.
     /// Like a fast path, it does everything or nothing.
+    ///
+    /// # Safety
+    /// The span may be written, and stays valid until the request ends.
     #[inline]
-    pub(super) fn try_lone(
+    pub unsafe fn try_lone(
         &mut self,
         rank: usize,
         (to, place): (Option<Span<'_>>, &RemoteAddress),

@@ -79,7 +79,8 @@ impl Engine {
     /// ticket is redeemed or the peer given up.
     pub unsafe fn get(&mut self, rank: usize, parts: &[Part<'_>], told: Told<'_>) -> Result<()> {
         if let [(to, place)] = parts
-            && self.try_lone(rank, (Some(*to), place), None, told).is_some()
+            // SAFETY: the caller's.
+            && unsafe { self.try_lone(rank, (Some(*to), place), None, told) }.is_some()
         {
             return Ok(());
         }
@@ -100,7 +101,8 @@ impl Engine {
         result: Option<Span<'_>>,
         told: Told<'_>,
     ) -> Result<()> {
-        if self.try_lone(rank, (result, &word), Some(atomic), told).is_some() {
+        // SAFETY: the caller's.
+        if unsafe { self.try_lone(rank, (result, &word), Some(atomic), told) }.is_some() {
             return Ok(());
         }
         let mut op = self.draft(rank, Action::Atomic(atomic), told)?;
