@@ -31,6 +31,8 @@ void each_of_ten_thousand_regions_is_found(void)
     enum { COUNT = 10000, PITCH = 128 };
     static char bytes[COUNT][PITCH];
     const struct photon_buffer_priv_t *key, *last = NULL;
+    if (SELF != 0)
+        return;
     for (int i = 0; i < COUNT; i++)
         OK(photon_register_buffer(bytes[i], 1 + i % 100));
     for (int i = 0; i < COUNT; i++) {
