@@ -8,7 +8,7 @@ use photon::{
 
 use crate::{Result, memory};
 
-/// Longer than a bounce buffer.
+/// Enough to fill a bounce buffer.
 const LARGE: usize = 1 << 20;
 
 struct Rank {
