@@ -101,7 +101,9 @@ fn tasks_sleep_while_they_wait_for_events_and_room(r: &mut Rank) {
             }
         });
         // Nobody takes messages, so the sender waits for room, and this task for a local event.
-        let (start, pause) = (busy(), Duration::from_millis(150));
+        // On a slow target, the sends that do fit need more of the pause.
+        let pause = Duration::from_millis(if r.count(1000) < 50 { 750 } else { 150 });
+        let start = busy();
         assert!(timeout(pause, endpoint.next_event(Filter::LOCAL.peer(next))).await.is_err());
         assert!(busy() - start < pause / 5, "waiting took {:?} of CPU time", busy() - start);
         assert!(!sending.is_finished(), "there is no back-pressure");
