@@ -269,6 +269,33 @@ mod tests {
     }
 
     #[test]
+    fn the_bias_goes_to_a_thread_that_posts_many_times_in_a_row() {
+        let gate = gate((), true);
+        // SAFETY: there is one thread, and each entry ends before the next.
+        let is_locked = |identity, polite| unsafe { gate.enter(identity, polite) }.is_contested();
+        assert!(!is_locked(100, false), "the first to come has it at once");
+        assert!((0..2 * STREAK).all(|_| is_locked(101, true)), "probes do not earn it");
+        for identity in 102..100 + 2 * SEATS {
+            assert!((0..STREAK).all(|_| is_locked(identity, false)));
+            assert_eq!(is_locked(identity, false), identity >= 100 + SEATS, "seats run out");
+        }
+    }
+
+    #[test]
+    fn threads_that_take_the_bias_in_turns_are_never_inside_together() {
+        let (gate, entries) = (gate(0u64, register_fences()), 50 * u64::from(STREAK));
+        let work = || {
+            for _ in 0..entries {
+                // SAFETY: the token is this thread's.
+                let mut inside = unsafe { gate.enter(thread_token(), false) };
+                *inside = std::hint::black_box(*inside) + 1;
+            }
+        };
+        std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(work)));
+        assert_eq!(*gate.visit(), 4 * entries);
+    }
+
+    #[test]
     fn an_owner_and_a_guest_are_never_inside_together() {
         let gate = gate(0u64, register_fences());
         let add = |mut inside: Inside<'_, u64>| *inside = std::hint::black_box(*inside) + 1;
