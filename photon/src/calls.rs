@@ -106,10 +106,13 @@ impl<const SHARED: bool> Handle<SHARED> {
         if SHARED && self.station.hold_off.load(Relaxed) != 0 {
             self.hold_off();
         }
-        let mut state = self.enter(SHARED);
+        let mut state = self.enter(SHARED && !self.station.gate.is_draining());
         self.station.probed.store(true, Relaxed);
         let result = work(&mut state.engine);
         if SHARED {
+            if state.is_contested() {
+                self.station.gate.set_draining(matches!(result, Ok(Some(_))));
+            }
             if state.posts != 0 {
                 self.note_posts(&mut state, matches!(result, Ok(None)));
             }

@@ -3,7 +3,7 @@
 //! The gate is *biased* to one owner, who only says that it is inside. Anybody else is a guest: it
 //! takes a lock, withdraws the bias, runs the heavy fence, and waits for the owner to leave. The
 //! owner takes the bias back on its next entry. Once a second thread of the program turns up,
-//! everybody takes the lock, until one of them has posted so often in a row that another heavy
+//! everybody takes the lock, until one of them has worked so often in a row that another heavy
 //! fence would cost little beside that. Where the kernel has no heavy fence there is no bias.
 
 use std::cell::UnsafeCell;
@@ -11,7 +11,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, compiler_fence};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 use photon_core::host::{Host, Scope};
@@ -20,7 +20,9 @@ use photon_core::sync::LightFence;
 const NOBODY: usize = 0;
 /// The identity of whoever has the `Endpoint`, which the borrow checker makes unique.
 pub const SOLE: usize = 1;
-/// The posts in a row that earn a thread the bias.
+/// How long a thread stays away between its tries, while a prober is finding events.
+const PAUSES_NS: [u64; 3] = [500, 1500, 4000];
+/// The posts and fruitful probes in a row that earn a thread the bias.
 const STREAK: u32 = 2048;
 /// How many threads can ever own one gate.
 const SEATS: usize = 32;
@@ -70,6 +72,9 @@ pub struct Gate<T> {
     claims: UnsafeCell<Option<Claims>>,
     /// The threads that wait for the lock and that a polite one lets go first.
     waiting: CachePadded<AtomicUsize>,
+    /// Whether the last probe under the lock found something. Threads then take turns of a few
+    /// microseconds, since changing hands costs more than a dozen calls.
+    draining: CachePadded<AtomicBool>,
     host: Arc<dyn Host>,
     value: UnsafeCell<T>,
 }
@@ -94,11 +99,11 @@ impl Patience {
 
 impl<T> Gate<T> {
     pub fn new(value: T, fence: LightFence, host: Arc<dyn Host>) -> Self {
-        let (bias, inside, locked, waiting) = Default::default();
+        let (bias, inside, locked, waiting, draining) = Default::default();
         let claims =
             fence.asymmetric.then(|| Claims { last: NOBODY, streak: 0, seats: vec![SOLE] });
         let (claims, value) = (UnsafeCell::new(claims), UnsafeCell::new(value));
-        Self { bias, inside, locked, claims, waiting, host, value }
+        Self { bias, inside, locked, claims, waiting, draining, host, value }
     }
 
     /// Enters if the gate is biased to `identity`.
@@ -171,9 +176,22 @@ impl<T> Gate<T> {
         self.waiting.load(Relaxed) > 0
     }
 
+    /// Whether the last probe under the lock found something.
+    #[inline(always)]
+    pub fn is_draining(&self) -> bool {
+        self.draining.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn set_draining(&self, draining: bool) {
+        if self.is_draining() != draining {
+            self.draining.store(draining, Relaxed);
+        }
+    }
+
     #[inline]
     fn lock(&self, polite: bool) {
-        if (polite && self.is_wanted()) || self.locked.swap(true, Acquire) {
+        if (self.is_wanted() && (polite || self.is_draining())) || self.locked.swap(true, Acquire) {
             self.queue(polite);
         }
         if self.is_biased() {
@@ -183,6 +201,15 @@ impl<T> Gate<T> {
 
     #[cold]
     fn queue(&self, polite: bool) {
+        for pause in PAUSES_NS.into_iter().take_while(|_| self.is_draining()) {
+            let until = Instant::now() + Duration::from_nanos(pause);
+            while self.is_draining() && Instant::now() < until {
+                std::hint::spin_loop();
+            }
+            if !self.is_wanted() && !self.locked.load(Relaxed) && !self.locked.swap(true, Acquire) {
+                return;
+            }
+        }
         let mut patience = Patience::default();
         while polite && self.is_wanted() && patience.0 < 128 {
             patience.wait();
