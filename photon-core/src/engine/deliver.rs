@@ -204,8 +204,10 @@ impl Peer {
             Data::from_slice(piece)
         } else {
             if self.message.try_reserve_exact(total - self.message.len()).is_err() {
-                let what = format_args!("take rank {}'s message of {total} bytes", self.link.peer);
-                self.fault = Some(super::post::no_memory(what));
+                self.fault = Some(super::post::no_memory(format_args!(
+                    "take rank {}'s message of {total} bytes",
+                    self.link.peer
+                )));
                 return None;
             }
             self.message.extend_from_slice(piece);
