@@ -78,7 +78,7 @@ impl Lane {
     }
 
     /// Takes the lock for the port.
-    #[inline]
+    #[inline(always)]
     pub fn enter(&self) -> Guard<'_> {
         // Relaxed: only a hint. The mutex is unfair, and a poller would keep it for ever.
         while self.guests.load(Relaxed) != 0 {
@@ -95,18 +95,24 @@ impl Lane {
         guard
     }
 
-    #[inline]
+    #[inline(always)]
     fn hold(&self) -> Guard<'_> {
         let guard = Guard(lock(&self.inside));
         HELD.set(self);
-        // Acquire: pairs with the Release in `leave`.
-        while self.has_chores.load(Relaxed) && self.has_chores.swap(false, Acquire) {
-            guard.0.chores.try_iter().for_each(|chore| self.attend_to(chore));
+        if self.has_chores.load(Relaxed) {
+            self.do_chores(&guard.0.chores);
         }
         guard
     }
 
     #[cold]
+    fn do_chores(&self, chores: &Receiver<Chore>) {
+        // Acquire: pairs with the Release in `leave`.
+        while self.has_chores.swap(false, Acquire) {
+            chores.try_iter().for_each(|chore| self.attend_to(chore));
+        }
+    }
+
     fn attend_to(&self, chore: Chore) {
         match chore {
             Chore::Register(plan, start, len) => {

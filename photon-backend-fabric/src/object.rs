@@ -182,6 +182,22 @@ pub struct Queue {
     pub domain: Arc<Domain>,
 }
 
+const BATCH: usize = 32;
+
+/// The outcome of one read of a [`Queue`].
+pub struct Batch {
+    entries: [MaybeUninit<fi_cq_data_entry>; BATCH],
+    /// How many of the entries are filled, or the negated error number.
+    result: isize,
+}
+
+impl Batch {
+    #[inline(always)]
+    pub fn new() -> Self {
+        Self { entries: [const { MaybeUninit::uninit() }; BATCH], result: 0 }
+    }
+}
+
 /// One entry of a [`Queue`].
 pub struct Completion {
     pub context: Ptr,
@@ -199,21 +215,26 @@ impl Queue {
         Ok(Self { queue, domain: domain.clone() })
     }
 
-    /// Makes progress, hands a batch of entries to `take`, and returns how many there were.
-    #[inline]
-    pub fn read(&self, mut take: impl FnMut(Completion)) -> Result<usize, c_int> {
-        const BATCH: usize = 32;
-        let mut entries = [const { MaybeUninit::<fi_cq_data_entry>::uninit() }; BATCH];
+    /// Makes progress, and fills `batch`. Returns false if there is nothing to look at.
+    #[inline(always)]
+    pub fn fetch(&self, batch: &mut Batch) -> bool {
+        let entries = batch.entries.as_mut_ptr().cast();
         // SAFETY: there is room for `BATCH` entries of the queue's format.
-        let count = unsafe { call!(self.queue, ops.read(entries.as_mut_ptr().cast(), BATCH)) };
-        let Ok(count) = usize::try_from(count) else {
-            return match -count as c_int {
+        batch.result = unsafe { call!(self.queue, ops.read(entries, BATCH)) };
+        batch.result != -FI_EAGAIN as isize
+    }
+
+    /// Hands the entries of `batch` to `take`, and returns how many there were.
+    #[inline(always)]
+    pub fn read(&self, batch: &Batch, mut take: impl FnMut(Completion)) -> Result<usize, c_int> {
+        let Ok(count) = usize::try_from(batch.result) else {
+            return match -batch.result as c_int {
                 FI_EAGAIN | libc::EINTR => Ok(0),
                 FI_EAVAIL => Ok(self.read_error().map(take).map_or(0, |()| 1)),
                 code => Err(code),
             };
         };
-        for entry in &entries[..count] {
+        for entry in &batch.entries[..count] {
             // SAFETY: the provider filled `count` entries.
             let entry = unsafe { entry.assume_init_ref() };
             // Some providers also mark the writer's own completion with `FI_REMOTE_CQ_DATA`.

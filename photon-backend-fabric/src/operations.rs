@@ -31,15 +31,15 @@ struct Slot {
     scratch: fi_context2,
     /// `None` if the slot is free, or was given up and is only kept for the provider's sake.
     operation: Option<Operation>,
-    spare: [u8; SPARE_BYTES],
+    spare: [[u8; SPARE_BYTES]; 2],
 }
 
-/// The room in each context for a copy of a short source.
+/// The room in each context for a copy of each of two short sources.
 pub const SPARE_BYTES: usize = 128;
 
-/// The room in `context`, which lasts until the operation is reported.
-pub fn spare(context: Ptr) -> *mut u8 {
-    context.wrapping_byte_add(std::mem::offset_of!(Slot, spare)).cast()
+/// The room in `context` for `part` 0 or 1, which lasts until the operation is reported.
+pub fn spare(context: Ptr, part: usize) -> *mut u8 {
+    context.wrapping_byte_add(std::mem::offset_of!(Slot, spare) + part * SPARE_BYTES).cast()
 }
 
 /// A pool of contexts that grows to the most that were ever in use. Slots never move.
@@ -77,7 +77,7 @@ impl Operations {
     #[cold]
     fn grow(&mut self) -> NonNull<Slot> {
         let scratch = fi_context2 { internal: [null_mut(); 8] };
-        let slot = Slot { scratch, operation: None, spare: [0; SPARE_BYTES] };
+        let slot = Slot { scratch, operation: None, spare: [[0; SPARE_BYTES]; 2] };
         let slot = NonNull::from(Box::leak(Box::new(slot)));
         self.all.push(slot);
         slot

@@ -38,14 +38,22 @@ impl Peers {
     }
 
     /// The entry for `rank`, which is made if there is none.
+    #[inline]
     pub fn entry(&mut self, rank: usize) -> &mut Peer {
+        if self.get(rank).is_none() {
+            self.add(rank);
+        }
+        self.get(rank).expect("it was just made")
+    }
+
+    #[cold]
+    fn add(&mut self, rank: usize) {
         if rank >= self.by_rank.len() {
             self.by_rank.resize_with(rank + 1, || None);
         }
-        self.by_rank[rank].get_or_insert_with(|| {
-            self.known.push(rank);
-            Box::new(Peer { endpoint: null_mut(), number: 0, open: 0, reached: false, lost: false })
-        })
+        let peer = Peer { endpoint: null_mut(), number: 0, open: 0, reached: false, lost: false };
+        self.by_rank[rank] = Some(Box::new(peer));
+        self.known.push(rank);
     }
 
     pub fn start_waiting(&mut self, rank: usize) {

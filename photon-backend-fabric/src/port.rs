@@ -78,7 +78,7 @@ impl FabricPort {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn with<T>(&self, work: impl FnOnce(&mut Traffic) -> T) -> T {
         corosensei::on_stack(&mut *self.stack.borrow_mut(), || {
             work(self.lane.enter().as_mut().expect("only dropping the port takes its traffic"))
@@ -141,11 +141,14 @@ impl Port for FabricPort {
 
     unsafe fn write(&mut self, write: &Write) -> Result<(), Refusal> {
         let result;
-        (result, self.holding) = self.with(|traffic| {
-            // SAFETY: as the caller promises.
-            let result = unsafe { traffic.write(write) };
-            (result.inspect(|()| traffic.counters.writes += 1), traffic.held.is_some())
-        });
+        (result, self.holding) = self.with(
+            #[inline(always)]
+            |traffic| {
+                // SAFETY: as the caller promises.
+                let result = unsafe { traffic.write(write) };
+                (result.inspect(|()| traffic.counters.writes += 1), traffic.held.is_some())
+            },
+        );
         if matches!(write.report, Report::SourceFree(_)) {
             self.disarm();
         }
@@ -183,12 +186,20 @@ impl Port for FabricPort {
         }
     }
 
+    fn joins_writes(&self) -> bool {
+        self.with(|traffic| traffic.wire.pairs)
+    }
+
     fn poll(&mut self, events: &mut Vec<PortEvent>) {
         self.armed = false;
-        self.with(|traffic| {
-            traffic.poll();
-            events.append(&mut traffic.news);
-        });
+        let mut guard = self.lane.enter();
+        let Some(traffic) = guard.as_mut() else { return };
+        traffic.poll();
+        match (traffic.news.is_empty(), events.is_empty()) {
+            (true, _) => {}
+            (false, true) => std::mem::swap(events, &mut traffic.news),
+            (false, false) => events.append(&mut traffic.news),
+        }
     }
 
     fn tend(&mut self, events: &mut Vec<PortEvent>) -> bool {

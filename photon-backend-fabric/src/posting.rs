@@ -1,6 +1,6 @@
-//! Admits posts, and pairs a payload with the record that follows it.
+//! Admits posts, and pairs a payload or credit with the records that follow it.
 //!
-//! Over TCP each post is a system call and a packet. So a long write without an immediate is held
+//! Over TCP each post is a system call and a packet. So a write without an immediate is held
 //! until the end of its run of posts, and leaves in one message with the next write to that peer.
 
 use std::ffi::c_int;
@@ -29,42 +29,43 @@ pub struct Route {
 pub struct Held {
     peer: usize,
     transfer: Transfer,
-    token: Token,
+    /// Without one, the source is inline, and was copied to [`Traffic::held_bytes`].
+    token: Option<Token>,
+}
+
+impl Held {
+    fn waiter(&self) -> Waiter {
+        self.token.map_or(Waiter::Nobody, Waiter::Token)
+    }
+}
+
+/// `transfer`, from a copy of its source in the room of `route`'s context for `part`.
+///
+/// # Safety
+/// The source at `from` is readable, and at most [`SPARE_BYTES`] long.
+unsafe fn copied(mut transfer: Transfer, from: *const u8, route: Route, part: usize) -> Transfer {
+    transfer.local.address = spare(route.context, part);
+    // SAFETY: as the caller promises.
+    unsafe { transfer.local.address.copy_from_nonoverlapping(from, transfer.len) };
+    transfer
 }
 
 impl Traffic {
     /// # Safety
     /// That of [`Port::write`](photon_core::backend::Port::write).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn write(&mut self, write: &Write) -> Result<(), Refusal> {
         let Write { peer, from, to, len, immediate, report } = *write;
         let inline = len <= self.choice.capabilities.inline;
         let local = if inline { LocalPlace { key: [0; 2], ..from } } else { from };
-        let mut transfer = Transfer { local, remote: to, len };
-        let pairs = report == Report::Never && (!inline || len <= SPARE_BYTES);
-        if let Some(held) = self.held.filter(|held| pairs && held.peer == peer) {
-            // SAFETY: the caller keeps the sources, except an inline one, which fits the spare
-            // room. Writes are held only for a provider that takes two parts and needs no key.
-            self.admit(peer, Waiter::Token(held.token), |route| unsafe {
-                if inline {
-                    transfer.local.address = spare(route.context);
-                    transfer.local.address.copy_from_nonoverlapping(from.address, len);
-                }
-                transfer::write(route, [&held.transfer, &transfer], immediate, FI_INJECT_COMPLETE)
-            })?;
-            self.held = None;
-            return Ok(());
-        }
-        let (waiter, flags) = match report {
-            Report::SourceFree(token) if self.wire.pairs && !inline && immediate.is_none() => {
-                self.post_held();
-                if self.held.is_some() {
-                    return Err(Refusal::Again);
-                }
-                self.check_room(peer)?;
-                self.held = Some(Held { peer, transfer, token });
+        let transfer = Transfer { local, remote: to, len };
+        if self.wire.pairs && (self.held.is_some() || immediate.is_none()) {
+            // SAFETY: as the caller promises.
+            if unsafe { self.pair_or_hold(write, transfer, inline) }? {
                 return Ok(());
             }
+        }
+        let (waiter, flags) = match report {
             Report::SourceFree(token) => (Waiter::Token(token), self.wire.undelivered),
             Report::Never => (Waiter::Nobody, self.wire.undelivered),
             Report::Delivered(token) => (Waiter::Token(token), FI_DELIVERY_COMPLETE),
@@ -76,13 +77,70 @@ impl Traffic {
         })
     }
 
+    /// Posts `write` together with the held one, or holds it. Returns false if it does neither.
+    ///
+    /// # Safety
+    /// As for [`write`](Self::write). The provider takes two parts, and needs no local key.
+    #[inline(never)]
+    unsafe fn pair_or_hold(
+        &mut self,
+        &Write { peer, len, immediate, report, .. }: &Write,
+        transfer: Transfer,
+        inline: bool,
+    ) -> Result<bool, Refusal> {
+        let (source, short) = (transfer.local.address, inline && len <= SPARE_BYTES);
+        let follows = report == Report::Never && (short || !inline);
+        if let Some(held) = self.held.filter(|held| follows && held.peer == peer) {
+            let bytes = self.held_bytes;
+            // SAFETY: the caller keeps the sources, except the inline ones, which are copied.
+            self.admit(peer, held.waiter(), |route| unsafe {
+                let first = match held.token {
+                    Some(_) => held.transfer,
+                    None => copied(held.transfer, bytes.as_ptr(), route, 0),
+                };
+                let second = if short { copied(transfer, source, route, 1) } else { transfer };
+                transfer::write(route, [&first, &second], immediate, FI_INJECT_COMPLETE)
+            })?;
+            self.held = None;
+            return Ok(true);
+        }
+        let token = match report {
+            _ if immediate.is_some() => return Ok(false),
+            Report::SourceFree(token) if !inline => Some(token),
+            Report::Never if short => None,
+            _ => return Ok(false),
+        };
+        self.post_held();
+        if self.held.is_some() {
+            return Err(Refusal::Again);
+        }
+        self.check_room(peer)?;
+        if token.is_none() {
+            // SAFETY: the source is readable, and short enough.
+            unsafe { self.held_bytes.as_mut_ptr().copy_from_nonoverlapping(source, len) };
+        }
+        self.held = Some(Held { peer, transfer, token });
+        Ok(true)
+    }
+
     /// Gives the provider the held write, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn post_held(&mut self) {
-        let Some(Held { peer, transfer, token }) = self.held else { return };
-        // SAFETY: the write's poster keeps the source until it is reported.
-        let post = |route| unsafe { transfer::write(route, [&transfer], None, FI_INJECT_COMPLETE) };
-        let failure = match self.admit(peer, Waiter::Token(token), post) {
+        if let Some(held) = &self.held {
+            self.post_alone(*held);
+        }
+    }
+
+    #[inline(never)]
+    fn post_alone(&mut self, held: Held) {
+        let (Held { peer, mut transfer, token }, mut bytes) = (held, self.held_bytes);
+        let mut flags = FI_INJECT_COMPLETE;
+        if token.is_none() {
+            (transfer.local.address, flags) = (bytes.as_mut_ptr(), flags | FI_INJECT);
+        }
+        // SAFETY: the write's poster keeps the source until it is reported, unless it is injected.
+        let post = |route| unsafe { transfer::write(route, [&transfer], None, flags) };
+        let failure = match self.admit(peer, held.waiter(), post) {
             Ok(()) => None,
             Err(Refusal::Again) if !self.peers.entry(peer).endpoint.is_null() => return,
             Err(Refusal::Again) => Some(self.loss(peer, "the connection was closed")),
@@ -93,12 +151,12 @@ impl Traffic {
             }
         };
         self.held = None;
-        self.news.extend(failure.map(|error| PortEvent::Done(token, Err(error))));
+        self.news.extend(token.zip(failure).map(|(token, e)| PortEvent::Done(token, Err(e))));
     }
 
     /// Runs `post`, which hands one operation to the provider and returns its result, behind any
     /// held write.
-    #[inline]
+    #[inline(always)]
     pub fn post(
         &mut self,
         peer: usize,
@@ -109,7 +167,7 @@ impl Traffic {
         if self.held.is_some() { Err(Refusal::Again) } else { self.admit(peer, waiter, post) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_room(&mut self, peer: usize) -> Result<(), Refusal> {
         let Some(entry) = self.peers.get(peer) else { return Err(unconnected(peer)) };
         // A lost peer is refused in this way too: the core is about to hear why.
@@ -119,7 +177,7 @@ impl Traffic {
         if full { Err(Refusal::Again) } else { Ok(()) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn admit(
         &mut self,
         peer: usize,
@@ -133,7 +191,9 @@ impl Traffic {
         if code == 0 {
             entry.open += 1;
             entry.reached = true;
-            self.peers.stop_waiting(peer);
+            if self.is_waiting() {
+                self.peers.stop_waiting(peer);
+            }
             return Ok(());
         }
         let idle = entry.open == 0;

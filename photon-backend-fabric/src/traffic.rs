@@ -12,14 +12,16 @@ use crate::address::Address;
 use crate::choice::Choice;
 use crate::connections::Change;
 use crate::memory::Enrolment;
-use crate::object::Completion;
-use crate::operations::{Operation, Operations, Waiter};
+use crate::object::{Batch, Completion};
+use crate::operations::{Operation, Operations, SPARE_BYTES, Waiter};
 use crate::peers::Peers;
 use crate::posting::{Held, PEER_DEPTH};
 use crate::wire::{Links, Wire};
 
 /// How often a busy port looks for new and broken connections, which costs two system calls.
-const TEND_INTERVAL: Duration = Duration::from_micros(200);
+const TEND_INTERVAL: Duration = Duration::from_millis(1);
+/// The same while it makes a connection itself.
+const DIALLING_INTERVAL: Duration = Duration::from_micros(100);
 const POLLS_PER_CLOCK: u32 = 16;
 /// How long a provider may try to make a broken connection anew.
 const RECONNECT_TIME: Duration = Duration::from_secs(1);
@@ -47,6 +49,8 @@ pub struct Traffic {
     beacon: Beacon,
     pub peers: Peers,
     pub held: Option<Held>,
+    /// The source of a held write that is inline.
+    pub held_bytes: [u8; SPARE_BYTES],
     pub directory: Directory,
     /// Events for the core, oldest first.
     pub news: Vec<PortEvent>,
@@ -73,6 +77,7 @@ impl Traffic {
             beacon,
             peers: Peers::default(),
             held: None,
+            held_bytes: [0; SPARE_BYTES],
             directory: Directory::default(),
             news: Vec::new(),
             counters: Counters::default(),
@@ -132,49 +137,69 @@ impl Traffic {
     }
 
     /// Makes progress, and adds what it finds to the news. Returns whether the queue was empty.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> bool {
-        let empty = self.read_queue();
         self.polls = self.polls.wrapping_add(1);
-        let looks = self.is_waiting() || self.polls.is_multiple_of(POLLS_PER_CLOCK);
-        if looks && self.tended.elapsed() >= TEND_INTERVAL {
-            self.tend();
-            return false;
-        }
-        empty
+        // First, so that no event waits for it.
+        let tended =
+            (self.is_waiting() || self.polls.is_multiple_of(POLLS_PER_CLOCK)) && self.tend_if_due();
+        self.read_queue() && !tended
     }
 
-    #[inline]
+    #[inline(never)]
+    fn tend_if_due(&mut self) -> bool {
+        let interval = if self.is_waiting() { DIALLING_INTERVAL } else { TEND_INTERVAL };
+        let due = self.tended.elapsed() >= interval;
+        if due {
+            self.tend();
+        }
+        due
+    }
+
+    #[inline(always)]
     pub fn read_queue(&mut self) -> bool {
         self.post_held();
+        let mut batch = Batch::new();
+        let found = self.wire.queue.fetch(&mut batch);
+        let unposted = matches!(&self.wire.links, Links::Datagrams(_, idle) if !idle.is_empty());
+        !(found || unposted || !self.losses.is_empty()) || self.digest(&batch)
+    }
+
+    /// Turns `batch` into news, and returns whether it was empty.
+    #[inline(never)]
+    fn digest(&mut self, batch: &Batch) -> bool {
         let Self { wire: Wire { queue, links, .. }, operations, peers, news, counters, .. } = self;
         let mut failures = Vec::new();
-        let count = queue.read(|Completion { context, immediate, outcome }| {
-            if let Some(immediate) = immediate {
-                counters.immediates += 1;
-                news.push(PortEvent::Immediate(immediate));
-            }
-            match links {
-                Links::Datagrams(datagrams, idle) if datagrams.is_receive(context) => {
-                    return idle.push(context.expose_provenance());
+        let count = queue.read(
+            batch,
+            #[inline(always)]
+            |Completion { context, immediate, outcome }| {
+                if let Some(immediate) = immediate {
+                    counters.immediates += 1;
+                    news.push(PortEvent::Immediate(immediate));
                 }
-                _ if immediate.is_some() => return,
-                _ => {}
-            }
-            // SAFETY: the provider reports each context once.
-            let Some(operation) = (unsafe { operations.end(context) }) else { return };
-            peers.entry(operation.peer).open -= 1;
-            match (outcome, operation.waiter) {
-                (Ok(()), Waiter::Token(token)) => news.push(PortEvent::Done(token, Ok(()))),
-                (Ok(()), _) => {}
-                (Err(code), _) => failures.push((operation, code)),
-            }
-        });
+                match links {
+                    Links::Datagrams(datagrams, idle) if datagrams.is_receive(context) => {
+                        return idle.push(context.expose_provenance());
+                    }
+                    _ if immediate.is_some() => return,
+                    _ => {}
+                }
+                // SAFETY: the provider reports each context once.
+                let Some(operation) = (unsafe { operations.end(context) }) else { return };
+                peers.entry(operation.peer).open -= 1;
+                match (outcome, operation.waiter) {
+                    (Ok(()), Waiter::Token(token)) => news.push(PortEvent::Done(token, Ok(()))),
+                    (Ok(()), _) => {}
+                    (Err(code), _) => failures.push((operation, code)),
+                }
+            },
+        );
         if let Links::Datagrams(datagrams, idle) = links {
             datagrams.replenish(idle);
         }
-        for (operation, code) in failures {
-            self.fail(operation, code);
+        if !failures.is_empty() {
+            failures.into_iter().for_each(|(operation, code)| self.fail(operation, code));
         }
         let empty = count.unwrap_or_else(|code| self.break_down(code)) == 0;
         if empty && !self.losses.is_empty() {
@@ -228,6 +253,7 @@ impl Traffic {
     }
 
     /// Whether a connection is being made, which has a time limit.
+    #[inline]
     pub fn is_waiting(&self) -> bool {
         !self.peers.awaited.is_empty()
     }

@@ -318,6 +318,11 @@ pub trait Port: Send {
     /// Ends a run of posts. A port that chains them hands the chain to the device here.
     fn submit(&mut self) {}
 
+    /// Whether a write without an immediate leaves in one message with the next write of its run.
+    fn joins_writes(&self) -> bool {
+        false
+    }
+
     /// Makes progress, and appends a bounded number of events. This is the fast path.
     fn poll(&mut self, events: &mut Vec<PortEvent>);
 

@@ -39,6 +39,9 @@ pub trait Host: Send + Sync {
 
     /// Tells the service thread that endpoint `index` has work that must not wait for the program.
     fn wake_service(&self, index: usize);
+
+    /// Tells it that records are being gathered, so that it must not look less often than usual.
+    fn hurry_service(&self, _index: usize) {}
 }
 
 /// What [`SharedPort::tend`] finds.

@@ -375,8 +375,9 @@ impl Reader {
     pub fn consume(&mut self, record: Record) {
         let end = self.read + cells(record.len);
         // A body's bytes may look like the next lap's tag, in a cell where a header will be
-        // looked for. That is rare, so the reader hardly ever writes to the ring.
-        for position in self.read + 1..end {
+        // looked for. That is rare, so the reader hardly ever writes to the ring. Behind an arrival
+        // mark no such cell is left.
+        for position in self.read + 1..if self.arrived == POLLED { end } else { 0 } {
             let (cell, tag) = (self.ring.at(position), self.ring.tag(position));
             if cell.word(0).load(Relaxed) as u8 == tag.wrapping_add(1) {
                 cell.word(0).store(tag.into(), Relaxed);

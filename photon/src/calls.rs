@@ -188,13 +188,19 @@ impl<const SHARED: bool> Handle<SHARED> {
 
     #[inline(never)]
     fn probe_fully(&self, filter: Filter) -> Result<Option<Event>> {
-        let result = self.poll(|engine| {
-            let result = engine.probe_fully(filter);
-            if SHARED && matches!(result, Ok(None)) {
-                self.raise_lookout(engine);
-            }
-            result
-        });
+        let result = self.poll(
+            #[inline(always)]
+            |engine| {
+                if let Some(found) = engine.probe_network(filter) {
+                    return Ok(found);
+                }
+                let result = engine.probe_fully(filter);
+                if SHARED && matches!(result, Ok(None)) {
+                    self.raise_lookout(engine);
+                }
+                result
+            },
+        );
         if self.station.crowded && matches!(result, Ok(None)) {
             std::thread::yield_now();
         }
@@ -397,7 +403,7 @@ impl<const SHARED: bool> Handle<SHARED> {
         self.run(None, |engine, told| unsafe { engine.atomic(peer, word, op, None, told) })
     }
 
-    /// Runs a short get or an atomic as a request to a neighbour that is polling, if it can be.
+    /// Runs a get or an atomic whose answer is awaited on the spot, if it can be.
     ///
     /// # Safety
     /// The span may be written.
@@ -410,8 +416,28 @@ impl<const SHARED: bool> Handle<SHARED> {
     ) -> Option<Result<u64>> {
         (!self.station.crowded).then_some(())?;
         // SAFETY: the caller's, and `redeem` returns only when the request has let go of the span.
-        let asked = quickly!(self, |engine| unsafe { engine.try_ask(peer, places, atomic) })?;
+        let asked = quickly!(self, |engine| unsafe {
+            engine
+                .try_ask(peer, places, atomic)
+                .or_else(|| self.ask_far(engine, peer, places, atomic))
+        })?;
         Some(asked.or_else(|ticket| self.redeem(places.0.map(|_| peer), || Ok(ticket))))
+    }
+
+    /// # Safety
+    /// As for [`ask`](Self::ask).
+    #[inline(always)]
+    unsafe fn ask_far(
+        &self,
+        engine: &mut Engine,
+        peer: usize,
+        places: (Option<Span<'_>>, &RemoteAddress),
+        atomic: Option<AtomicOp>,
+    ) -> Option<Result<u64, Ticket>> {
+        // SAFETY: the caller's.
+        let asked = unsafe { engine.try_round_trip(peer, places, atomic) }?;
+        self.station.probed.store(true, Relaxed);
+        Some(asked)
     }
 
     /// Posts an operation, and waits for its result. `peer` is given up if the wait unwinds, since

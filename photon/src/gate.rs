@@ -171,6 +171,11 @@ impl<T> Gate<T> {
         self.bias.load(Relaxed) != 0
     }
 
+    /// Whether the owner is inside just now. It is only a hint.
+    pub fn is_occupied(&self) -> bool {
+        self.inside[self.bias.load(Relaxed) as usize % SEATS].load(Relaxed)
+    }
+
     /// Whether some thread waits to enter.
     pub fn is_wanted(&self) -> bool {
         self.waiting.load(Relaxed) > 0

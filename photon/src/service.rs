@@ -25,6 +25,10 @@ const TICK: Duration = Duration::from_millis(1);
 const SLOWEST_TICK: Duration = Duration::from_millis(16);
 /// How long the thread keeps serving after the last work, in case more follows.
 const LINGER: Duration = Duration::from_micros(50);
+/// A tick takes a probing program's CPU for some 20 µs. So after this many in a row, in which no
+/// records were gathered, they come less often.
+const TICKS_BEFORE_SLACK: u32 = 8;
+const SLACK_TICK: Duration = Duration::from_millis(4);
 /// How many ticks a probing program is left alone, before the thread sees if it can stop ticking.
 const TICKS_PER_VISIT: u32 = 256;
 /// How long the thread of an exiting process goes on sending what was accepted.
@@ -99,12 +103,25 @@ struct Round {
     visit: Option<Duration>,
     interval: Duration,
     ticks_skipped: u32,
+    /// The ticks in a row at which the program was probing, and had gathered nothing.
+    calm_ticks: u32,
+    /// Whether the program had probed at the last look.
+    probed: bool,
 }
 
 impl Round {
     fn new(index: usize, station: &Arc<Station>) -> Self {
         let (station, visit) = (station.clone(), Some(Duration::ZERO));
-        Self { index, station, tick: None, visit, interval: TICK, ticks_skipped: 0 }
+        Self {
+            index,
+            station,
+            tick: None,
+            visit,
+            interval: TICK,
+            ticks_skipped: 0,
+            calm_ticks: 0,
+            probed: false,
+        }
     }
 }
 
@@ -133,9 +150,16 @@ impl Worker {
                 if !due(round.tick) && !due(round.visit) {
                     continue;
                 }
-                let present = round.station.probed.swap(false, Relaxed);
+                let probed = round.station.probed.swap(false, Relaxed);
+                // A burst of long posts can outlast a tick, and a visit would only hold it up.
+                let posting = std::mem::replace(&mut round.probed, probed)
+                    && round.station.gate.is_occupied();
+                let present = probed || posting;
+                let slack = present && round.calm_ticks >= TICKS_BEFORE_SLACK;
+                let calm = !self.system.set_slack(round.index, slack) && present;
+                round.calm_ticks = if calm { round.calm_ticks.saturating_add(1) } else { 0 };
                 if present && !due(round.visit) && round.ticks_skipped < TICKS_PER_VISIT {
-                    round.tick = Some(now + TICK);
+                    round.tick = Some(now + if slack && calm { SLACK_TICK } else { TICK });
                     round.ticks_skipped += 1;
                 } else {
                     self.visit(round, present);

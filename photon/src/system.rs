@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::{AtomicBool, AtomicU8, fence};
 use std::time::{Duration, Instant};
 
 use photon_backend_shm::{Mapping, os_error};
@@ -69,13 +69,30 @@ pub struct System {
     pub alarm: Alarm,
     /// By endpoint: whether it has asked for the service thread.
     pub calls: Box<[AtomicBool]>,
+    /// By endpoint: [`CALM`], [`HURRIED`] or [`SLACK`].
+    paces: Box<[AtomicU8]>,
 }
+
+/// The service thread looks every tick.
+const CALM: u8 = 0;
+/// Records were gathered since it last looked.
+const HURRIED: u8 = 1;
+/// It looks less often, and has to be woken for gathered records.
+const SLACK: u8 = 2;
 
 impl System {
     pub fn new(endpoints: usize, asymmetric: bool, crowded: bool) -> Result<Self> {
         let calls = (0..endpoints).map(|_| AtomicBool::new(false)).collect();
         let fence = LightFence { asymmetric };
-        Ok(Self { start: Instant::now(), fence, crowded, alarm: Alarm::new()?, calls })
+        let paces = (0..endpoints).map(|_| AtomicU8::new(CALM)).collect();
+        Ok(Self { start: Instant::now(), fence, crowded, alarm: Alarm::new()?, calls, paces })
+    }
+
+    /// Says whether the service thread means to look less often at an endpoint. Returns true if the
+    /// endpoint has hurried it since the last call, and then it must not.
+    pub fn set_slack(&self, index: usize, slack: bool) -> bool {
+        let pace = |old| Some(if slack && old != HURRIED { SLACK } else { CALM });
+        self.paces[index].fetch_update(SeqCst, SeqCst, pace) == Ok(HURRIED)
     }
 }
 
@@ -107,6 +124,12 @@ impl Host for System {
     fn wake_service(&self, index: usize) {
         if !self.calls[index].swap(true, SeqCst) {
             self.alarm.raise();
+        }
+    }
+
+    fn hurry_service(&self, index: usize) {
+        if self.paces[index].swap(HURRIED, SeqCst) == SLACK {
+            self.wake_service(index);
         }
     }
 }

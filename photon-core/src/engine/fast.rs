@@ -38,10 +38,13 @@ impl Peer {
     #[cold]
     #[inline(never)]
     fn announce_slowly(&mut self, cx: &mut Context) {
-        match &self.link.medium {
-            Medium::Near(near) => near.announce(self.link.peer, cx),
-            Medium::Far(far) if far.gathers(&self.link.rings.ledger_out) => {}
-            _ => self.push(cx, false),
+        let gathered = match &mut self.link.medium {
+            Medium::Near(near) => return near.announce(self.link.peer, cx),
+            Medium::Far(far) => far.gathers(&self.link.rings.ledger_out, &*cx.host, cx.index),
+            _ => false,
+        };
+        if !gathered {
+            self.push(cx, false);
         }
     }
 

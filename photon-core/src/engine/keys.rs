@@ -95,6 +95,8 @@ unsafe impl Sync for Known {}
 /// Invariant: whatever is in `recent` is in `known`.
 pub struct KeyCache {
     recent: Box<[Target; RECENT]>,
+    /// The device's name for each of those.
+    places: Box<[RemotePlace]>,
     known: HashMap<[u64; 2], Arc<Known>>,
     ages: VecDeque<[u64; 2]>,
 }
@@ -103,7 +105,8 @@ impl Default for KeyCache {
     fn default() -> Self {
         let recent = vec![Target::NONE; RECENT].into_boxed_slice().try_into();
         let recent = recent.unwrap_or_else(|_| unreachable!("the length is RECENT"));
-        Self { recent, known: HashMap::new(), ages: VecDeque::new() }
+        let places = vec![RemotePlace::default(); RECENT].into();
+        Self { recent, places, known: HashMap::new(), ages: VecDeque::new() }
     }
 }
 
@@ -125,9 +128,21 @@ impl KeyCache {
         Some((target, target.offset(place, len)?))
     }
 
+    /// The same place as the device addresses it.
+    #[inline(always)]
+    pub fn hit_device(
+        &self,
+        peer: usize,
+        place: &RemoteAddress,
+        len: usize,
+    ) -> Option<RemotePlace> {
+        let ((_, offset), start) = (self.hit(peer, place, len)?, self.places[bucket(place.key())]);
+        Some(RemotePlace { address: start.address.wrapping_add(offset), ..start })
+    }
+
     pub fn get(&mut self, key: [u64; 2]) -> Option<Arc<Known>> {
         let known = self.known.get(&key)?;
-        self.recent[bucket(key)] = known.target;
+        (self.recent[bucket(key)], self.places[bucket(key)]) = (known.target, known.device);
         Some(known.clone())
     }
 
@@ -136,7 +151,7 @@ impl KeyCache {
         if self.known.insert(key, known.clone()).is_none() {
             self.ages.push_back(key);
         }
-        self.recent[bucket(key)] = known.target;
+        (self.recent[bucket(key)], self.places[bucket(key)]) = (known.target, known.device);
         if self.ages.len() > KNOWN
             && let Some(oldest) = self.ages.pop_front()
         {

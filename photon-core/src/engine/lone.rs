@@ -27,19 +27,19 @@ pub struct Lone {
     pub len: usize,
     pub is_atomic: bool,
     memory: Option<Arc<Memory>>,
-    ending: Ending,
+    pub(super) ending: Ending,
 }
 
 /// A request that has been published, and whose reply nothing waits for yet.
-struct Asked {
-    number: u32,
-    len: usize,
+pub(super) struct Asked {
+    pub number: u32,
+    pub len: usize,
 }
 
 impl Peer {
     /// Publishes the request, or does nothing.
     #[inline(always)]
-    fn ask(
+    pub(super) fn ask(
         &mut self,
         (to, place): (Option<Span<'_>>, &RemoteAddress),
         atomic: Option<AtomicOp>,
@@ -78,7 +78,7 @@ impl Peer {
 
     /// Leaves the request to end when its reply is served.
     #[inline(always)]
-    fn expect(&mut self, lone: Lone, cx: &mut Context) {
+    pub(super) fn expect(&mut self, lone: Lone, cx: &mut Context) {
         self.pieces.insert(Piece { op: usize::MAX, kind: PieceKind::Lone(lone) });
         self.requests += 1;
         self.held += 1;
@@ -92,7 +92,7 @@ impl Peer {
     /// # Safety
     /// A get's bytes may be written at `to`.
     #[inline(always)]
-    unsafe fn catch_reply(&mut self, asked: &Asked, to: Option<*mut u8>) -> Option<u64> {
+    pub(super) unsafe fn catch_reply(&mut self, asked: &Asked, to: Option<*mut u8>) -> Option<u64> {
         let reader = &mut self.link.rings.control_in;
         let record = (0..WATCHES).find_map(|_| reader.peek())?;
         let value = match (record.kind, to) {
@@ -111,7 +111,12 @@ impl Peer {
 }
 
 impl Lone {
-    fn new(to: Option<Span<'_>>, asked: &Asked, is_atomic: bool, ending: Ending) -> Self {
+    pub(super) fn new(
+        to: Option<Span<'_>>,
+        asked: &Asked,
+        is_atomic: bool,
+        ending: Ending,
+    ) -> Self {
         let memory = to.and_then(|to| to.memory.cloned());
         let to = to.map_or(std::ptr::null_mut(), |to| to.start);
         Self { to, len: asked.len, is_atomic, memory, ending }
@@ -119,8 +124,8 @@ impl Lone {
 }
 
 impl Engine {
-    /// Posts a short get from a neighbour's own memory, or an atomic that the target's CPU runs.
-    /// Like a fast path, it does everything or nothing.
+    /// Posts a short get from a neighbour's own memory, a blocking get from a distant rank, or an
+    /// atomic that the target's CPU runs. Like a fast path, it does everything or nothing.
     ///
     /// # Safety
     /// The span may be written, and stays valid until the request ends.
@@ -134,6 +139,11 @@ impl Engine {
     ) -> Option<()> {
         let (peer, cx) = self.split(rank)?;
         let ending = match told {
+            Told::Waiter(ticket) if atomic.is_none() && peer.link.far().is_some() => {
+                let asked = peer.start_read((to?, place), cx)?;
+                peer.expect_read(Lone::new(to, &asked, false, Ending::Waiter(ticket.0)), cx);
+                return Some(());
+            }
             Told::Waiter(ticket) => Ending::Waiter(ticket.0),
             Told::Ids(notify) => {
                 let (local, None) = notify.values()? else { return None };

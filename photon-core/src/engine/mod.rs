@@ -8,6 +8,7 @@
 mod collectives;
 mod contact;
 mod deliver;
+mod distant;
 mod fast;
 mod keys;
 mod letters;
@@ -21,6 +22,7 @@ mod post;
 mod probe;
 mod progress;
 mod records;
+mod round_trip;
 mod serve;
 mod staging;
 mod transfer;

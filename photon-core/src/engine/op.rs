@@ -220,6 +220,8 @@ pub struct Piece {
 pub enum PieceKind {
     /// A request that is a whole operation by itself.
     Lone(Lone),
+    /// A device's read that is a whole operation by itself.
+    Fetch(Lone),
     /// A key look-up.
     Key,
     /// A served write's acknowledgement.
@@ -239,7 +241,7 @@ pub enum PieceKind {
 impl PieceKind {
     /// Whether the port ends it, and not the peer's reply.
     pub fn is_device(&self) -> bool {
-        matches!(self, Self::Device { .. } | Self::DeviceAtomic { .. })
+        matches!(self, Self::Fetch(_) | Self::Device { .. } | Self::DeviceAtomic { .. })
     }
 
     /// The staging slot that it uses.

@@ -282,9 +282,20 @@ impl Peer {
         cx.want_service();
     }
 
+    #[inline]
     pub fn is_idle(&self) -> bool {
+        self.requests == 0 && self.has_nothing_to_do()
+    }
+
+    /// Whether all that is left is a distant peer's reply, which will come as an event.
+    #[inline]
+    pub fn only_awaits_network(&self) -> bool {
+        self.requests > 0 && matches!(self.link.medium, Medium::Far(_)) && self.has_nothing_to_do()
+    }
+
+    #[inline(always)]
+    fn has_nothing_to_do(&self) -> bool {
         self.ops.is_empty()
-            && self.requests == 0
             && self.replies.is_empty()
             && self.letters.is_empty()
             && self.link.is_idle()

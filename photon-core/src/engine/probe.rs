@@ -216,7 +216,7 @@ impl Engine {
         self.peer(rank).is_some_and(|peer| peer.link.rings.ledger_in.peek().is_some())
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_from(&mut self, rank: usize) -> Option<Event> {
         let (peer, cx) = self.split(rank)?;
         peer.link.rings.ledger_in.peek()?;
@@ -242,7 +242,7 @@ impl Engine {
         self.take_ready()
     }
 
-    fn take_ready(&mut self) -> Option<Event> {
+    pub(super) fn take_ready(&mut self) -> Option<Event> {
         for _ in 0..self.watch.ready.len() {
             let rank = self.watch.ready.pop_front()?;
             let event = self.take_from(rank);

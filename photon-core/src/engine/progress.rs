@@ -3,21 +3,18 @@
 use std::time::Duration;
 
 use super::Engine;
-use super::link::{Lane, Medium};
-use crate::backend::{Immediate, PortEvent};
+use crate::backend::Immediate;
+use crate::error;
 use crate::host::LinkEvent;
-use crate::rcq::Code64;
-use crate::{Event, error};
 
 /// How many busy peers one call advances, and how many status blocks it looks at.
-const PEERS_PER_CALL: usize = 32;
+pub const PEERS_PER_CALL: usize = 32;
 /// Calls between looks at the clock, and between sweeps of the hot peers.
 const NUDGE_EVERY: u32 = 16;
 const SWEEP_EVERY: u32 = 1 << 14;
 /// The timeout is cut into beats. A sign of life leaves on every fourth, and a peer is lost after
 /// 15 without one. Counting beats, and not time, forgives peers for this process's own pauses.
 const BEATS: u32 = 16;
-const MAX_NOTICES: usize = 1024;
 
 /// When the service thread has to come back unasked.
 #[derive(Clone, Copy, Debug)]
@@ -61,7 +58,7 @@ impl Engine {
         }
     }
 
-    fn advance_busy(&mut self, nudge: bool) {
+    pub(super) fn advance_busy(&mut self, nudge: bool) {
         if self.cx.far.as_ref().is_some_and(|network| !network.choked.is_empty()) {
             self.unchoke();
         }
@@ -69,6 +66,10 @@ impl Engine {
         for _ in 0..self.cx.busy.len().min(PEERS_PER_CALL) {
             let Some(rank) = self.cx.busy.pop_front() else { return };
             let Some(peer) = self.peers[rank].as_deref_mut() else { continue };
+            if peer.only_awaits_network() {
+                self.cx.busy.push_back(rank);
+                continue;
+            }
             peer.busy = false;
             if let Some(fault) = peer.fault.take() {
                 self.lose(rank, fault);
@@ -83,123 +84,6 @@ impl Engine {
             peer.advance(&mut self.cx, true);
             if let Some(now) = now {
                 peer.nudge_if_unanswered(now, &mut self.cx);
-            }
-        }
-    }
-
-    fn poll_network(&mut self) {
-        // A poll may use up the arming that the sleeping service thread relies on.
-        self.cx.want_service();
-        let Some(network) = &mut self.cx.far else { return };
-        network.port.poll(&mut network.events);
-        let scanned = network.capabilities.immediate == Immediate::None;
-        if !network.choked.is_empty() {
-            self.unchoke();
-        }
-        if scanned {
-            self.scan();
-        }
-        self.take_port_events();
-    }
-
-    /// Gives room that has come free to records and signs of life first. Long transfers would take
-    /// it all, and peers would hear nothing until they gave this rank up.
-    #[cold]
-    fn unchoke(&mut self) {
-        let choked = self.cx.far.as_ref().map_or(0, |network| network.choked.len());
-        for _ in 0..choked.min(PEERS_PER_CALL) {
-            if let Some(rank) = self.cx.far.as_mut().and_then(|network| network.choked.pop_front())
-                && let Some((peer, cx)) = self.split(rank)
-                && let Some(far) = peer.link.far()
-            {
-                far.choked = false;
-                peer.push(cx, true);
-            }
-        }
-    }
-
-    /// Without immediates, news is found by looking: at the mailbox, and at each status block.
-    fn scan(&mut self) {
-        if self.cx.far.as_ref().is_some_and(|network| network.take_knock()) {
-            (0..self.peers.len()).for_each(|rank| self.take_grant(rank));
-        }
-        for _ in 0..self.contacted.len().min(PEERS_PER_CALL) {
-            let Some(network) = &mut self.cx.far else { return };
-            network.scan = (network.scan + 1) % self.contacted.len();
-            let rank = self.contacted[network.scan];
-            self.read_status(rank);
-        }
-    }
-
-    fn read_status(&mut self, rank: usize) {
-        if let Some((peer, _)) = self.split(rank)
-            && let Medium::Far(far) = &mut peer.link.medium
-            && far.read_status(&mut peer.link.rings, Immediate::None)
-        {
-            self.cx.activity += 1;
-            self.look_once(rank);
-        }
-    }
-
-    fn take_port_events(&mut self) {
-        let Some(network) = self.cx.far.as_mut().filter(|network| !network.events.is_empty())
-        else {
-            return;
-        };
-        let (mut events, width) =
-            (std::mem::take(&mut network.events), network.capabilities.immediate);
-        self.cx.activity += 1;
-        for event in events.drain(..) {
-            match event {
-                PortEvent::Immediate(bits) => self.take_immediate(Code64::decode(bits), width),
-                PortEvent::Done(token, result) => {
-                    let rank = (token >> 32) as usize;
-                    let Some((peer, cx)) = self.split(rank) else { continue };
-                    let fault = result.as_ref().err().cloned();
-                    let sound = match Lane::of_token(token) {
-                        Some(lane) => {
-                            peer.link.far().into_iter().for_each(|far| far.reported(lane, width));
-                            result.is_ok()
-                        }
-                        None => peer.end_device(token as u32 as usize, result, cx),
-                    };
-                    // Giving up waits for the next call, as the peer's goodbye may be in this batch.
-                    match fault.filter(|_| !sound && peer.link.is_live()) {
-                        Some(fault) => peer.set_fault(fault, cx),
-                        None => peer.advance(cx, true),
-                    }
-                }
-                PortEvent::Lost(rank, error) => {
-                    if width == Immediate::None {
-                        self.read_status(rank);
-                    }
-                    if let Some((peer, cx)) = self.split(rank) {
-                        peer.set_fault(error, cx);
-                    }
-                }
-                PortEvent::Device(event) => {
-                    tracing::info!(?event.kind, event.description, "a device event");
-                    let notices = &mut self.cx.outcomes.notices;
-                    if notices.len() < MAX_NOTICES + self.contacted.len() {
-                        notices.push_back(Event::Device(event));
-                    }
-                }
-            }
-        }
-        self.cx.far.iter_mut().for_each(|network| std::mem::swap(&mut network.events, &mut events));
-    }
-
-    fn take_immediate(&mut self, code: Code64, width: Immediate) {
-        let (rank, lane) = (usize::from(code.low.rank), Lane::of_code(code.low));
-        if lane == Lane::Grant {
-            return self.take_grant(rank);
-        }
-        let Some(peer) = self.peers.get_mut(rank).and_then(Option::as_deref_mut) else { return };
-        if let Medium::Far(far) = &mut peer.link.medium {
-            far.arrived(&mut peer.link.rings, code, width);
-            match lane {
-                Lane::Ledger if peer.replies.is_empty() => self.watch.note(peer),
-                _ => self.look_once(rank),
             }
         }
     }

@@ -465,6 +465,11 @@ impl Peer {
             return true;
         }
         let Piece { op: id, kind } = self.pieces.remove(index);
+        if let PieceKind::Fetch(lone) = kind {
+            let result = result.map_err(|error| self.gone.clone().unwrap_or(error));
+            self.end_lone(lone, result.map(|()| 0).map_err(|e| e.with_peer(self.link.peer)), cx);
+            return true;
+        }
         let op = &mut self.ops[id];
         op.pending -= 1;
         // A blocking call that gave the peer up no longer lends its slice.

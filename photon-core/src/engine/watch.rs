@@ -45,6 +45,7 @@ impl Watchlist {
     }
 
     /// Queues a peer that is not polled, if its ledger holds something.
+    #[inline(always)]
     pub fn note(&mut self, peer: &mut Peer) {
         if !peer.hot && !peer.ready && peer.link.rings.ledger_in.peek().is_some() {
             peer.ready = true;

@@ -4,27 +4,28 @@
 //! Each write carries an RCQ code. The *notify* type moves the ledger's arrival mark to the
 //! cursor. The *data* type is the library's own traffic: with the lead bit a grant, with the flag
 //! bit a status block, and with neither the control ring's mark. A device without immediates gets
-//! the marks in the status block, which its target has to look at.
+//! the marks in the status block, which its target has to look at. Where the port joins writes, a
+//! status block rides in front of a ring's write, with no code of its own.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, fence};
+mod send;
 
-use super::network::{GRANT_BYTES, Network, grant};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use super::network::{Network, grant};
 use super::{Link, Medium, Rings};
-use crate::backend::{Access, Immediate, Refusal, RemotePlace, Report, Token, Write};
+use crate::Result;
+use crate::backend::{Access, Immediate, RemotePlace, Token};
 use crate::engine::Context;
-use crate::layout::Layout;
+use crate::host::Host;
 use crate::memory::Memory;
 use crate::rcq::{Code32, Code64, Cursor};
-use crate::ring::{CELL, Reader, Writer};
-use crate::{Counters, Result};
+use crate::ring::{Reader, Writer};
 
 /// The words of a status block: two credits, two marks, and a count of the blocks sent.
 const STATUS_WORDS: usize = 5;
 /// Where the grant is kept, behind the mirror's status block.
 const GRANT: usize = 64;
-/// How many posts in a row may fail before the peer counts as lost.
-const MAX_FAILURES: u32 = 16;
 
 /// The kinds of write that a link makes. At most one of each awaits its report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +49,7 @@ impl Lane {
         Self::ALL.get(!(token as u32) as usize).copied()
     }
 
+    #[inline(always)]
     pub fn of_code(code: Code32) -> Self {
         match code {
             Code32 { notify: true, .. } => Self::Ledger,
@@ -57,6 +59,7 @@ impl Lane {
         }
     }
 
+    #[inline(always)]
     fn immediate(self, rank: usize, position: u64, width: Immediate) -> Option<u64> {
         let low = Code32 {
             notify: self == Self::Ledger,
@@ -99,6 +102,8 @@ pub struct Far {
     statuses_seen: u32,
     /// Whether ledger records wait for the next probe.
     pub gathering: bool,
+    /// Whether some do, and the service thread has been told.
+    hurried: bool,
     /// Whether it is in [`Network::choked`].
     pub choked: bool,
     failures: u32,
@@ -141,6 +146,7 @@ impl Link {
             statuses_sent: 0,
             statuses_seen: 0,
             gathering: false,
+            hurried: false,
             choked: false,
             failures: 0,
             silence: 0,
@@ -184,6 +190,7 @@ impl Far {
         self.status_due = true;
     }
 
+    #[inline]
     pub(super) fn is_idle(&self, rings: &Rings) -> bool {
         self.greeting.is_none()
             && !self.gathering
@@ -192,22 +199,30 @@ impl Far {
             && self.outbound[1].landed == rings.control_out.written()
     }
 
-    /// Whether a record that was just published can wait for more.
+    /// Leaves a record that was just published to wait for more, if it can.
     #[inline(always)]
-    pub fn gathers(&self, ledger: &Writer) -> bool {
-        self.gathering && ledger.written() - self.outbound[0].sent < ledger.capacity() / 4
+    pub fn gathers(&mut self, ledger: &Writer, host: &dyn Host, index: usize) -> bool {
+        let waits =
+            self.gathering && ledger.written() - self.outbound[0].sent < ledger.capacity() / 4;
+        if waits && !std::mem::replace(&mut self.hurried, true) {
+            host.hurry_service(index);
+        }
+        waits
     }
 
     /// Takes in a write's immediate.
+    #[inline(always)]
     pub fn arrived(&mut self, rings: &mut Rings, code: Code64, width: Immediate) {
         self.silence = 0;
-        let reader = match Lane::of_code(code.low) {
+        let lane = Lane::of_code(code.low);
+        let count = self.status(0)[STATUS_WORDS - 1].load(Relaxed);
+        if lane == Lane::Status || count as u32 != self.statuses_seen {
+            self.read_status(rings, width);
+        }
+        let reader = match lane {
             Lane::Ledger => &mut rings.ledger_in,
             Lane::Control => &mut rings.control_in,
-            _ => {
-                self.read_status(rings, width);
-                return;
-            }
+            _ => return,
         };
         let mark = reader.arrived();
         reader.mark(match width {
@@ -217,6 +232,7 @@ impl Far {
     }
 
     /// Takes in the peer's status block, and says whether it held news.
+    #[inline(never)]
     pub fn read_status(&mut self, rings: &mut Rings, width: Immediate) -> bool {
         let [ledger_credit, control_credit, ledger_mark, control_mark, count] =
             self.status(0).each_ref().map(|word| word.load(Acquire));
@@ -247,6 +263,7 @@ impl Far {
         self.land(lane, width);
     }
 
+    #[inline(always)]
     fn land(&mut self, lane: Lane, width: Immediate) {
         match lane {
             Lane::Ledger | Lane::Control => {
@@ -259,163 +276,4 @@ impl Far {
             Lane::Status => {}
         }
     }
-
-    /// Posts whatever is due and can be posted. An error means that the peer is lost.
-    pub(super) fn transmit(
-        &mut self,
-        rings: &Rings,
-        peer: usize,
-        cx: &mut Context,
-        counters: &mut Counters,
-        urgent: bool,
-    ) -> Result<()> {
-        let Some(network) = &mut cx.far else { return Ok(()) };
-        let mut sender = Sender { network, peer, rank: cx.rank, index: cx.index };
-        while let Some(lane) = self.greeting
-            && self.greet(lane, &mut sender)?
-        {}
-        if let Some(remote) = self.remote {
-            if urgent || !self.gathers(&rings.ledger_out) {
-                let writes =
-                    self.send_ring(Lane::Ledger, &rings.ledger_out, remote, &mut sender)?;
-                counters.ledger_writes += writes;
-                self.gathering |= !urgent && writes > 0 && sender.network.capabilities.costly_posts;
-            }
-            self.send_ring(Lane::Control, &rings.control_out, remote, &mut sender)?;
-            if self.status_due && self.send_status(rings, remote, &mut sender)? {
-                counters.credit_writes += 1;
-            }
-        }
-        sender.network.port.submit();
-        Ok(())
-    }
-
-    fn greet(&mut self, lane: Lane, sender: &mut Sender<'_>) -> Result<bool> {
-        // A knock is the grant's last word, which is never 0.
-        let (offset, len, to) = match lane {
-            Lane::Grant => {
-                (GRANT, GRANT_BYTES, sender.network.slot_place(sender.peer, sender.rank))
-            }
-            _ => (GRANT + GRANT_BYTES - 8, 8, sender.network.knock_place(sender.peer)),
-        };
-        self.post(Run { lane, offset, len, to, position: 0 }, sender)
-    }
-
-    fn send_ring(
-        &mut self,
-        lane: Lane,
-        writer: &Writer,
-        remote: RemotePlace,
-        sender: &mut Sender<'_>,
-    ) -> Result<u64> {
-        let start = if lane == Lane::Ledger { Layout::LEDGER } else { Layout::CONTROL };
-        // A run is short enough for the 13-bit cursor to tell its end.
-        let longest =
-            (Cursor::LIMIT / 2).min((sender.network.capabilities.max_transfer / CELL) as u64);
-        let mut writes = 0;
-        loop {
-            let Outbound { sent, cell, .. } = self.outbound[lane as usize];
-            let stop = if writer.lap_end() > sent { writer.lap_end() } else { writer.written() };
-            let end = stop.min(sent + longest);
-            let (offset, len) = (start + cell as usize * CELL, (end - sent) as usize * CELL);
-            let to = RemotePlace { address: remote.address.wrapping_add(offset as u64), ..remote };
-            if len == 0 || !self.post(Run { lane, offset, len, to, position: end }, sender)? {
-                return Ok(writes);
-            }
-            writes += 1;
-            self.outbound[lane as usize].cell =
-                if end == writer.lap_end() { end % writer.capacity() } else { cell + (end - sent) };
-        }
-    }
-
-    fn send_status(
-        &mut self,
-        rings: &Rings,
-        to: RemotePlace,
-        sender: &mut Sender<'_>,
-    ) -> Result<bool> {
-        if self.in_flight[Lane::Status as usize] {
-            return Ok(false);
-        }
-        self.statuses_sent = self.statuses_sent.wrapping_add(1);
-        let values = [
-            rings.ledger_in.returned(),
-            rings.control_in.returned(),
-            self.outbound[0].landed,
-            self.outbound[1].landed,
-            self.statuses_sent.into(),
-        ];
-        for (word, value) in self.status(self.mirror).iter().zip(values) {
-            word.store(guard(value), Relaxed);
-        }
-        let run = Run { lane: Lane::Status, offset: 0, len: STATUS_WORDS * 8, to, position: 0 };
-        let posted = self.post(run, sender)?;
-        self.status_due = !posted;
-        Ok(posted)
-    }
-
-    /// Posts one write from the mirror. Returns false if it has to be tried again later.
-    fn post(&mut self, run: Run, sender: &mut Sender<'_>) -> Result<bool> {
-        let Run { lane, offset, len, to, position } = run;
-        if self.in_flight[lane as usize] {
-            return Ok(false);
-        }
-        let (capabilities, token) = (sender.network.capabilities, lane.token(sender.peer));
-        // A ring's cells are rewritten only after their credit is back, so they need no report
-        // unless that is the only way to order them.
-        let report = match lane {
-            _ if !capabilities.ordered_writes => Report::Delivered(token),
-            Lane::Status if len > capabilities.inline => Report::SourceFree(token),
-            _ => Report::Never,
-        };
-        let address = self.window.start().as_ptr().wrapping_add(self.mirror + offset);
-        let write = Write {
-            peer: sender.peer,
-            from: self.window.local(sender.index, address),
-            to,
-            len,
-            immediate: lane.immediate(sender.rank, position, capabilities.immediate),
-            report,
-        };
-        // A device's own barrier orders only stores. Credit must also follow the reads of its cells.
-        fence(Release);
-        // SAFETY: the window outlives the port, and these bytes stay until they have landed.
-        match unsafe { sender.network.port.write(&write) } {
-            Ok(()) => self.failures = 0,
-            Err(Refusal::Again) => {
-                if !std::mem::replace(&mut self.choked, true) {
-                    sender.network.choked.push_back(sender.peer);
-                }
-                return Ok(false);
-            }
-            Err(Refusal::Failed(error)) => {
-                self.failures += 1;
-                return if self.failures < MAX_FAILURES { Ok(false) } else { Err(error) };
-            }
-        }
-        if let Some(outbound) = self.outbound.get_mut(lane as usize) {
-            outbound.sent = position;
-        }
-        match report {
-            Report::Never => self.land(lane, capabilities.immediate),
-            _ => self.in_flight[lane as usize] = true,
-        }
-        Ok(true)
-    }
-}
-
-struct Sender<'a> {
-    network: &'a mut Network,
-    peer: usize,
-    rank: usize,
-    index: usize,
-}
-
-/// Bytes of the mirror that go to the peer, and the ring position at which they end.
-struct Run {
-    lane: Lane,
-    offset: usize,
-    len: usize,
-    to: RemotePlace,
-    position: u64,
 }

@@ -147,6 +147,7 @@ impl Link {
     }
 
     /// Gets what was published on its way. Unless `urgent`, a network may gather ledger records.
+    #[inline(always)]
     pub fn push(&mut self, cx: &mut Context, counters: &mut Counters, urgent: bool) -> Result<()> {
         match &mut self.medium {
             Medium::Near(near) => near.announce_news(&self.rings, self.peer, cx),
@@ -157,6 +158,7 @@ impl Link {
     }
 
     /// Whether nothing is left to send.
+    #[inline]
     pub fn is_idle(&self) -> bool {
         match &self.medium {
             Medium::Far(far) => far.is_idle(&self.rings),

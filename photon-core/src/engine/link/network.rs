@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::Duration;
 
-use crate::backend::{Access, Capabilities, Directory, Port, PortEvent, RemotePlace};
+use crate::backend::{Access, Capabilities, Directory, Immediate, Port, PortEvent, RemotePlace};
 use crate::engine::NetworkSetup;
 use crate::engine::staging::Staging;
 use crate::host::Host;
@@ -25,6 +25,8 @@ pub struct Network {
     pub port: Box<dyn Port>,
     pub capabilities: Capabilities,
     pub device_atomics: bool,
+    /// Whether a write without an immediate is free in front of one that has one.
+    pub joins_writes: bool,
     pub staging: Staging,
     pub events: Vec<PortEvent>,
     /// The ranks whose grant has come, but for which no window could be made yet.
@@ -55,6 +57,9 @@ impl Network {
     ) -> Result<Self> {
         Ok(Self {
             mailbox: registrar.allocate(host, (1 + layout.ranks) * GRANT_BYTES, Access::Remote)?,
+            joins_writes: setup.port.joins_writes()
+                && setup.capabilities.ordered_writes
+                && setup.capabilities.immediate != Immediate::None,
             port: setup.port,
             capabilities: setup.capabilities,
             device_atomics: setup.device_atomics,
