@@ -160,7 +160,13 @@ impl Far {
         // A device's own barrier orders only stores. Credit must also follow the reads of its cells.
         fence(Release);
         // SAFETY: the window outlives the port, and these bytes stay until they have landed.
-        match unsafe { sender.network.port.write(&write) } {
+        let mut attempt = || unsafe { sender.network.port.write(&write) };
+        // Trying again at once keeps a fault that comes at intervals from hitting this link each time.
+        let outcome = match attempt() {
+            Err(Refusal::Failed(_)) => attempt(),
+            outcome => outcome,
+        };
+        match outcome {
             Ok(()) => self.failures = 0,
             Err(Refusal::Again) => {
                 if !std::mem::replace(&mut self.choked, true) {
