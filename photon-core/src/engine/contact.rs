@@ -116,7 +116,9 @@ impl Engine {
         let error = error.with_peer(rank);
         // A rank that never answered may just as well have finalized.
         let died = !matches!(error.kind(), ErrorKind::PeerLeft | ErrorKind::Finalized);
-        if died && peer.gone.is_none() && peer.link.is_open() {
+        // One that has answered this rank's goodbye sends none of its own.
+        let parted = cx.closed && peer.ops.is_empty() && peer.link.far().is_some();
+        if died && !parted && peer.gone.is_none() && peer.link.is_open() {
             tracing::warn!(peer = rank, %error, "a peer is lost");
             cx.outcomes.notices.push_back(Event::PeerLost { peer: rank, error: error.clone() });
         }
