@@ -192,7 +192,6 @@ pub struct Batch {
 }
 
 impl Batch {
-    #[inline(always)]
     pub fn new() -> Self {
         Self { entries: [const { MaybeUninit::uninit() }; BATCH], result: 0 }
     }

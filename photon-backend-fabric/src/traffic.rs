@@ -59,6 +59,8 @@ pub struct Traffic {
     /// learns of all that they wrote.
     losses: Vec<(usize, Error)>,
     changes: Vec<Change>,
+    /// Not on the stack, of which the TCP provider's own poll takes 12 KiB.
+    batch: Box<Batch>,
     pub choice: Choice,
     timeout: Duration,
     tended: Instant,
@@ -66,7 +68,8 @@ pub struct Traffic {
     broken: bool,
 }
 
-// SAFETY: `changes` points only at this port's own endpoints, and is empty between calls.
+// SAFETY: `changes` points only at this port's own endpoints, and is empty between calls. The
+// batch's pointers are its own contexts.
 unsafe impl Send for Traffic {}
 
 impl Traffic {
@@ -83,6 +86,7 @@ impl Traffic {
             counters: Counters::default(),
             losses: Vec::new(),
             changes: Vec::new(),
+            batch: Box::new(Batch::new()),
             choice,
             timeout,
             tended: Instant::now(),
@@ -159,19 +163,18 @@ impl Traffic {
     #[inline(always)]
     pub fn read_queue(&mut self) -> bool {
         self.post_held();
-        let mut batch = Batch::new();
-        let found = self.wire.queue.fetch(&mut batch);
+        let found = self.wire.queue.fetch(&mut self.batch);
         let unposted = matches!(&self.wire.links, Links::Datagrams(_, idle) if !idle.is_empty());
-        !(found || unposted || !self.losses.is_empty()) || self.digest(&batch)
+        !(found || unposted || !self.losses.is_empty()) || self.digest()
     }
 
-    /// Turns `batch` into news, and returns whether it was empty.
+    /// Turns the batch into news, and returns whether it was empty.
     #[inline(never)]
-    fn digest(&mut self, batch: &Batch) -> bool {
+    fn digest(&mut self) -> bool {
         let Self { wire: Wire { queue, links, .. }, operations, peers, news, counters, .. } = self;
         let mut failures = Vec::new();
         let count = queue.read(
-            batch,
+            &self.batch,
             #[inline(always)]
             |Completion { context, immediate, outcome }| {
                 if let Some(immediate) = immediate {
