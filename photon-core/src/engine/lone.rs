@@ -9,7 +9,7 @@ use super::outcomes::{Ending, Outcome, Ticket};
 use super::peer::Peer;
 use super::post::Told;
 use super::probe::CHORES_EVERY;
-use super::transfer::MAX_REQUESTS;
+use super::requests::MAX_REQUESTS;
 use super::{Completion, Context, Engine};
 use crate::memory::{Memory, Span, copy};
 use crate::notify::OwnedId;

@@ -4,7 +4,7 @@
 //! request that the target's CPU serves.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
 use super::Context;
@@ -16,16 +16,13 @@ use super::staging::{SLOT_BYTES, Staged};
 use crate::backend::{Atomic, DeviceAtomic, LocalPlace, Read, Refusal, RemotePlace, Report, Write};
 use crate::memory::copy;
 use crate::record::{MAX_PAYLOAD, control};
-use crate::ring::cells;
 use crate::{AtomicOp, Error, Result};
 
-/// How many requests may await one peer's replies. It bounds what the peer has to queue.
-pub const MAX_REQUESTS: usize = 64;
 /// How many pieces one call issues, so that a long transfer does not hold up a probe.
 const PIECES_PER_CALL: usize = 64;
 
 /// Why an operation stopped before all of it was issued.
-enum Stop {
+pub enum Stop {
     Blocked,
     Failed(Error),
 }
@@ -73,7 +70,7 @@ impl Peer {
         }
     }
 
-    fn issue(&mut self, id: usize, budget: &mut usize, cx: &mut Context) -> Result<(), Stop> {
+    pub fn issue(&mut self, id: usize, budget: &mut usize, cx: &mut Context) -> Result<(), Stop> {
         if let Some(error) = self.ops[id].error.as_ref().or(self.gone.as_ref()) {
             return Err(Stop::Failed(error.clone()));
         }
@@ -345,99 +342,6 @@ impl Peer {
         })
     }
 
-    /// Ends the flushes whose time has come. A fence is issued from the work queue instead.
-    pub fn advance_flushes(&mut self, cx: &mut Context) {
-        let mut index = 0;
-        while let Some(&id) = self.flushes.get(index) {
-            index += 1;
-            if self.ops[id].action == Action::Fence || self.ops[id].issued {
-                continue;
-            }
-            match self.issue(id, &mut 0, cx) {
-                Ok(()) => {}
-                Err(Stop::Blocked) => continue,
-                Err(Stop::Failed(error)) => self.ops[id].fail(error),
-            }
-            self.ops[id].issued = true;
-            self.settle(id, cx);
-            index = 0;
-        }
-    }
-
-    /// Succeeds once earlier operations have ended and all that they wrote is visible.
-    fn flush(&mut self, id: usize) -> Result<(), Stop> {
-        let op = &self.ops[id];
-        if op.waits_for > 0 || op.pending > 0 {
-            return Err(Stop::Blocked);
-        }
-        let (covers, bye) = (self.loose_writes + self.counters.packed, op.action == Action::Bye);
-        // The cursor says that the request has been made, and so by now answered.
-        if op.cursor > 0 || (covers == self.flushed && !bye) {
-            fence(SeqCst);
-            return Ok(());
-        }
-        let kind = if bye { control::BYE } else { control::FLUSH };
-        self.request(
-            id,
-            PieceKind::Flush { covers },
-            kind,
-            [self.link.rings.ledger_out.written()],
-        )?;
-        self.ops[id].cursor = 1;
-        Err(Stop::Blocked)
-    }
-
-    /// Succeeds if the control ring has room for a body of `len` bytes.
-    fn control_room(&mut self, len: usize) -> Result<(), Stop> {
-        if self.has_control_room(len) { Ok(()) } else { Err(Stop::Blocked) }
-    }
-
-    pub fn has_control_room(&mut self, len: usize) -> bool {
-        let fits = |peer: &Self| cells(len) <= peer.link.rings.control_out.room();
-        let room = fits(self) || (self.collect_credit() && fits(self));
-        self.starved |= !room;
-        room
-    }
-
-    pub fn bounce_room(&mut self, wanted: usize) -> Option<(*mut u8, usize)> {
-        let room = self.link.near()?.bounce_room(wanted).or_else(|| {
-            self.collect_credit();
-            self.link.near()?.bounce_room(wanted)
-        });
-        self.starved |= room.is_none();
-        room
-    }
-
-    /// Lets a neighbour start on a piece while the next one is copied.
-    pub fn push_near(&mut self, cx: &mut Context) {
-        if let Medium::Near(near) = &self.link.medium {
-            near.announce(self.link.peer, cx);
-        }
-    }
-
-    fn add_request(&mut self, op: usize, kind: PieceKind) -> Result<u32, Stop> {
-        if self.requests == MAX_REQUESTS {
-            return Err(Stop::Blocked);
-        }
-        self.requests += 1;
-        self.ops[op].pending += 1;
-        Ok(self.pieces.insert(Piece { op, kind }) as u32)
-    }
-
-    fn request<const N: usize>(
-        &mut self,
-        op: usize,
-        piece: PieceKind,
-        kind: u8,
-        body: [u64; N],
-    ) -> Result<(), Stop> {
-        self.control_room(N * 8)?;
-        let number = self.add_request(op, piece)?;
-        self.link.rings.control_out.slot().set(body);
-        self.link.rings.control_out.publish(kind, N * 8, number);
-        Ok(())
-    }
-
     /// Gives the device a piece.
     fn post(
         &mut self,
@@ -501,24 +405,6 @@ impl Peer {
         }
         self.settle(id, cx);
         sound
-    }
-
-    /// Ends a request, with the value of its reply.
-    pub fn end_request(&mut self, index: usize, result: Result<u64>, cx: &mut Context) {
-        let Piece { op: id, kind } = self.pieces.remove(index);
-        self.requests -= 1;
-        if let PieceKind::Lone(lone) = kind {
-            return self.end_lone(lone, result, cx);
-        }
-        let op = &mut self.ops[id];
-        op.pending -= 1;
-        match (result, kind) {
-            (Err(error), _) => op.fail(error),
-            (Ok(old), PieceKind::Atomic) => op.take_value(old),
-            (Ok(_), PieceKind::Flush { covers }) => self.flushed = self.flushed.max(covers),
-            _ => {}
-        }
-        self.settle(id, cx);
     }
 }
 

@@ -109,7 +109,9 @@ pub unsafe extern "C" fn ys_put(local: usize, remote: usize, len: usize, id: u64
 fn put_again(mut error: photon::Error, local: usize, remote: usize, len: usize, id: u64) {
     let Contestant { endpoint, mine, theirs, peer, .. } = contestant();
     while error.is_busy() {
-        check(endpoint.probe(photon::Filter::LOCAL)).into_iter().for_each(|event| die(event));
+        if let Some(event) = check(endpoint.probe(photon::Filter::LOCAL)) {
+            die(event);
+        }
         let from = check(mine.source(local..local + len));
         match endpoint.put_with_completion(*peer, from, theirs.at(remote), Notify::remote(id)) {
             Ok(()) => return,
