@@ -36,6 +36,9 @@ struct Event {
     data: [u8; 256],
 }
 
+// SAFETY: its pointers are used only by the call that has read it.
+unsafe impl Send for Event {}
+
 #[derive(Default)]
 struct Connection {
     /// `None` once it has been cut.
@@ -63,6 +66,8 @@ pub struct Connections {
     size: usize,
     /// Whether the descriptor may still be readable because of events that have been read.
     signalled: bool,
+    /// The last one read. It is not on the stack, of which the provider's poll takes 12 KiB.
+    event: Box<Event>,
 }
 
 impl Connections {
@@ -95,6 +100,8 @@ impl Connections {
             rank,
             size,
             signalled: false,
+            // SAFETY: an all-zero event is valid.
+            event: Box::new(unsafe { zeroed() }),
         };
         connections.listener.bind(&connections.events, 0)?;
         // SAFETY: the listener is open and has its event queue.
@@ -164,9 +171,7 @@ impl Connections {
 
     /// Handles one event, waiting `milliseconds` for it, and says whether there was one.
     fn next(&mut self, milliseconds: Option<c_int>, changes: &mut Vec<Change>) -> bool {
-        // SAFETY: all-zero entries are valid.
-        let (mut event, mut failure): (Event, fi_eq_err_entry) = unsafe { zeroed() };
-        let (mut kind, place, room) = (0, (&raw mut event).cast(), size_of::<Event>());
+        let (mut kind, place, room) = (0, (&raw mut *self.event).cast(), size_of::<Event>());
         // SAFETY: `place` has `room` bytes.
         let len = unsafe {
             match milliseconds {
@@ -174,6 +179,16 @@ impl Connections {
                 Some(time) => call!(self.events, ops.sread(&mut kind, place, room, time, 0)),
             }
         };
+        len != -FI_EAGAIN as isize && self.handle(kind, len, changes)
+    }
+
+    /// Out of line, so that its frame is not on the stack while the provider polls.
+    #[inline(never)]
+    fn handle(&mut self, kind: u32, len: isize, changes: &mut Vec<Change>) -> bool {
+        // SAFETY: an all-zero entry is valid.
+        let mut failure: fi_eq_err_entry = unsafe { zeroed() };
+        let event = &*self.event;
+        let endpoint = event.entry.fid;
         if len == -FI_EAVAIL as isize
             // SAFETY: the entry asks for no copy of the provider's details.
             && unsafe { call!(self.events, ops.readerr(&mut failure, 0)) } > 0
@@ -193,13 +208,13 @@ impl Connections {
                     None => self.refuse(Some(request)),
                 }
             }
-        } else if let Some(&peer) = self.ranks.get(&event.entry.fid.addr()) {
+        } else if let Some(&peer) = self.ranks.get(&endpoint.addr()) {
             if kind == FI_CONNECTED {
                 let connection = self.by_rank.entry(peer).or_default();
                 connection.dialling = false;
                 let crossed = connection.crossed.take();
                 self.refuse(crossed);
-                changes.push(Change::Up(peer, event.entry.fid.cast()));
+                changes.push(Change::Up(peer, endpoint.cast()));
             } else {
                 changes.push(Change::Down(peer, None));
             }

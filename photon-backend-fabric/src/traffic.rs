@@ -249,6 +249,13 @@ impl Traffic {
             connections.serve(&mut self.changes);
             self.apply_changes();
         }
+        if self.is_waiting() {
+            self.lose_overdue();
+        }
+    }
+
+    #[inline(never)]
+    fn lose_overdue(&mut self) {
         while let Some((peer, waited)) = self.overdue() {
             let hint = format!("check the firewall, or choose the network with {}", INTERFACE.name);
             self.lose(peer, &format!("no answer in {waited:.1?}; {hint}"));
@@ -273,6 +280,7 @@ impl Traffic {
         })
     }
 
+    #[inline(never)]
     fn apply_changes(&mut self) {
         for change in std::mem::take(&mut self.changes) {
             match change {
