@@ -25,8 +25,10 @@ fn rank() {
     let Ok(endless) = std::env::var("ENDLESS").map(|endless| endless == "true") else { return };
     println!("\nprocesses {} {}", std::process::id(), getppid().unwrap());
     let outcome = talk(endless);
-    while endless {
-        std::thread::park();
+    if endless {
+        loop {
+            std::thread::park();
+        }
     }
     outcome.unwrap();
 }
