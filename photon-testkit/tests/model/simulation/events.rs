@@ -142,7 +142,8 @@ impl Job<'_> {
     fn deliver(&mut self, number: usize, from: usize, to: usize, len: usize) {
         let (sound, op) = (self.model.is_sound(from, to), self.model.op(number));
         assert_eq!((op.from, op.to, op.len), (from, to, len), "{op:?}");
-        assert!(!op.delivered && !(op.failed && sound), "a wrong delivery of {op:?}");
+        assert!(!op.delivered, "a second delivery of {op:?}");
+        assert!(!(op.failed && sound), "a delivery of the failed {op:?}");
         op.delivered = true;
         let (kind, writes, touches) = (op.kind, op.writes(), op.touches.clone());
         assert_ne!(self.model.pair(to, from).lost, Some(true), "an id follows its sender's loss");
