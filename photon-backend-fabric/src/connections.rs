@@ -10,10 +10,11 @@
 use std::collections::HashMap;
 use std::ffi::c_int;
 use std::mem::zeroed;
+use std::os::fd::OwnedFd;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::ffi::*;
 use crate::library::Info;
@@ -21,6 +22,9 @@ use crate::object::{Object, Queue, call, status};
 
 /// The job's number and the caller's rank.
 type Greeting = [u8; 16];
+
+/// How often, in attempts to sleep, a port looks whether descriptors have run out.
+const ARMS_PER_CHECK: u32 = 64;
 
 /// What happened to the connection to a rank.
 pub enum Change {
@@ -68,6 +72,10 @@ pub struct Connections {
     signalled: bool,
     /// The last one read. It is not on the stack, of which the provider's poll takes 12 KiB.
     event: Box<Event>,
+    /// Closed when descriptors run out, so that a caller can be accepted and refused. The listener
+    /// would otherwise stay readable, and nobody could sleep.
+    spare: Option<OwnedFd>,
+    arms: u32,
 }
 
 impl Connections {
@@ -102,6 +110,8 @@ impl Connections {
             signalled: false,
             // SAFETY: an all-zero event is valid.
             event: Box::new(unsafe { zeroed() }),
+            spare: any_descriptor(),
+            arms: 0,
         };
         connections.listener.bind(&connections.events, 0)?;
         // SAFETY: the listener is open and has its event queue.
@@ -204,8 +214,8 @@ impl Connections {
                 unsafe { Info::adopt(self.queue.domain.library, event.entry.info) }
             {
                 match greeting.and_then(|greeting| caller(greeting, self.job, self.size)) {
-                    Some(peer) => self.answer(peer, request, changes),
-                    None => self.refuse(Some(request)),
+                    Some(peer) if self.has_spare() => self.answer(peer, request, changes),
+                    _ => self.refuse(Some(request)),
                 }
             }
         } else if let Some(&peer) = self.ranks.get(&endpoint.addr()) {
@@ -247,7 +257,12 @@ impl Connections {
 
     /// Serves the connections, and says whether the descriptor may be slept on.
     pub fn arm(&mut self, changes: &mut Vec<Change>) -> bool {
+        self.arms = self.arms.wrapping_add(1);
+        if self.arms.is_multiple_of(ARMS_PER_CHECK) && any_descriptor().is_none() {
+            self.spare = None;
+        }
         self.serve(changes);
+        self.has_spare();
         if !self.queue.domain.may_sleep(&self.events) {
             return false;
         }
@@ -258,6 +273,12 @@ impl Connections {
         }
         self.signalled = false;
         true
+    }
+
+    /// Takes the spare descriptor back if it can.
+    fn has_spare(&mut self) -> bool {
+        self.spare = self.spare.take().or_else(any_descriptor);
+        self.spare.is_some()
     }
 
     fn is_readable(&self) -> bool {
@@ -275,6 +296,10 @@ impl Drop for Connections {
             peers.into_iter().for_each(|peer| self.cut(peer));
         }
     }
+}
+
+fn any_descriptor() -> Option<OwnedFd> {
+    eventfd(0, EventfdFlags::CLOEXEC).ok()
 }
 
 /// The rank that sent `greeting`, if it is one of the `size` ranks of `job`.

@@ -153,7 +153,7 @@ impl Peer {
         let (index, rank, body) = (record.aux as usize, self.rank(), record.body);
         let piece = self.pieces.get(index).filter(|piece| !piece.kind.is_device())?;
         let result = match (record.kind, &piece.kind) {
-            (REFUSED, _) => Err(keys::stale(rank)),
+            (REFUSED, _) => Err(self.blame(keys::stale(rank))),
             (DONE, PieceKind::Ack | PieceKind::Atomic | PieceKind::Flush { .. }) => Ok(body.get(0)),
             (DONE, PieceKind::Lone(lone)) if lone.is_atomic => Ok(body.get(0)),
             (DATA, PieceKind::Lone(lone)) if !lone.is_atomic && lone.len == record.len => {

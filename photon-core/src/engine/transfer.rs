@@ -118,7 +118,7 @@ impl Peer {
     }
 
     /// The true cause of a dead key: a neighbour that finalizes releases all its regions.
-    fn blame(&mut self, error: Error) -> Error {
+    pub fn blame(&mut self, error: Error) -> Error {
         let rank = self.rank();
         if self.link.near().is_some_and(|near| near.has_left()) { left(rank) } else { error }
     }

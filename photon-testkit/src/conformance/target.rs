@@ -46,12 +46,6 @@ impl Target {
         Self { scale: factor, ..self }
     }
 
-    /// Sets how long one case, or the start of a job, may take. The default is a minute.
-    #[must_use]
-    pub fn time_limit(self, limit: Duration) -> Self {
-        Self { limit, ..self }
-    }
-
     /// Also moves more than 4 GiB in one transfer.
     #[must_use]
     pub fn with_huge_transfer(self) -> Self {
