@@ -13,12 +13,13 @@ const SHORTEST: usize = 8 << 10;
 const STRETCH: usize = 32 << 10;
 /// One stretch in so many is timed, and the way may change after it.
 const TIMED: u32 = 8;
-/// Plain copies are judged only after so many stretches: they are slow until the caches are warm,
-/// however near the reader is.
-const WARM_UP: u32 = 288;
-/// Streaming is judged after so many stretches, and ends after so many in any case.
+/// Plain copies are slow until the caches are warm, however near the reader is. So they are judged
+/// only once they have come back to their first place, or else after so many stretches.
+const LONGEST_LAP: u32 = 256;
+/// The stretches by which a way is judged.
 const SETTLING: u32 = 32;
-const LONGEST_STREAM: u32 = 4096;
+/// Streaming lasts at most this many times as long as it takes to judge plain copies again.
+const STREAM_FACTOR: u32 = 24;
 
 /// The way of copying to one neighbour, and what each way has cost lately.
 #[derive(Default)]
@@ -26,26 +27,43 @@ pub(crate) struct Copier {
     streams: bool,
     /// The stretches since the way changed.
     stretches: u32,
+    /// Where the plain copies began, and the stretches until they came back there, if they have.
+    first: usize,
+    lap: Option<u32>,
     /// Nanoseconds per [`STRETCH`].
     plain: u32,
     streamed: u32,
 }
 
 impl Copier {
+    /// Counts a stretch of `len` bytes to the address `to`, and says whether to time it.
+    fn count(&mut self, to: usize, len: usize) -> bool {
+        self.stretches = self.stretches.wrapping_add(1);
+        if !self.streams {
+            if self.stretches == 1 {
+                (self.first, self.lap) = (to, None);
+            } else if self.first.wrapping_sub(to) < len {
+                self.lap.get_or_insert(self.stretches.min(LONGEST_LAP));
+            }
+        }
+        self.stretches.is_multiple_of(TIMED)
+    }
+
     /// Takes in the cost of a stretch, and chooses the way of the next ones.
     fn note(&mut self, cost: u32) {
         // A cost falls at once and rises slowly, since page faults and preemption only add to it.
         let known = if self.streams { &mut self.streamed } else { &mut self.plain };
         let is_first = self.stretches == TIMED;
         *known = if is_first { cost } else { cost.min(known.saturating_add(*known / 4 + 1)) };
+        let warm_up = self.lap.unwrap_or(LONGEST_LAP) + SETTLING;
         // Streaming also costs the reader something, so it has to be well ahead at the writer.
         let changes = if self.streams {
             let is_ahead = self.plain / 3 > self.streamed / 2;
-            self.stretches >= if is_ahead { LONGEST_STREAM } else { SETTLING }
+            self.stretches >= if is_ahead { warm_up * STREAM_FACTOR } else { SETTLING }
         } else {
             // An unlucky figure must not rule streaming out for good.
             self.streamed -= self.streamed.div_ceil(4096);
-            self.stretches >= WARM_UP && self.plain / 2 > self.streamed
+            self.stretches >= warm_up && self.plain / 2 > self.streamed
         };
         if changes {
             (self.streams, self.stretches) = (!self.streams, 0);
@@ -76,8 +94,7 @@ impl Copier {
         while offset < len {
             // The last stretch takes a short rest with it, which would be too short to time.
             let len = if len - offset < STRETCH + SHORTEST { len - offset } else { STRETCH };
-            self.stretches = self.stretches.wrapping_add(1);
-            let start = self.stretches.is_multiple_of(TIMED).then(|| host.now());
+            let start = self.count(to.addr() + offset, len).then(|| host.now());
             // SAFETY: the caller's, for a part of the bytes.
             unsafe {
                 let (from, to) = (from.add(offset), to.add(offset));
@@ -150,28 +167,32 @@ mod tests {
         }
     }
 
-    /// The share of 20,000 stretches that are streamed, if they cost this much each way.
-    fn streamed_share(copier: &mut Copier, plain: impl Fn(u32) -> u32, streamed: u32) -> f64 {
+    /// The share of 20,000 stretches that are streamed, if they go round `lap` places and cost this
+    /// much each way.
+    fn streamed_share(copier: &mut Copier, lap: u32, plain: impl Fn(u32) -> u32) -> f64 {
         let mut count = 0;
-        for _ in 0..20_000 / TIMED {
-            copier.stretches += TIMED;
-            count += u32::from(copier.streams) * TIMED;
-            copier.note(if copier.streams { streamed } else { plain(copier.stretches) });
+        for stretch in 0..20_000 {
+            count += u32::from(copier.streams);
+            if copier.count((stretch % lap) as usize * STRETCH, STRETCH) {
+                copier.note(if copier.streams { 1500 } else { plain(copier.stretches) });
+            }
         }
         f64::from(count) / 20_000.0
     }
 
     #[test]
     fn the_way_follows_the_reader_from_near_to_far_and_back() {
-        let near = |stretches| match stretches {
-            ..256 => 4000,
-            _ if stretches % 1024 == 0 => 4_000_000,
-            _ => 1000,
-        };
-        let mut copier = Copier::default();
-        assert!(streamed_share(&mut copier, near, 1500) < 0.02);
-        assert!(streamed_share(&mut copier, |_| 5000, 1500) > 0.9);
-        streamed_share(&mut copier, near, 1500);
-        assert!(streamed_share(&mut copier, near, 1500) < 0.02);
+        for lap in [1, 2, 32, 256] {
+            let near = |stretches| match stretches {
+                _ if stretches <= lap => 4000,
+                _ if stretches % 1024 == 0 => 4_000_000,
+                _ => 1000,
+            };
+            let mut copier = Copier::default();
+            assert!(streamed_share(&mut copier, lap, near) < 0.02);
+            assert!(streamed_share(&mut copier, lap, |_| 5000) > 0.9);
+            streamed_share(&mut copier, lap, near);
+            assert!(streamed_share(&mut copier, lap, near) < 0.02);
+        }
     }
 }
