@@ -16,13 +16,13 @@ use crate::host::{Pages, SharedPort};
 use crate::layout::{BOUNCE_BYTES, Layout, STATUS_BYTES};
 use crate::record::{MAX_PAYLOAD, ledger};
 use crate::regions::{TABLE_BYTES, Table};
-use crate::ring::{CreditWord, Reader};
+use crate::ring::{CELL, CreditWord, Reader};
 
 /// The longest piece of a bounced transfer. Both sides copy at once, one piece apart.
 const BOUNCE_PIECE: usize = 32 << 10;
 const LINE: usize = 64;
-/// A put to mapped memory is packed only while its record is within a cache line's size.
-const PACK_MAPPED: usize = LINE - 8 - ledger::SHORT_HEAD;
+/// A put to mapped memory is packed only while its record is sure to lie in two cache lines.
+const PACK_MAPPED: usize = 3 * CELL - 8 - ledger::SHORT_HEAD;
 
 /// What a neighbour says of its own side, at the start of the window that it writes.
 #[repr(C)]
