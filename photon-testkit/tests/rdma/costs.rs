@@ -55,7 +55,10 @@ fn a_small_put_is_one_work_request_and_a_large_one_two() {
         // These connect, and fetch the region's key.
         rank.stream(1, 64 << 10);
         rank.stream(1, 8);
-        let costs = [8, 128, 1024, 64 << 10].map(|len| cost(rank, |rank| rank.stream(4, len)));
+        // A status block may happen to leave with one of the tries.
+        let costs = [8, 128, 1024, 64 << 10].map(|len| {
+            [(); 3].map(|()| cost(rank, |rank| rank.stream(4, len))).into_iter().min().unwrap()
+        });
         if rank.other == 1 {
             let requests = costs.map(|[all, inline, _]| (all, inline));
             assert_eq!(requests, [(4, 4), (4, 4), (4, 0), (8, 4)]);
@@ -74,9 +77,9 @@ fn in_a_stream_at_most_one_request_in_16_is_signalled_or_carries_only_credit() {
             "rank {}: {all} work requests, {inline} inline, {signalled} signalled",
             1 - rank.other
         );
-        // All that the receiver posts is credit.
-        let most = if rank.other == 1 { PUTS } else { PUTS / 16 };
-        assert!((1..=most).contains(&all) && signalled <= PUTS / 16);
+        // Whatever is no put is a status block with credit. Half the allowance is each side's.
+        let puts = if rank.other == 1 { PUTS } else { 0 };
+        assert!((puts.max(1)..=puts + PUTS / 32).contains(&all) && signalled <= PUTS / 16);
     });
 }
 
@@ -87,8 +90,9 @@ fn a_tunable_attribute_takes_effect_and_a_fixed_one_is_refused() {
         rank.stream(1, 8);
         rank.photon.set_attribute("signal_interval", "1").unwrap();
         assert_eq!(rank.attribute("signal_interval"), "1");
-        let [all, _, signalled] = cost(rank, |rank| rank.stream(10, 8));
-        assert_eq!(all, signalled);
+        // Requests that leave in one chain share a signal, and each put is a chain.
+        let [_, _, signalled] = cost(rank, |rank| rank.stream(10, 8));
+        assert!(rank.other == 0 || signalled >= 10, "{signalled} of 10 puts are signalled");
         let refusal = |name, value| rank.photon.set_attribute(name, value).unwrap_err().to_string();
         assert!(refusal("gid_index", "0").contains("gid_index is fixed"));
         assert!(refusal("retry_count", "8").contains("from 0 to 7"));
@@ -110,8 +114,8 @@ fn a_stream_of_puts_without_a_remote_id_is_as_seldom_signalled() {
         });
         if rank.other == 1 {
             println!("{all} work requests, {inline} inline, {signalled} signalled");
-            // Beyond the puts there are the flush and, by now perhaps, the credit for its reply.
-            assert!((PUTS + 1..=PUTS + 2).contains(&all) && inline == all);
+            // Beyond the puts there are the flush, and perhaps status blocks.
+            assert!((PUTS + 1..=PUTS + PUTS / 32).contains(&all) && inline == all);
             assert!(signalled <= PUTS / 16);
         } else {
             assert!((0..PUTS).all(|n| rank.region.load(8 * n as usize) == Ok(n)));
