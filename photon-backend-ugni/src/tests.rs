@@ -158,9 +158,9 @@ fn a_target_that_does_not_poll_holds_senders_back_and_loses_no_event() {
     });
     until(|| {
         send(&mut ranks);
-        let target = &mut ranks[0];
-        target.port.poll(&mut target.events);
-        target.events.len() == 3000
+        // The senders poll too: only that posts a last transfer again if the network failed it.
+        ranks.iter_mut().for_each(|rank| rank.port.poll(&mut rank.events));
+        ranks[0].events.len() == 3000
     });
     let data = |event: &PortEvent| match event {
         PortEvent::Immediate(data) => data - 0xff00_0000,
