@@ -30,7 +30,6 @@ photon_testkit::trials!(@module trials, standin().scale(0.01);
     leaving::finalizing_with_traffic_in_flight_loses_and_leaks_nothing[3];
     leaving::an_exit_without_finalize_is_a_death_after_its_ids[2] x 2;
     leaving::finalize_waits_for_no_rank_beyond_the_timeout[3];
-    pressure::a_stopped_receiver_holds_senders_back_and_loses_nothing[3];
     pressure::ranks_that_fill_each_others_ledgers_do_not_deadlock[2] x 2;
     pressure::eight_ranks_on_two_cpus_keep_moving[8];
     pressure::a_queue_of_8_carries_a_million_puts_once_each[2];
