@@ -6,14 +6,14 @@
 use std::ffi::c_int;
 
 use photon_core::backend::{LocalPlace, PortEvent, Refusal, Report, Token, Write};
-use photon_core::error;
+use photon_core::{error, share};
 
 use crate::ffi::*;
 use crate::operations::{Operation, SPARE_BYTES, Waiter, spare};
 use crate::traffic::Traffic;
 use crate::transfer::{self, Transfer};
 
-/// The most operations that are open to one peer, so that a stalled one leaves room for others.
+/// The most operations that are open to one peer.
 pub const PEER_DEPTH: usize = 128;
 
 /// Where to post one operation, and its context.
@@ -172,8 +172,8 @@ impl Traffic {
         let Some(entry) = self.peers.get(peer) else { return Err(unconnected(peer)) };
         // A lost peer is refused in this way too: the core is about to hear why.
         let full = entry.endpoint.is_null()
-            || entry.open >= PEER_DEPTH.min(self.wire.depth.div_ceil(4))
-            || self.operations.open() >= self.wire.depth;
+            || entry.open >= PEER_DEPTH
+            || !share::admits(self.wire.depth, self.operations.open(), entry.open);
         if full { Err(Refusal::Again) } else { Ok(()) }
     }
 

@@ -13,7 +13,7 @@ use photon_core::backend::{
     Access, Atomic, DeviceAtomic, DeviceEvent, DeviceEventKind, Directory, LocalPlace, Port,
     PortEvent, Read, Refusal, RemotePlace, Report, Token, Write,
 };
-use photon_core::{Error, Result, error};
+use photon_core::{Error, Result, error, share};
 
 use crate::allowance::{Allowance, BATCH, Question};
 use crate::device::{Gauges, Limits};
@@ -44,6 +44,8 @@ struct Peer {
     channel: Channel,
     board: RemotePlace,
     allowance: Allowance,
+    /// How many slots its transfers hold.
+    slots: usize,
     gone: bool,
 }
 
@@ -178,12 +180,25 @@ impl UgniPort {
         if let Some(error) = &self.broken {
             return Err(Refusal::Failed(error.clone()));
         }
-        let slot = *self.free.last().ok_or(Refusal::Again)?;
+        let slot = self.next_slot(peer)?;
         let transfer = Transfer { peer, purpose, descriptor, immediate, reposts: 0 };
         self.launch(slot, &transfer)?;
         self.free.pop();
+        self.peers[peer].iter_mut().for_each(|peer| peer.slots += 1);
         self.transfers[slot] = Some(transfer);
         Ok(())
+    }
+
+    /// The slot that the next transfer to `rank` gets, unless that rank has its share.
+    fn next_slot(&mut self, rank: usize) -> Result<usize, Refusal> {
+        let (size, held) = (self.limits.depth, self.peer(rank).map_or(0, |peer| peer.slots));
+        let admitted = share::admits(size, size - self.free.len(), held);
+        self.free.last().copied().filter(|_| admitted).ok_or(Refusal::Again)
+    }
+
+    fn release(&mut self, slot: usize, rank: usize) {
+        self.peers[rank].iter_mut().for_each(|peer| peer.slots -= 1);
+        self.free.push(slot);
     }
 
     /// The transfer that puts `question` to the peer's `board`, with the answer in `slot`'s word.
@@ -202,7 +217,7 @@ impl UgniPort {
         let wanted =
             self.peer(rank).and_then(|peer| Some((peer.board, peer.allowance.question()?)));
         let Some((board, question)) = wanted else { return Ok(()) };
-        let slot = *self.free.last().ok_or(Refusal::Again)?;
+        let slot = self.next_slot(rank)?;
         self.post(rank, Purpose::Allowance(question), self.ask(board, question, slot), None)?;
         if let Some(peer) = self.peer(rank) {
             peer.allowance.asking = true;
@@ -222,7 +237,7 @@ impl UgniPort {
                 }
             }
         }
-        self.free.push(slot);
+        self.release(slot, transfer.peer);
     }
 
     fn postpone(&mut self, slot: usize, transfer: Transfer) {
@@ -253,7 +268,7 @@ impl UgniPort {
         if let Purpose::Operation(token) | Purpose::Inquest(token, _) = transfer.purpose {
             events.push(PortEvent::Done(token, Err(lost)));
         }
-        self.free.push(slot);
+        self.release(slot, rank);
     }
 
     fn poll_source(&mut self, events: &mut Vec<PortEvent>) {
@@ -354,6 +369,7 @@ impl Port for UgniPort {
             channel: Channel::new(&self.domain, peer, address.nic, address.instance)?,
             board: RemotePlace { address: address.board, key: address.board_key },
             allowance: Allowance::new(self.limits.ranks),
+            slots: 0,
             gone: false,
         }));
         Ok(())

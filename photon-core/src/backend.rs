@@ -271,7 +271,7 @@ pub type Directory = Arc<[Box<[u8]>]>;
 /// One endpoint's access to the network.
 ///
 /// One thread uses it at a time, though not always the same one, and no call waits for a peer.
-/// What is posted to one peer, which may have stopped, should not fill a queue that all share.
+/// A queue that all peers use is [shared out](crate::share::admits), since some may have stopped.
 /// A rank that is never connected costs a few bytes at most, and no time in `poll`. Dropping the
 /// port first gives writes that were already posted a moment to leave, then ends all access to
 /// local memory.

@@ -6,8 +6,8 @@
 
 use std::collections::VecDeque;
 
-use crate::Error;
 use crate::backend::{PortEvent, Report, Token};
+use crate::{Error, share};
 
 /// What a request does, for error messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,6 +70,11 @@ impl Budget {
     }
 
     #[inline]
+    fn admits(&self, held: u32) -> bool {
+        share::admits(self.limit as usize, self.outstanding as usize, held as usize)
+    }
+
+    #[inline]
     fn release(&mut self, requests: u32) {
         self.outstanding -= requests;
         self.relieved |= std::mem::take(&mut self.refused);
@@ -119,7 +124,8 @@ impl SendQueue {
         operation: Operation,
         token: Option<Token>,
     ) -> Option<Slot> {
-        if self.outstanding == self.depth || budget.outstanding == budget.limit {
+        // The unsignalled tail does not count against a peer: only another request can end it.
+        if self.outstanding == self.depth || !budget.admits(self.outstanding - self.unsignalled) {
             budget.refused = true;
             return None;
         }
@@ -132,7 +138,8 @@ impl SendQueue {
         }
         let signalled = token.is_some()
             || self.unsignalled + 1 >= interval.min(self.depth / 2)
-            || budget.unsignalled >= budget.limit / 2;
+            || budget.unsignalled >= budget.limit / 2
+            || !budget.admits(1);
         if signalled {
             budget.unsignalled -= std::mem::take(&mut self.unsignalled);
         } else {
@@ -250,11 +257,14 @@ mod tests {
     }
 
     #[test]
-    fn all_queues_together_stay_within_the_budget() {
-        let mut budget = Budget::new(10);
-        let mut queues = [SendQueue::new(8), SendQueue::new(8)];
-        let taken =
-            (0..16).filter_map(|n| queues[n / 8].push(&mut budget, 4, Operation::Write, None));
-        assert_eq!(taken.count(), 10);
+    fn silent_peers_leave_room_for_others_and_all_stay_within_the_budget() {
+        let mut budget = Budget::new(64);
+        let mut flood = || {
+            let mut queue = SendQueue::new(64);
+            std::iter::from_fn(|| queue.push(&mut budget, 8, Operation::Write, None)).count()
+        };
+        let taken: Vec<_> = (0..64).map(|_| flood()).collect();
+        assert!(taken[..=16].iter().all(|&requests| requests > 0), "{taken:?}");
+        assert_eq!(taken.iter().sum::<usize>(), 64);
     }
 }

@@ -12,7 +12,8 @@ pub struct Network {
     pub settings: &'static [Setting],
     /// Lists its devices, or says why there are none.
     pub survey: fn(&Settings) -> Result<Vec<Device>>,
-    pub(crate) open: fn(&Context) -> Result<Box<dyn Backend>>,
+    /// Opens it.
+    pub open: fn(&Context) -> Result<Box<dyn Backend>>,
 }
 
 macro_rules! network {

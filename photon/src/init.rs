@@ -21,11 +21,14 @@ use crate::service::Service;
 use crate::station::Station;
 use crate::system::{System, register_fences};
 
+/// Opens a network.
+pub type Opener<'a> = Box<dyn FnOnce(&Context) -> Result<Box<dyn Backend>> + 'a>;
+
 /// Starts this rank. A `given` backend carries all traffic, whatever the settings say.
 pub fn start(
     config: &Config,
     mut bootstrap: Box<dyn Bootstrap>,
-    given: Option<Box<dyn Backend>>,
+    given: Option<Opener<'_>>,
 ) -> Result<Job> {
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
     let prepared = prepare(config);
@@ -169,11 +172,11 @@ impl Network {
         bootstrap: &mut dyn Bootstrap,
         context: &Context,
         name: &str,
-        given: Option<Box<dyn Backend>>,
+        given: Option<Opener<'_>>,
         beside_shared_memory: bool,
     ) -> Result<Self> {
         let backend = match (given, NETWORKS.iter().find(|network| network.name == name)) {
-            (Some(backend), _) => Ok(backend),
+            (Some(open), _) => open(context),
             (None, Some(named)) => (named.open)(context),
             (None, None) => {
                 let usable: Vec<u32> = round(bootstrap, Ok(backends::usable(&context.settings)))?;

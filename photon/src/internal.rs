@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use photon_core::backend::Backend;
-pub use photon_core::collective::{Collective, Data, NumberType};
+use photon_core::backend::{Backend, Context};
+use photon_core::collective::Data;
+pub use photon_core::collective::{Collective, NumberType};
 use photon_core::engine::Engine;
 use photon_core::memory::Memory;
 use photon_core::settings::Settings;
@@ -15,13 +16,13 @@ pub use crate::config::all_settings;
 pub use crate::handshake::INIT_PREFIX;
 use crate::{Bootstrap, Config, Endpoint, Filter, Group, Photon, Result, SharedEndpoint};
 
-/// Starts a rank whose traffic all goes through `backend`.
+/// Starts a rank whose traffic all goes through the backend that `open` gives.
 pub fn init_over(
     config: &Config,
     bootstrap: Bootstrap<'_>,
-    backend: Box<dyn Backend>,
+    open: impl FnOnce(&Context) -> Result<Box<dyn Backend>>,
 ) -> Result<Photon> {
-    let job = crate::init::start(config, bootstrap.0(config.patience())?, Some(backend))?;
+    let job = crate::init::start(config, bootstrap.0(config.patience())?, Some(Box::new(open)))?;
     Ok(Photon(Arc::new(job)))
 }
 

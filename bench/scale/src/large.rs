@@ -57,7 +57,7 @@ fn start(network: Option<&Network>, size: usize) -> [Endpoint; 2] {
         let job = StandIns { rank, size, to_other, from_other };
         let bootstrap = bootstrap_from(|_| Ok(Box::new(job)));
         let photon = match network {
-            Some(network) => init_over(&Config::new(), bootstrap, network.backend(rank)),
+            Some(network) => init_over(&Config::new(), bootstrap, |_| Ok(network.backend(rank))),
             None => Photon::init_with(Config::new(), bootstrap),
         };
         let mut endpoint = photon.and_then(|photon| photon.endpoint(0)).expect("init");

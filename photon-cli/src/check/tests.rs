@@ -41,7 +41,7 @@ fn run(check: Check, device: Capabilities, faults: Faults, patience: Duration) -
             let fresh = || Network::new(RANKS, device, faults, 7);
             let job = jobs.fetch_add(1, Relaxed);
             let backend = networks.lock().unwrap().entry(job).or_insert_with(fresh).backend(rank);
-            internal::init_over(&config, bootstrap, backend)
+            internal::init_over(&config, bootstrap, |_| Ok(backend))
         });
         let plan = Plan { seed: 1, max_size: 32 << 10, time: Duration::ZERO, patience };
         let config = Config::new().timeout(patience);

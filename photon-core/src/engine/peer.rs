@@ -56,6 +56,8 @@ pub struct Peer {
     pub pieces: Slab<Piece>,
     /// The pieces that await the peer's reply.
     pub requests: usize,
+    /// The pieces that hold a staging slot.
+    pub staged: usize,
     pub work: VecDeque<usize>,
     pub records: VecDeque<usize>,
     pub flushes: Vec<usize>,
@@ -108,6 +110,7 @@ impl Peer {
             ops: Slab::new(),
             pieces: Slab::new(),
             requests: 0,
+            staged: 0,
             work: VecDeque::new(),
             records: VecDeque::new(),
             flushes: Vec::new(),

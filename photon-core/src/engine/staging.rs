@@ -1,13 +1,13 @@
 //! Registered memory for what a device cannot reach in place: plain slices, reads at an alignment
 //! that it refuses, and atomics' results.
 
-use crate::Result;
 use crate::backend::{Access, LocalPlace};
 use crate::host::Host;
 use crate::memory::{Memory, Registrar};
+use crate::{Result, share};
 
 pub const SLOT_BYTES: usize = 16 << 10;
-const SLOTS: u8 = 32;
+const SLOTS: u8 = 64;
 
 /// A pool of slots, made on first use.
 #[derive(Default)]
@@ -24,9 +24,10 @@ pub struct Staged {
 }
 
 impl Staging {
-    /// A slot, unless all are in use.
+    /// A slot for a peer that has `held` already, unless that is its share.
     pub fn take(
         &mut self,
+        held: usize,
         host: &dyn Host,
         registrar: &Registrar,
         port: usize,
@@ -40,7 +41,9 @@ impl Staging {
                 memory
             }
         };
-        Ok(self.free.pop().map(|slot| {
+        let slots = usize::from(SLOTS);
+        let admitted = share::admits(slots, slots - self.free.len(), held);
+        Ok(self.free.pop_if(|_| admitted).map(|slot| {
             let address = memory.start().as_ptr().wrapping_add(usize::from(slot) * SLOT_BYTES);
             Staged { slot, place: memory.local(port, address) }
         }))

@@ -198,7 +198,7 @@ impl Peer {
             None if len <= capabilities.inline => LocalPlace { address: rest.local, key: [0; 2] },
             None => {
                 len = len.min(SLOT_BYTES);
-                let place = staged.insert(stage(cx)?).place;
+                let place = staged.insert(self.stage(cx)?).place;
                 // SAFETY: the source was checked, and the slot is ours and long enough.
                 unsafe { copy(rest.local, place.address, len) };
                 place
@@ -289,7 +289,7 @@ impl Peer {
         let (to, kind) = match direct {
             Some(place) => (place, PieceKind::Device { staged: None, copy_out: None }),
             None => {
-                let (staged, copy_out) = (stage(cx)?, Some((rest.local, len)));
+                let (staged, copy_out) = (self.stage(cx)?, Some((rest.local, len)));
                 (staged.place, PieceKind::Device { staged: Some(staged), copy_out })
             }
         };
@@ -335,7 +335,7 @@ impl Peer {
             AtomicOp::CompareSwap { expected, new } => DeviceAtomic::CompareSwap { expected, new },
             _ => DeviceAtomic::CompareSwap { expected: guess, new: op.outcome(guess) },
         };
-        let (peer, staged) = (self.rank(), stage(cx)?);
+        let (peer, staged) = (self.rank(), self.stage(cx)?);
         // SAFETY: the slot is ours until the report.
         self.post(id, PieceKind::DeviceAtomic { staged }, cx, |port, token| unsafe {
             port.atomic(&Atomic { peer, word: rest.device, operation, result: staged.place, token })
@@ -354,7 +354,7 @@ impl Peer {
         let token = (self.rank() as u64) << 32 | self.pieces.vacant_key() as u64;
         fence(Release);
         if let Err(refusal) = post(&mut *network.port, token) {
-            kind.staged().into_iter().for_each(|staged| network.staging.give(staged));
+            self.unstage(&kind, cx);
             return Err(refusal.into());
         }
         self.pieces.insert(Piece { op, kind });
@@ -400,17 +400,24 @@ impl Peer {
             }
             _ => {}
         }
-        if let (Some(staged), Some(network)) = (kind.staged(), &mut cx.far) {
-            network.staging.give(staged);
-        }
+        self.unstage(&kind, cx);
         self.settle(id, cx);
         sound
     }
-}
 
-fn stage(cx: &mut Context) -> Result<Staged, Stop> {
-    let network = cx.far.as_mut().ok_or(Stop::Blocked)?;
-    network.staging.take(&*cx.host, &cx.registrar, cx.index)?.ok_or(Stop::Blocked)
+    fn stage(&mut self, cx: &mut Context) -> Result<Staged, Stop> {
+        let staging = &mut cx.far.as_mut().ok_or(Stop::Blocked)?.staging;
+        let staged = staging.take(self.staged, &*cx.host, &cx.registrar, cx.index)?;
+        staged.inspect(|_| self.staged += 1).ok_or(Stop::Blocked)
+    }
+
+    /// Gives back the piece's slot, if it has one.
+    fn unstage(&mut self, piece: &PieceKind, cx: &mut Context) {
+        if let (Some(staged), Some(network)) = (piece.staged(), &mut cx.far) {
+            network.staging.give(staged);
+            self.staged -= 1;
+        }
+    }
 }
 
 #[cold]

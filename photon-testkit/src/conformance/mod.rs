@@ -11,6 +11,7 @@
 //! see `cases/mod.rs`.
 
 mod cases;
+mod faulty;
 mod job;
 mod line;
 mod orders;
@@ -83,6 +84,7 @@ fn is_wanted(run: &Run, target: &Target) -> bool {
     let (name, part) = (run.to_string(), std::env::var("CONFORMANCE_CASE").unwrap_or_default());
     let possible = match run.case.needs {
         Needs::Nothing | Needs::Victim => true,
+        Needs::FaultyNetwork => !target.is_shared_memory(),
         Needs::Simulator => target.simulated.is_some(),
         Needs::Gigabytes => target.huge,
     };

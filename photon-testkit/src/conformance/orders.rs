@@ -5,9 +5,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use photon::internal::{NETWORKS, init_over};
 use photon::{Bootstrap, Config, Error, ErrorKind, Photon};
 
 use super::cases::Needs;
+use super::faulty::{Faulty, Switches};
 use super::line::{BYE, CASE, FAILED, Line};
 use super::rank::Rank;
 use super::{Run, runs};
@@ -105,11 +107,21 @@ fn init(
         if run.case.needs == Needs::Victim { base.timeout(orders.patience / 15) } else { base };
     let config = run.case.settings.unwrap_or(&[]).iter().fold(base, |c, (k, v)| c.set(k, v));
     let network = simulation.map(|simulation| simulation.0.clone());
-    let photon = match &network {
-        Some(network) => {
-            photon::internal::init_over(&config, bootstrap, network.backend(orders.rank))
-        }
-        None => Photon::init_with(config, bootstrap),
+    let (faulty, faults) = (run.case.needs == Needs::FaultyNetwork, Arc::<Switches>::default());
+    let photon = match faulty || network.is_some() {
+        false => Photon::init_with(config, bootstrap),
+        true => init_over(&config, bootstrap, |context| {
+            let backend = match &network {
+                Some(network) => network.backend(orders.rank),
+                None => {
+                    let name = std::env::var("PHOTON_BACKEND").unwrap();
+                    (NETWORKS.iter().find(|network| network.name == name).unwrap().open)(context)?
+                }
+            };
+            Ok(if faulty { Box::new(Faulty(backend, faults.clone())) } else { backend })
+        }),
     };
-    Rank::new(photon.unwrap(), line.clone(), orders, network)
+    let mut rank = Rank::new(photon.unwrap(), line.clone(), orders, network);
+    rank.faults = faults;
+    rank
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use photon::{Endpoint, Error, Event, Photon, Region, RemoteRegion, Result, Route};
 use rustix::process::{Signal, getpid, kill_process};
 
+use super::faulty::Switches;
 use super::line::{BYE, GATHER, Line};
 use super::orders::Orders;
 use crate::sim::Network;
@@ -37,6 +38,7 @@ pub struct Rank {
     pub photon: Photon,
     pub endpoint: Endpoint,
     pub network: Option<Network>,
+    pub(super) faults: Arc<Switches>,
     pub own_memory: bool,
     /// How long to wait for anything.
     pub patience: Duration,
@@ -90,6 +92,7 @@ impl Rank {
             endpoint: photon.endpoint(0).unwrap(),
             photon,
             network,
+            faults: Arc::default(),
             own_memory: false,
             patience,
             scale,

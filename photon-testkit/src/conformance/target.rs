@@ -33,6 +33,10 @@ impl Target {
         Self { simulated, environment, scale: 1.0, limit, huge: false, only }
     }
 
+    pub(super) fn is_shared_memory(&self) -> bool {
+        self.environment.iter().any(|(name, value)| name == "PHOTON_BACKEND" && value == "shm")
+    }
+
     /// Sets a variable for the ranks. Simulated ranks see only `PHOTON_*` settings.
     #[must_use]
     pub fn env(mut self, name: &str, value: impl ToString) -> Self {

@@ -107,6 +107,23 @@ fn a_bad_key_fails_its_write_and_all_behind_it() {
     assert_eq!([1, 2, 3].map(|word| rig.0[1].words[word].load(SeqCst)), [1, 1_000_002, 1_000_003]);
 }
 
+/// Soft-RoCE's provider refuses an unaligned atomic in the post. A card fails it later.
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_post_that_the_provider_refuses_ends_once_and_so_do_those_around_it() {
+    let mut rig = Rig::new(2, &[]);
+    rig.introduce(0, 1);
+    rig.write(0, Write { report: Report::Delivered(1), ..rig.copy(0, 1, 1) });
+    let (mut word, result) = (rig.0[1].there(2), rig.0[0].here(4));
+    word.address += 1;
+    let atomic = Atomic { peer: 1, word, operation: DeviceAtomic::FetchAdd(1), result, token: 2 };
+    // SAFETY: the words outlive the port.
+    rig.post(0, |port| unsafe { port.atomic(&atomic) });
+    rig.run_until(|sides| sides[0].ended.len() == 2 && sides[0].lost.len() == 1);
+    let [(1, _), (2, Err(error))] = &rig.0[0].ended[..] else { panic!("{:?}", rig.0[0].ended) };
+    assert_eq!((error.peer(), rig.0[1].words[2].load(SeqCst)), (Some(1), 1_000_002), "{error}");
+}
+
 #[test]
 #[ignore = "needs an RDMA device"]
 fn what_a_dropped_port_had_posted_arrives_and_posts_to_it_fail() {

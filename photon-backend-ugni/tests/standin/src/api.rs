@@ -374,12 +374,12 @@ fn post(ep: &Ep, descriptor: &Descriptor, action: u64) -> i32 {
         _ => (word(144), word(152)),
     };
     let post = Post {
-        instance,
         request: [action, word(80), word(88), remote, len, first, second],
         local: place,
         doomed: DOOMED.replace(DOOMED.get().saturating_sub(1)) > 0 || fastrand::u8(..50) == 0,
         queue: ep.cq.queue.clone(),
         entry: number << 32 | u64::from(ep.local_data),
     };
-    nic.posts.send(Some(post)).map_or(INVALID_STATE, |()| SUCCESS)
+    nic.post(instance, post);
+    SUCCESS
 }

@@ -1,7 +1,6 @@
-//! The NIC: a thread that carries out posts, and threads that serve peers over Unix sockets.
+//! The NIC: for each peer a thread that carries out posts, and one that serves it over a Unix socket.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::io::{self, BufReader, Read, Write};
 use std::net::Shutdown;
 use std::os::linux::net::SocketAddrExt;
@@ -90,7 +89,6 @@ impl Memory {
 }
 
 pub struct Post {
-    pub instance: u32,
     pub request: Request,
     pub local: ([u64; 2], u64, u64),
     /// Whether the network is to fail it, recoverably.
@@ -99,15 +97,19 @@ pub struct Post {
     pub entry: u64,
 }
 
+/// The way to a thread that carries out posts. It ends when the channel closes.
+type Courier = (Sender<Post>, JoinHandle<()>);
+
 pub struct Nic {
     pub memory: Arc<Memory>,
-    /// `None` ends the sending thread.
-    pub posts: Sender<Option<Post>>,
+    /// By instance, so that a stopped process holds up only what goes to it.
+    senders: Mutex<HashMap<u32, Courier>>,
     /// Whether a thread is inside a call on this handle.
     pub entered: AtomicBool,
+    cookie: u32,
     name: SocketAddr,
     closed: Arc<AtomicBool>,
-    threads: Vec<JoinHandle<()>>,
+    listener: Option<JoinHandle<()>>,
 }
 
 fn name(cookie: u32, instance: u32) -> io::Result<SocketAddr> {
@@ -120,8 +122,7 @@ impl Nic {
         let name = name(cookie, instance)?;
         let listener = UnixListener::bind_addr(&name)?;
         let (memory, closed) = (Arc::<Memory>::default(), Arc::<AtomicBool>::default());
-        let (posts, inbox) = channel();
-        let (sending, serving, stop) = (memory.clone(), memory.clone(), closed.clone());
+        let (serving, stop) = (memory.clone(), closed.clone());
         let listen = move || {
             let mut servers = Vec::new();
             for stream in listener.incoming().flatten().take_while(|_| !stop.load(SeqCst)) {
@@ -133,16 +134,29 @@ impl Nic {
                 let _ = server.join().unwrap();
             }
         };
-        let threads = vec![spawn(move || send_all(cookie, &sending, &inbox)), spawn(listen)];
-        Ok(Self { memory, posts, entered: AtomicBool::new(false), name, closed, threads })
+        let ((senders, entered), listener) = (Default::default(), Some(spawn(listen)));
+        Ok(Self { memory, senders, entered, cookie, name, closed, listener })
+    }
+
+    pub fn post(&self, instance: u32, post: Post) {
+        let start = || {
+            let ((posts, inbox), memory) = (channel(), self.memory.clone());
+            let target = name(self.cookie, instance).unwrap();
+            (posts, spawn(move || send_all(&target, &memory, &inbox)))
+        };
+        self.senders.lock().unwrap().entry(instance).or_insert_with(start).0.send(post).unwrap();
     }
 }
 
 impl Drop for Nic {
     fn drop(&mut self) {
         self.closed.store(true, SeqCst);
-        if self.posts.send(None).is_ok() && UnixStream::connect_addr(&self.name).is_ok() {
-            self.threads.drain(..).for_each(|thread| thread.join().unwrap());
+        for (_, (posts, thread)) in self.senders.get_mut().unwrap().drain() {
+            drop(posts);
+            thread.join().unwrap();
+        }
+        if UnixStream::connect_addr(&self.name).is_ok() {
+            self.listener.take().unwrap().join().unwrap();
         }
     }
 }
@@ -164,17 +178,17 @@ fn serve_all(memory: &Memory, mut stream: &UnixStream) -> io::Result<()> {
     }
 }
 
-fn send_all(cookie: u32, memory: &Memory, inbox: &Receiver<Option<Post>>) {
-    let (mut pending, mut streams) = (Vec::new(), HashMap::new());
+fn send_all(target: &SocketAddr, memory: &Memory, inbox: &Receiver<Post>) {
+    let (mut pending, mut stream) = (Vec::new(), None);
     loop {
-        let first = pending.is_empty().then(|| inbox.recv().ok().flatten());
-        for post in first.into_iter().chain(inbox.try_iter()) {
-            let Some(post) = post else { return };
+        if pending.is_empty() {
+            let Ok(post) = inbox.recv() else { return };
             pending.push(post);
         }
+        pending.extend(inbox.try_iter());
         fastrand::shuffle(&mut pending);
         for post in pending.split_off(pending.len() / 4) {
-            let status = send(cookie, memory, &mut streams, &post).unwrap_or(FAILED | UNREACHABLE);
+            let status = send(target, memory, &mut stream, &post).unwrap_or(FAILED | UNREACHABLE);
             post.queue.lock().push(post.entry | status);
         }
     }
@@ -182,19 +196,17 @@ fn send_all(cookie: u32, memory: &Memory, inbox: &Receiver<Option<Post>>) {
 
 /// Carries out a post, and returns the flags of its entry.
 fn send(
-    cookie: u32,
+    target: &SocketAddr,
     memory: &Memory,
-    streams: &mut HashMap<u32, BufReader<UnixStream>>,
+    stream: &mut Option<BufReader<UnixStream>>,
     post: &Post,
 ) -> io::Result<u64> {
     if post.doomed {
         return Ok(FAILED | RECOVERABLE);
     }
-    let stream = match streams.entry(post.instance) {
-        Entry::Occupied(entry) => entry.into_mut(),
-        Entry::Vacant(entry) => {
-            entry.insert(BufReader::new(UnixStream::connect_addr(&name(cookie, post.instance)?)?))
-        }
+    let stream = match stream {
+        Some(stream) => stream,
+        None => stream.insert(BufReader::new(UnixStream::connect_addr(target)?)),
     };
     let is_put = post.request[0] == PUT;
     let Some(payload) = (if is_put { memory.load(post.local) } else { Some(Vec::new()) }) else {

@@ -1,28 +1,33 @@
 //! A transport that fails posts and registrations, or falls silent.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::Needs;
 use super::prelude::*;
-use crate::sim::Faults;
+use crate::conformance::faulty::Calls;
 
 pub const CASES: &[Case] = &[
-    case!(with_failing_posts_each_operation_ends_once).once().alone(&[]).needs(Needs::Simulator),
+    case!(with_failing_posts_each_operation_ends_once)
+        .once()
+        .alone(&[])
+        .needs(Needs::FaultyNetwork),
     case!(a_failed_registration_is_an_error_and_leaks_nothing)
         .once()
         .alone(&[])
-        .needs(Needs::Simulator),
+        .needs(Needs::FaultyNetwork),
     case!(with_every_third_registration_failing_nothing_leaks)
         .once()
         .alone(&[])
-        .needs(Needs::Simulator),
+        .needs(Needs::FaultyNetwork),
     case!(silence_for_the_timeout_is_death_and_not_probing_is_not)
         .once()
         .alone(&[("PHOTON_TIMEOUT", "500ms")])
         .needs(Needs::Simulator),
 ];
 
-fn set_faults(r: &Rank, faults: Faults) {
+fn fail_every(r: &Rank, calls: &Calls, every: usize) {
     r.barrier();
-    r.network.iter().for_each(|network| network.set_faults(faults));
+    calls.fail_every.store(every, Relaxed);
     r.barrier();
 }
 
@@ -30,7 +35,7 @@ fn with_failing_posts_each_operation_ends_once(r: &mut Rank) {
     let (count, next) = (r.count(3000), r.next);
     let ((inbox, all), landing) = (r.expose(8 + count * 3000), r.region(3000));
     let data = pattern(7, 3000);
-    set_faults(r, Faults { fail_post_every: 97, ..Faults::default() });
+    fail_every(r, &r.faults.posts, 13);
     let len = |id: usize| [8, 3000][id % 2];
     for id in 0..count {
         let (place, ids) = (all[next].at(8 + id * 3000), Notify::both(id as u64, id as u64));
@@ -71,37 +76,39 @@ fn with_failing_posts_each_operation_ends_once(r: &mut Rank) {
     assert_eq!(announced, r.gather(succeeded)[r.previous]);
     assert_eq!(r.gather(added)[r.previous], inbox.load::<u64>(0).unwrap());
     assert_eq!(r.endpoint.outstanding(None), 0);
-    set_faults(r, Faults::default());
+    assert!(r.faults.posts.failed.load(Relaxed) > 0);
+    fail_every(r, &r.faults.posts, 0);
     r.endpoint.put(next, &vec![1u8; count * 3000], all[next].at(8)).unwrap();
 }
 
 fn a_failed_registration_is_an_error_and_leaks_nothing(r: &mut Rank) {
-    let ((inbox, all), network, next) = (r.expose(8), r.network.clone().unwrap(), r.next);
-    let before = network.counts(r.me).registered_bytes;
-    set_faults(r, Faults { fail_registration_every: 1, ..Faults::default() });
+    let ((inbox, all), next) = (r.expose(8), r.next);
+    let before = r.faults.registered_bytes.load(Relaxed);
+    fail_every(r, &r.faults.registrations, 1);
     assert_eq!(r.photon.alloc(64).unwrap_err().kind(), ErrorKind::Exhausted);
     assert_eq!(r.photon.buffer(vec![1u8]).unwrap_err().kind(), ErrorKind::Exhausted);
     let error = r.failure((next, 1), |e| {
         e.put_with_completion(next, "no", all[next].at(2), Notify::both(1, 1))
     });
     assert_eq!(
-        (error.kind(), network.counts(r.me).registered_bytes),
+        (error.kind(), r.faults.registered_bytes.load(Relaxed)),
         (ErrorKind::Exhausted, before)
     );
-    set_faults(r, Faults::default());
+    fail_every(r, &r.faults.registrations, 0);
     r.post(|e| e.put_with_completion(next, "ok", all[next].at(0), Notify::remote(2)));
     assert_eq!((r.remote().id, &inbox.load(0).unwrap()), (2, b"ok\0\0"));
 }
 
 /// Regions, buffers, the window of first contact and the staging pool all take their turn.
 fn with_every_third_registration_failing_nothing_leaks(r: &mut Rank) {
-    let ((inbox, all), network, next) = (r.expose(1 << 20), r.network.clone().unwrap(), r.next);
-    let (data, mut refusals, mut settled) = (pattern(8, 1 << 20), 0, None);
-    set_faults(r, Faults { fail_registration_every: 3, ..Faults::default() });
+    let len = r.count(1 << 20).max(1 << 16);
+    let ((inbox, all), next) = (r.expose(len), r.next);
+    let (data, mut refusals, mut settled) = (pattern(8, len), 0, None);
+    fail_every(r, &r.faults.registrations, 3);
     for turn in 0..30 {
         let outcome = (0..=turn % 3).try_for_each(|_| r.photon.alloc(64).map(drop));
         let outcome = outcome.and_then(|()| r.photon.buffer(vec![0u8; 64]).map(drop));
-        // It takes every staging slot, so it would wait for ever if earlier turns had lost them.
+        // It would wait for ever if earlier turns had lost the staging slots.
         let put = r.endpoint.put(next, &data[turn..], all[next].at(0));
         let sent = put.is_ok();
         for error in [outcome, put].into_iter().filter_map(Result::err) {
@@ -113,7 +120,7 @@ fn with_every_third_registration_failing_nothing_leaks(r: &mut Rank) {
         if sent[r.previous] == 1 {
             assert_holds(&inbox, 0, &data[turn..]);
         }
-        let registered = network.counts(r.me).registered_bytes;
+        let registered = r.faults.registered_bytes.load(Relaxed);
         if sent.iter().all(|&sent| sent == 1) {
             assert_eq!(registered, *settled.get_or_insert(registered));
         }

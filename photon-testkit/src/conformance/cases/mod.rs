@@ -52,6 +52,8 @@ const LARGEST: usize = 600_001;
 pub enum Needs {
     Nothing,
     Simulator,
+    /// A network, which then fails as [`Rank::faults`] says.
+    FaultyNetwork,
     Gigabytes,
     /// The last rank dies, which ends the job.
     Victim,

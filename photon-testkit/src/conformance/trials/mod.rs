@@ -51,10 +51,18 @@ const LARGEST_JOB: (f64, usize) = (128.0, 16);
 /// Defines the module `$name`, with a test for each trial that applies to every backend.
 ///
 /// `$target` is as for [`conformance!`](crate::conformance!), but its ranks are processes. An
-/// attribute before the name goes on every test.
+/// attribute before the name goes on every test. A last argument `without descriptors` leaves out the
+/// trials of descriptors and sockets.
 #[macro_export]
 macro_rules! trials {
     ($(#$attribute:tt)? $name:ident, $target:expr) => {
+        $crate::trials!($(#$attribute)? $name, $target, without descriptors
+            limits::descriptors_follow_the_formula_up_to_the_limit[8, 32, 128] x 2;
+            limits::running_out_of_descriptors_is_an_error_that_names_the_limit[4];
+            strangers::stray_bytes_on_a_ranks_sockets_do_no_harm[2];
+        );
+    };
+    ($(#$attribute:tt)? $name:ident, $target:expr, without descriptors $($more:tt)*) => {
         $crate::trials!(@module $(#$attribute)? $name, $target;
             starting::a_rank_that_starts_2_s_late_is_reached[2];
             starting::first_contact_with_a_rank_that_has_ended_names_it[4];
@@ -69,12 +77,11 @@ macro_rules! trials {
             leaving::an_exit_without_finalize_is_a_death_after_its_ids[2] x 2;
             leaving::finalize_waits_for_no_rank_beyond_the_timeout[3];
             pressure::a_stopped_receiver_holds_senders_back_and_loses_nothing[3];
+            pressure::a_flood_to_stopped_peers_does_not_hold_up_a_healthy_one[8];
             pressure::ranks_that_fill_each_others_ledgers_do_not_deadlock[2] x 2;
             pressure::eight_ranks_on_two_cpus_keep_moving[8];
             pressure::a_queue_of_8_carries_a_million_puts_once_each[2];
             pressure::no_wake_up_is_lost_and_an_idle_rank_sleeps[2];
-            limits::descriptors_follow_the_formula_up_to_the_limit[8, 32, 128] x 2;
-            limits::running_out_of_descriptors_is_an_error_that_names_the_limit[4];
             limits::absurd_requests_are_refused_and_the_library_works_on[2];
             limits::each_limit_can_be_reached_and_not_passed[2];
             guest::signals_files_and_listeners_are_as_a_guest_leaves_them[2];
@@ -82,7 +89,7 @@ macro_rules! trials {
             guest::a_forked_child_uses_the_memory_and_exits_without_harm[2] x 2;
             guest::no_call_needs_16_kib_of_stack[3] x 2;
             guest::nothing_is_freed_under_an_open_operation[2];
-            strangers::stray_bytes_on_a_ranks_sockets_do_no_harm[2];
+            $($more)*
         );
     };
     (@module $name:ident, $($rest:tt)*) => {

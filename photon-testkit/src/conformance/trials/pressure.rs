@@ -47,6 +47,8 @@ pub fn a_stopped_receiver_holds_senders_back_and_loses_nothing(seat: &Seat) {
     let put = |e: &mut photon::Endpoint, id: u64| {
         e.put_with_completion(2, &[!id], all[2].at(offset(me, id)), Notify::remote(id))
     };
+    // Rank 2 has to retire before it is stopped, or the barriers would wait for it.
+    r.barrier();
     if me == 0 {
         (0..300).for_each(|id| r.post(|e| put(e, id)));
         sent = 300;
@@ -70,6 +72,46 @@ pub fn a_stopped_receiver_holds_senders_back_and_loses_nothing(seat: &Seat) {
     processes[2].resume();
     (sent..count).for_each(|id| r.post(|e| put(e, id)));
     assert_eq!(r.remote().brief(), (2, count, 0));
+}
+
+/// Rank 0 fills every queue that it has for six stopped ranks, and then turns to rank 1.
+pub fn a_flood_to_stopped_peers_does_not_hold_up_a_healthy_one(seat: &Seat) {
+    const LEN: usize = 1 << 18;
+    let r = &mut seat.try_join(&[("PHOTON_QUEUE_DEPTH", "300")]).unwrap();
+    r.own_memory = true;
+    let ((inbox, all), processes, data) = (r.expose(LEN), seat.processes(), pattern(4, LEN));
+    if r.me > 1 {
+        seat.retire();
+        return assert_eq!(r.remote().brief(), (0, 9, 0));
+    }
+    r.barrier();
+    if r.me == 0 {
+        let (landing, stopped) = (r.region(LEN), 2..r.size);
+        (1..r.size).for_each(|peer| r.endpoint.get(peer, &mut [0u8], all[peer].at(0)).unwrap());
+        stopped.clone().for_each(|peer| processes[peer].stop());
+        for peer in stopped.clone() {
+            let (e, place, ids) = (&mut r.endpoint, all[peer].at(0), Notify::local(0));
+            // A get needs its target on every backend, and a plain slice needs a staging slot.
+            let mut post = || match peer % 3 {
+                0 => e.put_with_completion(peer, &data[..4000], place, ids),
+                _ => e.get_with_completion(peer, landing.destination(0..8)?, place, ids),
+            };
+            assert!(std::iter::repeat_with(&mut post).find_map(Result::err).unwrap().is_busy());
+        }
+        let mut back = vec![0u8; LEN];
+        r.endpoint.put(1, &data, all[1].at(0)).unwrap();
+        r.endpoint.flush(1).unwrap();
+        r.endpoint.get(1, &mut back, all[1].at(0)).unwrap();
+        assert_same(&back, &data);
+        stopped.clone().for_each(|peer| processes[peer].resume());
+        // This fails for a rank that had to be given up first.
+        (0..300 * stopped.len()).for_each(|_| _ = r.local());
+        stopped.for_each(|peer| r.post(|e| e.notify(peer, Notify::remote(9))));
+    }
+    r.barrier();
+    if r.me == 1 {
+        assert_holds(&inbox, 0, &data);
+    }
 }
 
 pub fn ranks_that_fill_each_others_ledgers_do_not_deadlock(seat: &Seat) {
