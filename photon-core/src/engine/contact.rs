@@ -9,11 +9,17 @@ use super::{Context, Engine};
 use crate::{Error, ErrorKind, Event, Result, Route, error};
 
 impl Engine {
-    /// The peer, which is contacted if it has not been. If that fails, nothing has changed.
+    /// The peer, which is contacted if it has not been. If that fails, nothing has changed, except
+    /// that a rank which turns out to have ended is known as lost.
     #[inline]
     pub(super) fn contact(&mut self, rank: usize) -> Result<(&mut Peer, &mut Context)> {
         if self.peer(rank).is_none() {
-            self.first_contact(rank).map_err(|error| error.with_peer(rank))?;
+            if let Err(error) = self.first_contact(rank) {
+                if error.kind() == ErrorKind::PeerLost {
+                    self.lose(rank, error.clone());
+                }
+                return Err(error.with_peer(rank));
+            }
             // The port may have started a timer.
             self.cx.host.wake_service(self.cx.index);
         }

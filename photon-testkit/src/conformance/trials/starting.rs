@@ -43,6 +43,7 @@ pub fn first_contact_with_a_rank_that_has_ended_names_it(seat: &Seat) {
         for error in [posted, blocking] {
             assert_names(&error, ErrorKind::PeerLost, gone);
         }
+        assert_eq!(r.endpoint.peer_state(gone), Ok(photon::PeerState::Lost));
     }
     r.post(|e| e.put_with_completion(3, "on", all[3].at(0), Notify::remote(2)));
     r.photon.finalize().unwrap();
