@@ -17,6 +17,8 @@ pub struct Domain {
     /// The NIC's address.
     pub address: u32,
     pub instance: u32,
+    /// The process that made it. A forked child leaves all its handles alone.
+    process: u32,
     cdm: sys::Cdm,
     nic: sys::Nic,
     source: sys::Cq,
@@ -51,6 +53,7 @@ impl Domain {
             library,
             address: 0,
             instance,
+            process: std::process::id(),
             cdm: null_mut(),
             nic: null_mut(),
             source: null_mut(),
@@ -79,6 +82,10 @@ impl Domain {
             }
         }
         Ok(this)
+    }
+
+    fn is_inherited(&self) -> bool {
+        std::process::id() != self.process
     }
 
     /// The data of the next remote event.
@@ -116,6 +123,9 @@ impl Domain {
 
 impl Drop for Domain {
     fn drop(&mut self) {
+        if self.is_inherited() {
+            return;
+        }
         // SAFETY: endpoints and registrations hold the domain, so none is left.
         unsafe {
             for queue in [self.source, self.destination].into_iter().filter(|q| !q.is_null()) {
@@ -172,6 +182,9 @@ fn not_registered(len: usize, code: Code) -> Error {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
+        if self.domain.is_inherited() {
+            return;
+        }
         let _held = self.domain.lock.lock();
         // SAFETY: the handle came from this NIC handle, and is released once.
         let _ = unsafe { (self.domain.library.mem_deregister)(self.domain.nic, &mut self.handle) };

@@ -134,9 +134,19 @@ fn describe(device: &ibv::Context, port: &Candidate, gid: Option<Gid>, mtu: u32)
     attributes
 }
 
-/// Lists every port of every device.
+/// The place of the port that the settings name, or else of the best.
+fn choose_here(ports: &[Candidate], settings: &Settings) -> Result<usize> {
+    #[cfg(feature = "hwloc")]
+    return choose(ports, settings, crate::nearness::distances());
+    #[cfg(not(feature = "hwloc"))]
+    choose(ports, settings, |_| 0)
+}
+
+/// Lists every port of every device, beginning with the one that [`open`] would take.
 pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
     let Machine { devices, ports } = scan()?;
+    let (ports, found): (Vec<_>, Vec<_>) = ports.into_iter().unzip();
+    let chosen = choose_here(&ports, settings);
     let report = |(port, found): Found| {
         let mut attributes = found.map_or(Vec::new(), |(device, facts)| {
             describe(&devices[device], &port, port.gid(settings).ok(), facts.active_mtu)
@@ -151,7 +161,9 @@ pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
             attributes,
         }
     };
-    Ok(ports.into_iter().map(report).collect())
+    let mut reports: Vec<_> = ports.into_iter().zip(found).map(report).collect();
+    chosen.into_iter().for_each(|chosen| reports[..=chosen].rotate_right(1));
+    Ok(reports)
 }
 
 /// The error for a call that failed while trying to `what`, on `device`.
@@ -292,10 +304,7 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
     let settings = &context.settings;
     let Machine { mut devices, ports } = scan()?;
     let (mut ports, found): (Vec<_>, Vec<_>) = ports.into_iter().unzip();
-    #[cfg(feature = "hwloc")]
-    let chosen = choose(&ports, settings, crate::nearness::distances())?;
-    #[cfg(not(feature = "hwloc"))]
-    let chosen = choose(&ports, settings, |_| 0)?;
+    let chosen = choose_here(&ports, settings)?;
     let port = ports.swap_remove(chosen);
     let name = port.name();
     let (device, facts) =

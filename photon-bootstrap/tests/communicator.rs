@@ -30,6 +30,9 @@ fn main() {
     drop(parity);
     assert_eq!((whole.rank(), whole.size(), half.rank()), (rank, size, rank / 2));
 
+    let elsewhere = std::thread::scope(|scope| scope.spawn(|| whole.allgather(b"")).join());
+    assert!(elsewhere.unwrap().unwrap_err().to_string().contains("MPI_THREAD_SERIALIZED"));
+
     let block = |rank: usize| vec![rank as u8; rank * 100];
     assert!(whole.allgather(&block(rank)).unwrap().into_iter().eq((0..size).map(block)));
     world.barrier();

@@ -154,13 +154,17 @@ pub fn thread_token() -> usize {
     token
 }
 
-/// Runs `work` with every signal blocked, so that the threads it starts take none.
+/// Runs `work` with signals blocked, so that the threads it starts take none.
 pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     let mut all = std::mem::MaybeUninit::uninit();
     let mut before = std::mem::MaybeUninit::uninit();
     // SAFETY: each set is filled before it is read.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
+        // A fault with its signal blocked would skip the program's handler.
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
+            libc::sigdelset(all.as_mut_ptr(), fault);
+        }
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
     let result = work();

@@ -90,13 +90,17 @@ unsafe fn text(string: *const c_char) -> String {
     unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
 }
 
-/// Runs `call` with all signals blocked. Threads that a provider starts then never take the
+/// Runs `call` with signals blocked. Threads that a provider starts then never take the
 /// program's signals, and its write to a dead peer's socket does not end the process.
 fn without_signals<T>(call: impl FnOnce() -> T) -> T {
     let [mut set, mut before] = [MaybeUninit::<libc::sigset_t>::zeroed(); 2];
     // SAFETY: the sets are valid, and only this thread's mask changes.
     unsafe {
         libc::sigfillset(set.as_mut_ptr());
+        // A fault with its signal blocked would skip the program's handler.
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
+            libc::sigdelset(set.as_mut_ptr(), fault);
+        }
         libc::pthread_sigmask(libc::SIG_BLOCK, set.as_ptr(), before.as_mut_ptr());
         let result = call();
         if libc::sigismember(before.as_ptr(), libc::SIGPIPE) == 0 {

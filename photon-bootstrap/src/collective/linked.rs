@@ -35,6 +35,8 @@ pub unsafe fn from_mpi_raw(comm: *const c_void, timeout: Duration) -> Result<Box
     unsafe {
         let calls = Calls {
             finalized: ffi::MPI_Finalized,
+            is_thread_main: ffi::MPI_Is_thread_main,
+            query_thread: ffi::MPI_Query_thread,
             comm_rank: ffi::MPI_Comm_rank,
             comm_size: ffi::MPI_Comm_size,
             comm_idup: ffi::MPI_Comm_idup,

@@ -83,6 +83,8 @@ unsafe fn join_with<H: Copy + 'static>(
     unsafe {
         let calls = Calls::<H, H, H, Status> {
             finalized: symbol("MPI_Finalized")?,
+            is_thread_main: symbol("MPI_Is_thread_main")?,
+            query_thread: symbol("MPI_Query_thread")?,
             comm_rank: symbol("MPI_Comm_rank")?,
             comm_size: symbol("MPI_Comm_size")?,
             comm_idup: symbol("MPI_Comm_idup")?,

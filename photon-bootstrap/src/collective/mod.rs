@@ -18,19 +18,28 @@ use crate::{functions, launcher, never_arrived, out_of_step};
 const EAGER: Duration = Duration::from_millis(2);
 const NAP: Duration = Duration::from_micros(200);
 
-/// `MPI_Initialized` or `MPI_Finalized`.
+/// `MPI_THREAD_SERIALIZED`, in every known MPI: from this level on, any thread may call.
+const SERIALIZED: c_int = 2;
+
+/// `MPI_Initialized`, `MPI_Finalized`, `MPI_Is_thread_main` or `MPI_Query_thread`.
 type Query = unsafe extern "C" fn(*mut c_int) -> c_int;
 
+fn ask(query: Query) -> c_int {
+    let mut answer = 0;
+    // SAFETY: any thread may ask. The two about threads are asked only while MPI is running.
+    unsafe { query(&mut answer) };
+    answer
+}
+
 fn holds(query: Query) -> bool {
-    let mut flag = 0;
-    // SAFETY: both queries may be made at any time, on any thread.
-    unsafe { query(&mut flag) };
-    flag != 0
+    ask(query) != 0
 }
 
 /// One MPI's calls, with its communicator `C`, datatype `D`, request `R` and status `S`.
 struct Calls<C, D, R, S> {
     finalized: Query,
+    is_thread_main: Query,
+    query_thread: Query,
     comm_rank: unsafe extern "C" fn(C, *mut c_int) -> c_int,
     comm_size: unsafe extern "C" fn(C, *mut c_int) -> c_int,
     comm_idup: unsafe extern "C" fn(C, *mut C, *mut R) -> c_int,
@@ -40,6 +49,19 @@ struct Calls<C, D, R, S> {
     test: unsafe extern "C" fn(*mut R, *mut c_int, *mut S) -> c_int,
     world: C,
     byte: D,
+}
+
+impl<C, D, R, S> Calls<C, D, R, S> {
+    fn check_thread(&self) -> Result<()> {
+        if ask(self.query_thread) >= SERIALIZED || holds(self.is_thread_main) {
+            return Ok(());
+        }
+        Err(error!(
+            Bootstrap,
+            "the ranks find each other through MPI, which this thread may not call: use the thread \
+             that initialised MPI, or ask for MPI_THREAD_SERIALIZED or more"
+        ))
+    }
 }
 
 /// Our own duplicate of a communicator, so that no message of the program's can match ours.
@@ -53,7 +75,7 @@ struct Duplicate<C, D, R, S> {
     maker: ThreadId,
 }
 
-// SAFETY: handles belong to the process. Which threads may call MPI is the program's business.
+// SAFETY: handles belong to the process, and each use checks that its thread may call MPI.
 unsafe impl<C, D, R, S> Send for Duplicate<C, D, R, S> {}
 
 fn check(call: &str, code: c_int) -> Result<()> {
@@ -67,6 +89,7 @@ unsafe fn join<C: Copy + 'static, D: Copy + 'static, R: 'static, S: 'static>(
     comm: C,
     timeout: Duration,
 ) -> Result<Box<dyn Bootstrap>> {
+    calls.check_thread()?;
     let (mut world_size, mut rank, mut size) = (0, 0, 0);
     // SAFETY: the handles are valid, by the caller's promise.
     unsafe {
@@ -116,6 +139,7 @@ impl<C: Copy, D: Copy, R, S> Duplicate<C, D, R, S> {
                 "the ranks find each other through MPI, so exchange regions before MPI_Finalize"
             ));
         }
+        self.calls.check_thread()?;
         let comm = self.comm.take().ok_or_else(out_of_step)?;
         let mut buffer = ManuallyDrop::new([mine, all].concat());
         let (from, to) = buffer.split_at_mut(mine.len());

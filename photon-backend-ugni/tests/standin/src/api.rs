@@ -313,6 +313,9 @@ extern "C" fn GNI_MemRegister(
 
 #[unsafe(no_mangle)]
 extern "C" fn GNI_MemDeregister(nic: &Nic, handle: &[u64; 2]) -> i32 {
+    if nic.process != std::process::id() {
+        misuse("a forked child releases its parent's memory");
+    }
     let _inside = enter(nic);
     nic.memory.0.lock().unwrap().remove(handle).map_or(INVALID_PARAM, |_| SUCCESS)
 }

@@ -106,6 +106,8 @@ pub struct Nic {
     senders: Mutex<HashMap<u32, Courier>>,
     /// Whether a thread is inside a call on this handle.
     pub entered: AtomicBool,
+    /// The process that attached it.
+    pub process: u32,
     cookie: u32,
     name: SocketAddr,
     closed: Arc<AtomicBool>,
@@ -135,7 +137,7 @@ impl Nic {
             }
         };
         let ((senders, entered), listener) = (Default::default(), Some(spawn(listen)));
-        Ok(Self { memory, senders, entered, cookie, name, closed, listener })
+        Ok(Self { memory, senders, entered, process: std::process::id(), cookie, name, closed, listener })
     }
 
     pub fn post(&self, instance: u32, post: Post) {
