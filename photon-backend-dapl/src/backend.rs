@@ -10,7 +10,7 @@ use photon_core::backend::{
     Registration,
 };
 use photon_core::settings::{Kind, Setting, Settings, size_text, wrong};
-use photon_core::{Error, Result, error};
+use photon_core::{Error, Result, error, make};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Resource, getrlimit};
 
@@ -201,17 +201,14 @@ impl Plan {
 fn describe(adapter: &Adapter) -> Vec<Attribute> {
     let limits = &adapter.limits;
     let mut attributes = vec![
-        Attribute::fixed("provider", &adapter.provider),
-        Attribute::fixed("address", adapter.address.ip()),
-        Attribute::fixed("extension_version", limits.extension_version),
-        Attribute::fixed("max_endpoints", limits.max_endpoints),
-        Attribute::fixed("max_events", limits.max_events),
+        make::fixed("provider", &adapter.provider),
+        make::fixed("address", adapter.address.ip()),
+        make::fixed("extension_version", limits.extension_version),
+        make::fixed("max_endpoints", limits.max_endpoints),
+        make::fixed("max_events", limits.max_events),
     ];
     attributes.extend(
-        adapter
-            .traits
-            .iter()
-            .map(|(name, value)| Attribute::fixed(&name.to_ascii_lowercase(), value)),
+        adapter.traits.iter().map(|(name, value)| make::fixed(&name.to_ascii_lowercase(), value)),
     );
     attributes
 }
@@ -323,17 +320,14 @@ impl Backend for Dapl {
     fn attributes(&self) -> Vec<Attribute> {
         let Shared { adapter, plan, counters, .. } = &*self.0;
         let total = |name, counter: fn(&Counters) -> &AtomicU64| {
-            Attribute::fixed(
-                name,
-                counters.iter().map(|port| counter(port).load(Relaxed)).sum::<u64>(),
-            )
+            make::fixed(name, counters.iter().map(|port| counter(port).load(Relaxed)).sum::<u64>())
         };
         let mut attributes = vec![
-            Attribute::fixed("adapter", &adapter.name),
-            Attribute::fixed("notice", format!("{:?}", plan.notice).to_ascii_lowercase()),
-            Attribute::fixed("send_depth", plan.send),
-            Attribute::fixed("receive_depth", plan.receive),
-            Attribute::fixed("completion_depth", plan.events),
+            make::fixed("adapter", &adapter.name),
+            make::fixed("notice", format!("{:?}", plan.notice).to_ascii_lowercase()),
+            make::fixed("send_depth", plan.send),
+            make::fixed("receive_depth", plan.receive),
+            make::fixed("completion_depth", plan.events),
             total("work_requests", |port| &port.work_requests),
             total("signalled_requests", |port| &port.signalled_requests),
             total("immediates_received", |port| &port.immediates_received),
@@ -342,15 +336,11 @@ impl Backend for Dapl {
         attributes.extend(describe(adapter));
         for (name, number) in names::counters() {
             match adapter.counter(number as usize) {
-                Ok(value) => attributes.push(Attribute::fixed(
-                    &format!("adapter_{}", name.to_ascii_lowercase()),
-                    value,
-                )),
+                Ok(value) => attributes
+                    .push(make::fixed(&format!("adapter_{}", name.to_ascii_lowercase()), value)),
                 Err(cause) => {
-                    attributes.push(Attribute::fixed(
-                        "adapter_counters",
-                        format!("not available: {cause}"),
-                    ));
+                    attributes
+                        .push(make::fixed("adapter_counters", format!("not available: {cause}")));
                     break;
                 }
             }

@@ -2,7 +2,7 @@
 
 use photon_core::backend::{DeviceEvent, DeviceEventKind as Kind};
 use photon_core::send_queue::Operation;
-use photon_core::{Error, ErrorKind};
+use photon_core::{Error, ErrorKind, make};
 
 use crate::dat::abi::{self, Event};
 
@@ -177,7 +177,7 @@ pub(crate) fn device_event(event: &Event, adapter: &str) -> DeviceEvent {
         known if find(EVENTS, known).is_some() => (Kind::Notice, ""),
         _ => (Kind::Unknown, ""),
     };
-    DeviceEvent::new(kind, event.number, format!("{adapter}: {}{meaning}", describe(event)))
+    make::device_event(kind, event.number, format!("{adapter}: {}{meaning}", describe(event)))
 }
 
 /// The failure of `operation`, which completed with `status`.
@@ -246,7 +246,7 @@ mod tests {
         assert_eq!(report(0x8001).kind, Kind::CompletionQueueError);
         assert_eq!(
             report(0x4_0006),
-            DeviceEvent::new(Kind::Unknown, 0x4_0006, "ib0: unknown event 0x40006")
+            make::device_event(Kind::Unknown, 0x4_0006, "ib0: unknown event 0x40006")
         );
     }
 

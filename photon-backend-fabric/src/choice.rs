@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use photon_core::backend::{Attribute, Capabilities, Device};
 use photon_core::settings::{Settings, wrong};
-use photon_core::{Result, error};
+use photon_core::{Result, error, make};
 
 use crate::ffi::*;
 use crate::interface::{self, Merit};
@@ -96,9 +96,9 @@ impl Choice {
     pub fn attributes(&self) -> Vec<Attribute> {
         let (major, minor) = self.library.version;
         vec![
-            Attribute::fixed("provider", &self.provider.name),
-            Attribute::fixed("interface", self.place()),
-            Attribute::fixed("libfabric_version", format_args!("{major}.{minor}")),
+            make::fixed("provider", &self.provider.name),
+            make::fixed("interface", self.place()),
+            make::fixed("libfabric_version", format_args!("{major}.{minor}")),
         ]
     }
 }
@@ -178,7 +178,7 @@ pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
         let best = best(&devices, settings, false).or_else(|| best(&devices, settings, true));
         let places: Vec<_> = devices.iter().map(Choice::place).collect();
         let mut attributes = best.map(Choice::attributes).unwrap_or_default();
-        attributes.push(Attribute::fixed("interfaces", places.join(", ")));
+        attributes.push(make::fixed("interfaces", places.join(", ")));
         Device {
             problem: best.is_none().then(|| format!("{} excludes its devices", INTERFACE.name)),
             rdma: !provider.is_software(),

@@ -41,7 +41,7 @@ use photon_core::backend::{
     Access, Atomics, Attribute, Backend, Capabilities, Context, Device, Port, Registration,
 };
 use photon_core::settings::{Kind, Setting, Settings, size_text};
-use photon_core::{Result, error};
+use photon_core::{Result, error, make};
 
 use crate::choice::Choice;
 use crate::lane::Lane;
@@ -168,11 +168,11 @@ impl Backend for Fabric {
         let read = |lane: &Arc<Lane>| lane.visit().as_ref().map(|traffic| traffic.counters);
         let counters: Vec<_> = self.lanes().filter_map(read).collect();
         let sum = |name, field: fn(&Counters) -> u64| {
-            Attribute::fixed(name, counters.iter().map(field).sum::<u64>())
+            make::fixed(name, counters.iter().map(field).sum::<u64>())
         };
         let mut attributes = self.choice.attributes();
         attributes.extend([
-            Attribute::fixed("peer_depth", PEER_DEPTH),
+            make::fixed("peer_depth", PEER_DEPTH),
             sum("writes", |counters| counters.writes),
             sum("reads", |counters| counters.reads),
             sum("atomics", |counters| counters.atomics),

@@ -4,8 +4,8 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
-use photon_core::backend::{DeviceEvent, DeviceEventKind, Directory, LocalPlace, PortEvent};
-use photon_core::{Error, Result, error};
+use photon_core::backend::{DeviceEventKind, Directory, LocalPlace, PortEvent};
+use photon_core::{Error, Result, error, make};
 
 use crate::INTERFACE;
 use crate::address::Address;
@@ -235,7 +235,8 @@ impl Traffic {
     fn break_down(&mut self, code: c_int) -> usize {
         let why = format!("the completion queue failed: {}", self.choice.library.explain(code));
         if !std::mem::replace(&mut self.broken, true) {
-            let event = DeviceEvent::new(DeviceEventKind::CompletionQueueError, code as u32, &why);
+            let event =
+                make::device_event(DeviceEventKind::CompletionQueueError, code as u32, &why);
             self.news.push(PortEvent::Device(event));
         }
         self.peers.known.clone().into_iter().for_each(|peer| self.lose(peer, &why));

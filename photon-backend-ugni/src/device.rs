@@ -9,7 +9,7 @@ use photon_core::backend::{
     Access, Attribute, Backend, Capabilities, Context, DeviceKey, Port, Registration, RemotePlace,
 };
 use photon_core::settings::{Setting, Settings, wrong};
-use photon_core::{Result, error};
+use photon_core::{Result, error, make};
 
 use crate::domain::{Domain, Pinned};
 use crate::identity::Identity;
@@ -108,16 +108,16 @@ impl Backend for Ugni {
         let ports = self.ports.read();
         let sum = |name, counter: fn(&Gauges) -> &AtomicU64| {
             let total: u64 = ports.iter().map(|port| counter(&port.1).load(Relaxed)).sum();
-            Attribute::fixed(name, total)
+            make::fixed(name, total)
         };
         let mut attributes = describe(&self.library);
         attributes.extend([
-            Attribute::fixed("device", self.nic_name),
-            Attribute::fixed("device_number", self.identity.device),
-            Attribute::fixed("depth", self.limits.depth),
-            Attribute::fixed("repost_limit", self.limits.reposts),
-            Attribute::fixed("remote_queue_entries", allowance::capacity(self.limits.ranks)),
-            Attribute::settable("bte_threshold", self.bte_threshold.load(Relaxed)),
+            make::fixed("device", self.nic_name),
+            make::fixed("device_number", self.identity.device),
+            make::fixed("depth", self.limits.depth),
+            make::fixed("repost_limit", self.limits.reposts),
+            make::fixed("remote_queue_entries", allowance::capacity(self.limits.ranks)),
+            make::settable("bte_threshold", self.bte_threshold.load(Relaxed)),
             sum("fma_posts", |gauges| &gauges.fma_posts),
             sum("bte_posts", |gauges| &gauges.bte_posts),
             sum("reposts", |gauges| &gauges.reposts),

@@ -15,9 +15,9 @@ mod sys;
 #[cfg(test)]
 mod tests;
 
-use photon_core::Result;
 use photon_core::backend::{Atomics, Attribute, Backend, Capabilities, Context, Device, Immediate};
 use photon_core::settings::{Kind, Setting, Settings};
+use photon_core::{Result, make};
 
 use crate::identity::Identity;
 use crate::sys::Library;
@@ -83,5 +83,5 @@ fn load(settings: &Settings) -> Result<Library> {
 }
 
 fn describe(library: &Library) -> Vec<Attribute> {
-    vec![Attribute::fixed("status", UNPROVEN), Attribute::fixed("ugni_version", library.version())]
+    vec![make::fixed("status", UNPROVEN), make::fixed("ugni_version", library.version())]
 }

@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 use photon_core::backend::{
-    Access, Atomic, DeviceAtomic, DeviceEvent, DeviceEventKind, Directory, LocalPlace, Port,
-    PortEvent, Read, Refusal, RemotePlace, Report, Token, Write,
+    Access, Atomic, DeviceAtomic, DeviceEventKind, Directory, LocalPlace, Port, PortEvent, Read,
+    Refusal, RemotePlace, Report, Token, Write,
 };
-use photon_core::{Error, Result, error, share};
+use photon_core::{Error, Result, error, make, share};
 
 use crate::allowance::{Allowance, BATCH, Question};
 use crate::device::{Gauges, Limits};
@@ -323,7 +323,7 @@ impl UgniPort {
     fn abandon(&mut self, queue: &str, code: Code, events: &mut Vec<PortEvent>) {
         let cause = format!("the uGNI {queue} queue overran or failed ({code})");
         let kind = DeviceEventKind::CompletionQueueError;
-        events.push(PortEvent::Device(DeviceEvent::new(kind, code.0 as u32, &cause)));
+        events.push(PortEvent::Device(make::device_event(kind, code.0 as u32, &cause)));
         for rank in 0..self.peers.len() {
             if let Some(peer) = self.peer(rank) {
                 peer.gone = true;

@@ -4,8 +4,8 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use photon_core::ErrorKind;
 use photon_core::backend::*;
+use photon_core::{ErrorKind, make};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::*;
@@ -234,7 +234,7 @@ fn the_survey_says_that_the_backend_is_unproven_with_or_without_the_library() {
     let mut settings = settings();
     let devices = survey(&settings).unwrap();
     assert_eq!(devices[0].name, "aries");
-    assert!(devices[0].attributes.contains(&Attribute::fixed("status", UNPROVEN)));
+    assert!(devices[0].attributes.contains(&make::fixed("status", UNPROVEN)));
     settings.set(LIBRARY.name, "/nonexistent/libugni.so.0");
     let error = survey(&settings).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unavailable);

@@ -12,7 +12,7 @@ use photon_core::backend::{
     Registration,
 };
 use photon_core::settings::{Setting, Settings, size_text, wrong};
-use photon_core::{Error, Result, error};
+use photon_core::{Error, Result, error, make};
 use rustix::process::{Resource, getrlimit};
 
 use crate::choice::{Candidate, Gid, choose};
@@ -116,20 +116,20 @@ fn candidate(device: &ibv::Context, port: u8, facts: &PortFacts) -> Candidate {
 
 fn describe(device: &ibv::Context, port: &Candidate, gid: Option<Gid>, mtu: u32) -> Vec<Attribute> {
     let mut attributes = vec![
-        Attribute::fixed("link_layer", if port.ethernet { "Ethernet" } else { "InfiniBand" }),
-        Attribute::fixed("gigabits_per_second", port.gigabits),
-        Attribute::fixed("mtu", 128 << mtu),
-        Attribute::fixed("max_queue_pairs", device.limits.max_qp),
-        Attribute::fixed("max_completions", device.limits.max_cqe),
-        Attribute::fixed("max_registrations", device.limits.max_mr),
-        Attribute::fixed(
+        make::fixed("link_layer", if port.ethernet { "Ethernet" } else { "InfiniBand" }),
+        make::fixed("gigabits_per_second", port.gigabits),
+        make::fixed("mtu", 128 << mtu),
+        make::fixed("max_queue_pairs", device.limits.max_qp),
+        make::fixed("max_completions", device.limits.max_cqe),
+        make::fixed("max_registrations", device.limits.max_mr),
+        make::fixed(
             "locked_memory_limit",
             getrlimit(Resource::Memlock).current.map_or("unlimited".into(), size_text),
         ),
     ];
     if let Some(gid) = gid {
-        attributes.push(Attribute::fixed("gid_index", gid.index));
-        attributes.push(Attribute::fixed("gid", gid.address.to_canonical()));
+        attributes.push(make::fixed("gid_index", gid.index));
+        attributes.push(make::fixed("gid", gid.address.to_canonical()));
     }
     attributes
 }
@@ -152,7 +152,7 @@ pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
             describe(&devices[device], &port, port.gid(settings).ok(), facts.active_mtu)
         });
         let table: Vec<_> = port.gids.iter().map(Gid::to_string).collect();
-        attributes.push(Attribute::fixed("gid_table", table.join(", ")));
+        attributes.push(make::fixed("gid_table", table.join(", ")));
         Device {
             name: port.name(),
             rdma: port.problem.is_none(),
@@ -342,7 +342,7 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
         number(settings, &RNR_TIMER)?,
     ];
 
-    let mut fixed = vec![Attribute::fixed("device", &name)];
+    let mut fixed = vec![make::fixed("device", &name)];
     fixed.extend(describe(&device, &port, Some(gid), mtu));
     let not_ready = NotReady::start(&device.folder, port.port);
     let domain =
@@ -365,16 +365,16 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
             .unwrap_or(KERNEL_POSTERS.contains(&limits.vendor_id)),
     };
     fixed.extend([
-        Attribute::fixed("lid", facts.lid),
-        Attribute::fixed("pkey", format_args!("{pkey:#x}")),
-        Attribute::fixed("service_level", path.service_level),
-        Attribute::fixed("traffic_class", path.traffic_class),
-        Attribute::fixed("inline_size", inline),
-        Attribute::fixed("max_transfer", capabilities.max_transfer),
-        Attribute::fixed("send_depth", depths.send),
-        Attribute::fixed("receive_depth", depths.receive),
-        Attribute::fixed("completion_depth", depths.completions()),
-        Attribute::fixed("read_depth", path.initiator_depth),
+        make::fixed("lid", facts.lid),
+        make::fixed("pkey", format_args!("{pkey:#x}")),
+        make::fixed("service_level", path.service_level),
+        make::fixed("traffic_class", path.traffic_class),
+        make::fixed("inline_size", inline),
+        make::fixed("max_transfer", capabilities.max_transfer),
+        make::fixed("send_depth", depths.send),
+        make::fixed("receive_depth", depths.receive),
+        make::fixed("completion_depth", depths.completions()),
+        make::fixed("read_depth", path.initiator_depth),
     ]);
     tracing::info!("verbs uses {name}, GID {gid}");
     let tunable = tunable.map(|value| AtomicU32::new(value as u32));
@@ -438,9 +438,8 @@ impl Backend for Verbs {
     fn attributes(&self) -> Vec<Attribute> {
         let mut attributes = self.fixed.clone();
         let tunable = TUNABLE.iter().zip(&self.shared.tunable);
-        attributes.extend(
-            tunable.map(|((name, _), value)| Attribute::settable(name, value.load(Relaxed))),
-        );
+        attributes
+            .extend(tunable.map(|((name, _), value)| make::settable(name, value.load(Relaxed))));
         attributes.extend(Counters::totals(
             &self.counters.lock().unwrap_or_else(PoisonError::into_inner),
         ));

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use photon_core::backend::Attribute;
+use photon_core::make;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Count {
@@ -49,7 +50,7 @@ impl Counters {
 
     pub fn totals(ports: &[Arc<Self>]) -> impl Iterator<Item = Attribute> {
         let total = |n: usize| ports.iter().map(|port| port.0[n].load(Relaxed)).sum::<u64>();
-        NAMES.iter().enumerate().map(move |(n, name)| Attribute::fixed(name, total(n)))
+        NAMES.iter().enumerate().map(move |(n, name)| make::fixed(name, total(n)))
     }
 }
 
@@ -70,7 +71,7 @@ impl NotReady {
         let count = self.0.as_ref().and_then(|(path, first)| read(path)?.checked_sub(*first));
         let value =
             count.map_or("not counted by this driver".to_owned(), |count| count.to_string());
-        Attribute::fixed("receiver_not_ready", value)
+        make::fixed("receiver_not_ready", value)
     }
 }
 

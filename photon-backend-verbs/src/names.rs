@@ -2,7 +2,7 @@
 
 use photon_core::backend::{DeviceEvent, DeviceEventKind as Kind};
 use photon_core::send_queue::Operation;
-use photon_core::{Error, ErrorKind};
+use photon_core::{Error, ErrorKind, make};
 
 /// What an asynchronous event is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,9 +69,9 @@ pub(crate) fn subject(code: u32) -> Subject {
 pub(crate) fn device_event(code: u32, place: &str) -> DeviceEvent {
     match EVENTS.get(code as usize) {
         Some((name, kind, _, meaning)) => {
-            DeviceEvent::new(*kind, code, format!("{place}: {meaning} (IBV_EVENT_{name})"))
+            make::device_event(*kind, code, format!("{place}: {meaning} (IBV_EVENT_{name})"))
         }
-        None => DeviceEvent::new(
+        None => make::device_event(
             Kind::Unknown,
             code,
             format!("{place}: unknown asynchronous event {code}"),

@@ -48,8 +48,9 @@ int photon_get_with_completion(int proc, uint64_t size, photonBuffer lbuf, photo
                                photon_cid local, photon_cid remote, int flags);
 
 /* Takes at most one id. *flag says whether it did; *src is the sender of a remote id, and otherwise
- * proc. remaining, which may be NULL, counts this rank's unretired requests. cb, which may be NULL,
- * is called with the id. A failed operation makes one probe return PHOTON_ERROR. */
+ * proc. remaining, which may be NULL, counts this rank's unretired requests to proc. cb, which may
+ * be NULL, is called with the id; a remote id that is a value comes to it as 8 bytes at data. A
+ * failed operation makes one probe return PHOTON_ERROR. */
 PHOTON_DIRECT
 int photon_probe_completion(int proc, int *flag, int *remaining, photon_cid *comp, int *src,
                             void (*cb)(photon_cid), int flags);

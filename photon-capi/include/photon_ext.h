@@ -86,7 +86,8 @@ typedef enum {
     PHOTON_DEVICE_NOTICE
 } photon_device_event;
 
-/* Members that its kind does not list are 0, and peer is then -1. */
+/* has_id says whether there is an id. Other members that its kind does not list are 0, and peer is
+ * then -1. Later releases may add kinds and causes. */
 struct photon_event_t {
     photon_event_kind kind;
     photon_cause cause;
@@ -97,6 +98,7 @@ struct photon_event_t {
     uint64_t words[4];
     void *data;
     const char *text;
+    uint64_t reserved[4];
 };
 
 /* Takes the next event, or with kind NONE says that the time is up. It spins, then yields, then
@@ -223,8 +225,8 @@ struct photon_collective_t {
 /* Returns when this member has its result. */
 int photon_collective_run(int endpoint, const struct photon_collective_t *call);
 
-/* Returns at once. The end is an event of kind COLLECTIVE, or to photon_probe_completion a local
- * id. It returns PHOTON_ERROR_RESOURCE while PHOTON_QUEUE_DEPTH of them are open. */
+/* Returns at once. The end is an event of kind COLLECTIVE or FAILED; to photon_probe_completion it
+ * is a local id. It returns PHOTON_ERROR_RESOURCE while PHOTON_QUEUE_DEPTH of them are open. */
 int photon_collective_post(int endpoint, const struct photon_collective_t *call, uint64_t id);
 
 /* Frees a group, even while its collectives are open. */

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 
 use api::internal::{self, Collective, NumberType};
 use api::{Group, Reduction};
-use photon_core::{Event, Result, error};
+use photon_core::{Event, Result, error, make};
 
 use crate::abi::{Array, Cid, Out, rank, required};
 use crate::errors::guard;
@@ -81,7 +81,7 @@ impl Collectives {
 
 fn local_id(own: usize, id: Marked, result: Result<usize>) -> Event {
     let peer = result.as_ref().err().and_then(|error| error.peer()).unwrap_or(own);
-    Event::ended(peer, Some((id.value, id.bytes)), result)
+    make::ending(peer, Some((id.value, id.bytes)), result)
 }
 
 fn number_type(datatype: c_int) -> Result<NumberType> {

@@ -29,6 +29,7 @@ struct CEvent {
     words: [u64; 4],
     data: *mut u8,
     text: *mut c_char,
+    reserved: [u64; 4],
 }
 
 impl CEvent {
@@ -42,6 +43,7 @@ impl CEvent {
         words: [0; 4],
         data: null_mut(),
         text: null_mut(),
+        reserved: [0; 4],
     };
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::c_int;
 
-use api::bytemuck::{self, Pod, Zeroable};
+use bytemuck::{Pod, Zeroable};
 use photon_core::{Error, Event, Result, error};
 
 use crate::abi::Status;
@@ -19,7 +19,6 @@ pub const DONE: u8 = 5;
 
 /// What the rendezvous calls tell a peer, or their own rank. It travels as a byte-string id.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[bytemuck(crate = "api::bytemuck")]
 #[repr(C)]
 pub struct Note {
     /// First, and never [`CALLERS`].

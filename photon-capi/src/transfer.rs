@@ -8,7 +8,7 @@ use std::ffi::c_int;
 use photon_core::engine::{Engine, Part, Told};
 use photon_core::memory::Span;
 use photon_core::record::MAX_PAYLOAD;
-use photon_core::{AtomicOp, ErrorKind, Event, Notify, RemoteAddress, Result, error};
+use photon_core::{AtomicOp, ErrorKind, Notify, RemoteAddress, Result, error, make};
 
 use crate::abi::{Cid, Descriptor, INT64, UINT64, rank, required};
 use crate::errors::{attempt, guard};
@@ -68,7 +68,7 @@ pub fn submit(
     lane.post(|engine| match post(engine, ids.notify()) {
         Err(error) if matches!(error.kind(), ErrorKind::InvalidKey | ErrorKind::OutOfBounds) => {
             let id = ids.local.or(ids.remote).map(|id| (id.value, id.bytes));
-            lane.file(engine, Event::ended(rank(proc), id, Err(error)));
+            lane.file(engine, make::ending(rank(proc), id, Err(error)));
             Ok(())
         }
         Err(error) if error.is_busy() => Err(error!(

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <netinet/in.h>
 #include <photon.h>
+#include <photon_ext.h>
 #include <photon_io.h>
 #include <string>
 
@@ -24,6 +25,7 @@ IS(sizeof(photon_status_t), 48);
 AT(photon_status_t, src_addr.global.proc_id, 8);
 AT(photon_status_t, tag, 32);
 AT(photon_status_t, error, 40);
+IS(sizeof(photon_event_t), 120);
 
 IS(sizeof(photon_config_t), 208);
 AT(photon_config_t, ibv.ib_dev, 16);

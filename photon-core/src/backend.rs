@@ -218,13 +218,6 @@ pub struct DeviceEvent {
     pub description: String,
 }
 
-impl DeviceEvent {
-    #[doc(hidden)]
-    pub fn new(kind: DeviceEventKind, code: u32, description: impl Into<String>) -> Self {
-        Self { kind, code, description: description.into() }
-    }
-}
-
 /// The class of a [`DeviceEvent`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -358,18 +351,6 @@ pub struct Attribute {
     pub value: String,
     /// Whether it can be changed while the job runs.
     pub settable: bool,
-}
-
-impl Attribute {
-    #[doc(hidden)]
-    pub fn fixed(name: &str, value: impl ToString) -> Self {
-        Self { name: name.to_owned(), value: value.to_string(), settable: false }
-    }
-
-    #[doc(hidden)]
-    pub fn settable(name: &str, value: impl ToString) -> Self {
-        Self { settable: true, ..Self::fixed(name, value) }
-    }
 }
 
 /// One device, provider or adapter that a backend could use.

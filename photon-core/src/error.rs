@@ -61,7 +61,6 @@ impl Error {
     }
 
     /// Records the rank that the error is about. The text should name it too.
-    #[doc(hidden)]
     #[must_use]
     pub fn with_peer(mut self, peer: usize) -> Self {
         if let Some(detail) = &mut self.detail {

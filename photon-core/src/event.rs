@@ -102,21 +102,6 @@ pub enum Event {
 }
 
 impl Event {
-    /// The end of an operation that the engine did not carry, with its id as a value and as bytes.
-    #[doc(hidden)]
-    pub fn ended(
-        peer: usize,
-        id: Option<(u64, Option<Box<[u8]>>)>,
-        result: Result<usize, Error>,
-    ) -> Self {
-        let (id, bytes) = id.unzip();
-        let id_bytes = bytes.flatten();
-        match result {
-            Ok(len) => Self::Local { peer, id: id.unwrap_or(0), id_bytes, len, value: 0 },
-            Err(error) => Self::Failed { peer, id, id_bytes, error },
-        }
-    }
-
     /// The rank that the event is about, if there is one.
     pub fn peer(&self) -> Option<usize> {
         match *self {
@@ -176,13 +161,6 @@ impl Filter {
     #[inline(always)]
     pub(crate) fn only(self) -> Option<usize> {
         (self.from != ANYBODY).then_some(self.from as usize)
-    }
-
-    /// Whether it names no peer.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn is_for_all(self) -> bool {
-        self.only().is_none()
     }
 
     /// Whether a probe with this filter would take `event`.

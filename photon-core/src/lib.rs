@@ -24,6 +24,7 @@ mod error;
 mod event;
 pub mod host;
 pub mod layout;
+pub mod make;
 pub mod memory;
 mod notify;
 mod payload;

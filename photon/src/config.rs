@@ -99,7 +99,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// The defaults, whatever the environment says.
+    /// The defaults. Of the environment, only a backend in `PHOTON_BACKEND` will count.
     pub fn new() -> Self {
         Self::default()
     }
@@ -133,7 +133,8 @@ impl Config {
         self.set(BACKEND.name, name)
     }
 
-    /// `PHOTON_TIMEOUT`: how long init and finalize wait, and a peer on a network may be silent.
+    /// `PHOTON_TIMEOUT`: how long init and finalize wait, and a peer on a network may be silent; the
+    /// same on every rank.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         self.set(TIMEOUT.name, format_args!("{}ms", timeout.as_millis()))

@@ -11,7 +11,7 @@ use photon_backend_shm::Arena;
 use photon_core::backend::Attribute;
 use photon_core::memory::Registrar;
 use photon_core::regions::Regions;
-use photon_core::{Filter, RemoteRegion, Result, error};
+use photon_core::{Filter, RemoteRegion, Result, error, make};
 
 use crate::config::Resolved;
 use crate::service::Service;
@@ -271,7 +271,8 @@ impl Photon {
     /// # Safety
     /// The memory stays readable and writable until the region has been dropped and every operation
     /// that uses it as a source or a destination has ended. Meanwhile peers may write it at any
-    /// time, so no Rust reference to it may be in use while they do.
+    /// time, so no Rust reference to it may be in use while they do. Bytes are initialised before
+    /// they are read through the region.
     pub unsafe fn register(&self, start: *mut u8, len: usize) -> Result<Region> {
         let start = NonNull::new(start)
             .filter(|start| isize::try_from(len).is_ok() && start.addr().checked_add(len).is_some())
@@ -313,15 +314,15 @@ impl Photon {
     pub fn attributes(&self) -> Vec<Attribute> {
         let Resolved { limits, ledger_bytes, endpoints, .. } = self.0.resolved;
         let mut attributes = vec![
-            Attribute::fixed("backend", self.backend()),
-            Attribute::fixed("bootstrap", self.0.bootstrap_name),
-            Attribute::fixed("endpoints", endpoints),
-            Attribute::fixed("queue_depth", limits.queue_depth),
-            Attribute::fixed("ledger_size", ledger_bytes),
-            Attribute::fixed("max_id", limits.max_id),
-            Attribute::fixed("max_message", limits.max_message),
-            Attribute::fixed("timeout_ms", limits.timeout.as_millis()),
-            Attribute::settable("log_level", crate::log::level()),
+            make::fixed("backend", self.backend()),
+            make::fixed("bootstrap", self.0.bootstrap_name),
+            make::fixed("endpoints", endpoints),
+            make::fixed("queue_depth", limits.queue_depth),
+            make::fixed("ledger_size", ledger_bytes),
+            make::fixed("max_id", limits.max_id),
+            make::fixed("max_message", limits.max_message),
+            make::fixed("timeout_ms", limits.timeout.as_millis()),
+            make::settable("log_level", crate::log::level()),
         ];
         attributes.extend(self.0.space.registrar.backend.iter().flat_map(|b| b.attributes()));
         attributes

@@ -31,6 +31,9 @@
 //!   [`SharedEndpoint`] does the same for many, and with the feature `tokio` an `AsyncEndpoint`
 //!   for tasks.
 
+// Some private items serve only the module `internal`.
+#![cfg_attr(not(feature = "__internal"), allow(dead_code))]
+
 #[cfg(feature = "tokio")]
 mod asynchronous;
 mod backends;
@@ -43,6 +46,7 @@ mod endpoint;
 mod gate;
 mod handshake;
 mod init;
+#[cfg(feature = "__internal")]
 #[doc(hidden)]
 pub mod internal;
 mod job;
@@ -59,11 +63,12 @@ mod waiting;
 pub use asynchronous::AsyncEndpoint;
 pub use bootstrap::Bootstrap;
 pub use buffer::Buffer;
-pub use bytemuck::{self, Pod};
+pub use bytemuck::Pod;
 pub use config::Config;
 pub use endpoint::{Endpoint, Poster, SharedEndpoint};
 pub use job::Photon;
 pub use local::{Destination, Part, Source, Stride};
+/// Version 0.8 of the crate `mpi`, whose communicators [`Bootstrap::mpi`] takes.
 #[cfg(feature = "mpi")]
 pub use photon_bootstrap::mpi;
 pub use photon_core::backend::{Attribute, DeviceEvent, DeviceEventKind};

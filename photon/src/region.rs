@@ -25,6 +25,10 @@ use crate::local::{Destination, Source, select};
 /// it withdraws its key; an open operation that uses it as a source or a destination keeps the
 /// memory itself alive.
 ///
+/// Those copies are plain loads and stores. One that overlaps a write by a peer or another thread
+/// gets a mix of old and new bytes, and to tools such as ThreadSanitizer it is a data race. Order
+/// such accesses by ids or by [`atomic`](Self::atomic).
+///
 /// ```
 /// # let photon = photon::Photon::init(photon::Config::new())?;
 /// let region = photon.alloc(4096)?;

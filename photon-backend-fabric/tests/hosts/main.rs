@@ -190,7 +190,8 @@ fn atomics_on_one_word_stay_atomic_from_near_and_far() {
                 }
                 std::thread::sleep(Duration::from_micros(50));
             }
-            let all = member.photon.allgather_bytes(photon::bytemuck::cast_slice(&seen))?.concat();
+            let seen: Vec<_> = seen.into_iter().flat_map(u64::to_ne_bytes).collect();
+            let all = member.photon.allgather_bytes(&seen)?.concat();
             let mut all: Vec<_> =
                 all.as_chunks().0.iter().map(|&b| u64::from_ne_bytes(b)).collect();
             all.sort();

@@ -6,8 +6,9 @@ use crate::{MAX_RANKS, Result, error};
 
 /// The ranks that take part in a collective.
 ///
-/// It is a set: making one is local, and groups of the same ranks are the same group. Its members
-/// start its collectives in the same order. Different groups do not wait for each other.
+/// Making one is local, and to a collective, groups of the same ranks are the same group, though `==`
+/// tells [`ALL`](Self::ALL) from a list of every rank. Its members start its collectives in the same
+/// order. Different groups do not wait for each other.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Group {
     /// In ascending order; absent for all ranks.

@@ -30,14 +30,13 @@ impl Reduction {
 }
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed {
+        const TYPE: super::NumberType;
+    }
 }
 
 /// What reductions work on: the primitive integers, `f32` and `f64`.
-pub trait Number: Pod + sealed::Sealed {
-    #[doc(hidden)]
-    const TYPE: NumberType;
-}
+pub trait Number: Pod + sealed::Sealed {}
 
 #[inline(always)]
 fn each<T: Pod>(low: &mut [u8], high: &[u8], op: impl Fn(T, T) -> T) {
@@ -102,11 +101,11 @@ macro_rules! numbers {
 
 macro_rules! number {
     ($number:ty, $value:expr) => {
-        impl sealed::Sealed for $number {}
-
-        impl Number for $number {
+        impl sealed::Sealed for $number {
             const TYPE: NumberType = $value;
         }
+
+        impl Number for $number {}
     };
 }
 

@@ -41,8 +41,8 @@ use crossbeam_queue::ArrayQueue;
 pub use self::collectives::Claim;
 pub use self::lookout::Lookout;
 pub use self::outcomes::Ticket;
-pub use self::post::{MAX_PARTS, Part, Told, check_parts};
-pub use self::probe::{Completion, Glance};
+pub use self::post::{Part, Told, check_parts};
+pub use self::probe::{Completion, Glance, is_for_all};
 pub use self::progress::Agenda;
 pub use self::wishes::Wish;
 

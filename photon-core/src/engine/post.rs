@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The most parts in one vectored or strided transfer.
-pub const MAX_PARTS: usize = 1 << 16;
+const MAX_PARTS: usize = 1 << 16;
 
 /// Local bytes, and the remote place that they go to or come from.
 pub type Part<'a> = (Span<'a>, RemoteAddress);

@@ -48,6 +48,12 @@ impl Completion {
     }
 }
 
+/// Whether `filter` names no peer.
+#[inline(always)]
+pub fn is_for_all(filter: Filter) -> bool {
+    filter.only().is_none()
+}
+
 impl Engine {
     /// The next event that `filter` takes, after a bounded amount of work.
     #[inline]

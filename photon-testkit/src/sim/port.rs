@@ -9,7 +9,7 @@ use photon_core::backend::{
     Access, Atomic, Atomics, Attribute, Backend, Capabilities, DeviceKey, Directory, Immediate,
     LocalPlace, Port, PortEvent, Read, Refusal, Registration, RemotePlace, Report, Write,
 };
-use photon_core::{Result, error};
+use photon_core::{Result, error, make};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::flight::{Flight, Work};
@@ -71,7 +71,7 @@ impl Backend for Device {
     }
 
     fn attributes(&self) -> Vec<Attribute> {
-        vec![Attribute::fixed("posts", self.network.counts(self.rank).posts())]
+        vec![make::fixed("posts", self.network.counts(self.rank).posts())]
     }
 }
 

@@ -26,7 +26,8 @@ use crate::{
 ///
 /// Any of its futures may be dropped. No event is lost by that, and an operation that has started
 /// goes on: it holds its [`Buffer`](crate::Buffer) or [`Region`](crate::Region) until it ends, and a
-/// failure becomes an [`Event::Failed`]. Plain slices, of any length, are copied.
+/// failure becomes an [`Event::Failed`]. Plain slices are copied: at most
+/// [`MAX_SLICE`](crate::MAX_SLICE) bytes by `put_with_completion`, and any length by the others.
 ///
 /// ```
 /// # tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap().block_on(async {

@@ -1,6 +1,6 @@
 //! Probes.
 
-use photon_core::engine::{Engine, Glance};
+use photon_core::engine::{Engine, Glance, is_for_all};
 use photon_core::sync::rarely;
 use photon_core::{Event, Filter, Result};
 
@@ -13,7 +13,7 @@ impl<const SHARED: bool> Handle<SHARED> {
         let station = &*self.station;
         // A filter's peer has to be checked.
         let still =
-            SHARED && station.lookout.is_raised() && filter.is_for_all() && station.is_still();
+            SHARED && station.lookout.is_raised() && is_for_all(filter) && station.is_still();
         if still && station.crowded {
             std::thread::yield_now();
         }

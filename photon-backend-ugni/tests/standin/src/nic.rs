@@ -137,7 +137,16 @@ impl Nic {
             }
         };
         let ((senders, entered), listener) = (Default::default(), Some(spawn(listen)));
-        Ok(Self { memory, senders, entered, process: std::process::id(), cookie, name, closed, listener })
+        Ok(Self {
+            memory,
+            senders,
+            entered,
+            process: std::process::id(),
+            cookie,
+            name,
+            closed,
+            listener,
+        })
     }
 
     pub fn post(&self, instance: u32, post: Post) {

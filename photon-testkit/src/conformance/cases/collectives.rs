@@ -83,7 +83,7 @@ fn every_number_type_reduces_with_every_operator(r: &mut Rank) {
     use Reduction::*;
     macro_rules! integers {
         ($($t:ty),*) => {$(
-            let part = |rank: usize| photon::bytemuck::pod_read_unaligned(&pattern(rank, size_of::<$t>()));
+            let part = |rank: usize| bytemuck::pod_read_unaligned(&pattern(rank, size_of::<$t>()));
             check_operator(r, part, (Sum, <$t>::wrapping_add));
             check_operator(r, part, (Product, <$t>::wrapping_mul));
             check_operator(r, part, (Min, <$t>::min));
@@ -161,7 +161,7 @@ fn many_are_open_at_once_and_end_while_the_program_is_away(r: &mut Rank) {
     let ranks: Vec<_> = (0..r.size as u64).collect();
     let wanted = [
         vec![],
-        pattern(1, 50_000).chunks(8).map(photon::bytemuck::pod_read_unaligned).collect(),
+        pattern(1, 50_000).chunks(8).map(bytemuck::pod_read_unaligned).collect(),
         at_root(vec![r.size as u64 - 1]),
         vec![1],
         vec![me + 1],

@@ -1,0 +1,30 @@
+//! Constructors of public types that only Photon's own crates may call. As methods they would be
+//! offered to users with the types.
+
+use crate::backend::{Attribute, DeviceEvent, DeviceEventKind};
+use crate::{Event, Result};
+
+/// An attribute that cannot change while the job runs.
+pub fn fixed(name: &str, value: impl ToString) -> Attribute {
+    Attribute { name: name.to_owned(), value: value.to_string(), settable: false }
+}
+
+/// An attribute that can.
+pub fn settable(name: &str, value: impl ToString) -> Attribute {
+    Attribute { settable: true, ..fixed(name, value) }
+}
+
+/// A device's news.
+pub fn device_event(kind: DeviceEventKind, code: u32, text: impl Into<String>) -> DeviceEvent {
+    DeviceEvent { kind, code, description: text.into() }
+}
+
+/// The end of an operation that the engine did not carry, with its id as a value and as bytes.
+pub fn ending(peer: usize, id: Option<(u64, Option<Box<[u8]>>)>, result: Result<usize>) -> Event {
+    let (id, bytes) = id.unzip();
+    let id_bytes = bytes.flatten();
+    match result {
+        Ok(len) => Event::Local { peer, id: id.unwrap_or(0), id_bytes, len, value: 0 },
+        Err(error) => Event::Failed { peer, id, id_bytes, error },
+    }
+}
