@@ -9,7 +9,7 @@ use photon_core::backend::{
     Access, Atomics, Attribute, Backend, Capabilities, Context, Device, Immediate, Port,
     Registration,
 };
-use photon_core::settings::{Kind, Setting, Settings, size_text, wrong};
+use photon_core::settings::{Kind, Setting, Settings, lock_limit_text, size_text, wrong};
 use photon_core::{Error, Result, error, make};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Resource, getrlimit};
@@ -53,14 +53,12 @@ pub(crate) fn failure(what: &str, adapter: &str, failure: Failure) -> Error {
     }
     // DAT does not say which resource it lacks.
     let no_descriptor = eventfd(0, EventfdFlags::CLOEXEC).is_err();
-    let remedy = match getrlimit(Resource::Memlock).current.map(size_text) {
-        _ if no_descriptor => "No descriptor is left. Raise the limit with `ulimit -n`".into(),
-        Some(limit) => {
-            format!("The locked-memory limit is {limit}. Raise it with `ulimit -l unlimited`")
-        }
-        None => "Check the free memory and `ulimit -n`".into(),
+    let remedy = match getrlimit(Resource::Memlock).current {
+        _ if no_descriptor => "no descriptor is left. Raise the limit with `ulimit -n`".into(),
+        Some(limit) => lock_limit_text(limit),
+        None => "check the free memory and `ulimit -n`".into(),
     };
-    error!(Exhausted, "cannot {what} on {adapter}: {failure}. {remedy}")
+    error!(Exhausted, "cannot {what} on {adapter}: {failure}; {remedy}")
 }
 
 /// The entries of `dat.conf`, of which there is at least one.
@@ -172,7 +170,7 @@ impl Plan {
             (Notice::None, 0, 0)
         };
         // A post may be a write and a message.
-        let wanted = settings.number(&SEND_DEPTH)?.unwrap_or_default() as u32;
+        let wanted = settings.count(&SEND_DEPTH)? as u32;
         let send = 1u32 << wanted.min(requests / 2).min(room / 8).ilog2();
         let all_sends = (2 * send).saturating_mul(ranks).min(room / 4);
         let atomics = has("DAT_IB_FETCH_AND_ADD") && has("DAT_IB_CMP_AND_SWAP");

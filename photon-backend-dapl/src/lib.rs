@@ -8,5 +8,3 @@ mod names;
 mod port;
 
 pub use backend::{SETTINGS, open, survey};
-#[doc(hidden)]
-pub use port::caller;

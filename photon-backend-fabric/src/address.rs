@@ -1,16 +1,11 @@
 //! What a port tells its peers about itself.
 
-use std::hash::{DefaultHasher, Hasher};
-
 use photon_core::backend::RemotePlace;
 
 use crate::library::socket_address;
-use crate::provider::Provider;
 
 /// The contents of one entry of the directory.
 pub struct Address<'a> {
-    /// Tells providers apart, which cannot talk to each other.
-    pub provider: u64,
     /// A word that peers may read, to learn that all before the read has passed.
     pub beacon: RemotePlace,
     /// The provider's own address.
@@ -18,25 +13,18 @@ pub struct Address<'a> {
 }
 
 impl<'a> Address<'a> {
-    /// The number that stands for `provider`.
-    pub fn fingerprint(provider: &Provider) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        hasher.write(provider.name.as_bytes());
-        hasher.finish()
-    }
-
     /// The entry.
     pub fn encode(&self) -> Vec<u8> {
-        let words = [self.provider, self.beacon.address, self.beacon.key[0]];
+        let words = [self.beacon.address, self.beacon.key[0]];
         [words.map(u64::to_le_bytes).as_flattened(), self.name].concat()
     }
 
     /// The address in an entry, if it holds one.
     pub fn decode(bytes: &'a [u8]) -> Option<Self> {
-        let (head, name) = bytes.split_at_checked(24).filter(|(_, name)| !name.is_empty())?;
+        let (head, name) = bytes.split_at_checked(16).filter(|(_, name)| !name.is_empty())?;
         let word = |index: usize| u64::from_le_bytes(head.as_chunks().0[index]);
-        let beacon = RemotePlace { address: word(1), key: [word(2), 0] };
-        Some(Self { provider: word(0), beacon, name })
+        let beacon = RemotePlace { address: word(0), key: [word(1), 0] };
+        Some(Self { beacon, name })
     }
 
     /// The provider's address with zeros after it: libfabric's calls take no length, and read as

@@ -14,14 +14,12 @@ use std::os::fd::OwnedFd;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
+use photon_core::backend::{caller, greeting};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::ffi::*;
 use crate::library::Info;
 use crate::object::{Object, Queue, call, status};
-
-/// The job's number and the caller's rank.
-type Greeting = [u8; 16];
 
 /// How often, in attempts to sleep, a port looks whether descriptors have run out.
 const ARMS_PER_CHECK: u32 = 64;
@@ -136,8 +134,8 @@ impl Connections {
             return Ok(());
         }
         let endpoint = self.endpoint(&self.info)?;
-        let greeting = [self.job, self.rank as u64].map(u64::to_le_bytes);
-        let (greeting, len) = (greeting.as_flattened().as_ptr(), size_of::<Greeting>());
+        let greeting = greeting(self.job, self.rank);
+        let (greeting, len) = (greeting.as_ptr(), greeting.len());
         // SAFETY: `name` is longer than any address, and the greeting has the stated length.
         status(unsafe { call!(endpoint, cm.connect(name.as_ptr(), greeting, len)) })?;
         self.keep(peer, endpoint, true);
@@ -300,11 +298,4 @@ impl Drop for Connections {
 
 fn any_descriptor() -> Option<OwnedFd> {
     eventfd(0, EventfdFlags::CLOEXEC).ok()
-}
-
-/// The rank that sent `greeting`, if it is one of the `size` ranks of `job`.
-pub fn caller(greeting: &[u8], job: u64, size: usize) -> Option<usize> {
-    let ([theirs, rank], []) = greeting.as_chunks() else { return None };
-    let rank = usize::try_from(u64::from_le_bytes(*rank)).ok()?;
-    (u64::from_le_bytes(*theirs) == job && rank < size).then_some(rank)
 }

@@ -254,8 +254,7 @@ pub struct Exports {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
-    use std::process::{Command, Stdio};
+    use photon_testkit::headers;
 
     pub struct Structure {
         pub name: &'static str,
@@ -264,30 +263,12 @@ mod tests {
         pub fields: &'static [(&'static str, usize, usize)],
     }
 
-    /// Compiles `checks` after libfabric's headers, and returns the compiler's complaints.
-    fn compile(checks: &str) -> Result<(), String> {
-        let headers = ["fabric", "fi_atomic", "fi_cm", "fi_domain", "fi_endpoint", "fi_rma"];
-        let source = headers.map(|name| format!("#include <rdma/{name}.h>\n")).concat() + checks;
-        let mut compiler = Command::new("cc")
-            .args(["-fsyntax-only", "-w", "-xc", "-"])
-            .stdin(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .map_err(|error| error.to_string())?;
-        compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-        let output = compiler.wait_with_output().unwrap();
-        if output.status.success() {
-            Ok(())
-        } else {
-            Err(String::from_utf8(output.stderr).unwrap())
-        }
-    }
-
     #[test]
     fn the_declarations_match_the_installed_headers() {
-        if let Err(why) = compile("") {
-            assert!(std::env::var_os("CI").is_none(), "install libfabric-dev: {why}");
-            return eprintln!("skipped: libfabric's headers are not installed");
+        let names = ["fabric", "fi_atomic", "fi_cm", "fi_domain", "fi_endpoint", "fi_rma"];
+        let prelude = &names.map(|name| format!("#include <rdma/{name}.h>\n")).concat();
+        if !headers::are_installed("libfabric-dev", prelude, &["-w"]) {
+            return;
         }
         let mut claims = Vec::new();
         for (name, value) in super::CONSTANTS {
@@ -304,9 +285,7 @@ mod tests {
                 claims.push(format!("sizeof(((struct {name} *)0)->{field}) == {size}"));
             }
         }
-        let assertion = |claim: &String| format!("_Static_assert({claim}, \"{claim}\");\n");
-        compile(&claims.iter().map(assertion).collect::<String>())
-            .unwrap_or_else(|e| panic!("{e}"));
-        assert!(compile("_Static_assert(FI_RMA == 0, \"\");").is_err());
+        headers::check(prelude, &["-w"], &claims).unwrap_or_else(|e| panic!("{e}"));
+        assert!(headers::check(prelude, &["-w"], &["FI_RMA == 0".into()]).is_err());
     }
 }

@@ -31,7 +31,6 @@ mod wire;
 pub mod parsers {
     pub use crate::address::Address;
     pub use crate::choice::ports;
-    pub use crate::connections::caller;
 }
 
 use std::ptr::NonNull;

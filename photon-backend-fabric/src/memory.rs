@@ -6,7 +6,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, OnceLock};
 
 use photon_core::backend::{Access, DeviceKey, RemotePlace};
-use photon_core::settings::size_text;
+use photon_core::settings::lock_limit_text;
 use photon_core::{Error, error};
 use rustix::process::{Resource, getrlimit};
 
@@ -137,11 +137,9 @@ pub fn pinning_failure(choice: &Choice, act: &str, code: c_int) -> Error {
     let limit = getrlimit(Resource::Memlock).current.filter(|_| pins);
     let what = format!("{act} on {} {}", choice.provider.name, choice.place());
     match limit {
-        Some(limit) if [libc::ENOMEM, libc::EPERM, libc::EAGAIN].contains(&code) => error!(
-            Exhausted,
-            "cannot {what}: the locked-memory limit is {}. Raise it with `ulimit -l unlimited`",
-            size_text(limit)
-        ),
+        Some(limit) if [libc::ENOMEM, libc::EPERM, libc::EAGAIN].contains(&code) => {
+            error!(Exhausted, "cannot {what}: {}", lock_limit_text(limit))
+        }
         _ => choice.library.failure(&what, code),
     }
 }

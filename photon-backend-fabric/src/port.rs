@@ -15,8 +15,6 @@ use photon_core::{Result, error};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Pid, getpid};
 
-use crate::PROVIDER;
-use crate::address::Address;
 use crate::choice::Choice;
 use crate::lane::Lane;
 use crate::memory::pinning_failure;
@@ -113,17 +111,6 @@ impl Port for FabricPort {
     }
 
     fn start(&mut self, directory: Directory) -> Result<()> {
-        let ours = Address::fingerprint(&self.provider);
-        let differs = |bytes: &[u8]| Address::decode(bytes).is_some_and(|a| a.provider != ours);
-        if let Some(rank) = directory.iter().position(|bytes| differs(bytes)) {
-            return Err(error!(
-                Setting,
-                "this rank uses libfabric's provider {}, but rank {rank} another. Name one that \
-                 all hosts have in {}",
-                self.provider.name,
-                PROVIDER.name
-            ));
-        }
         self.with(|traffic| traffic.directory = directory);
         Ok(())
     }

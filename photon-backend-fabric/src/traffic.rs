@@ -96,8 +96,7 @@ impl Traffic {
     }
 
     pub fn address(&self) -> Vec<u8> {
-        let provider = Address::fingerprint(&self.choice.provider);
-        Address { provider, beacon: self.beacon.enrolment.remote, name: &self.wire.name }.encode()
+        Address { beacon: self.beacon.enrolment.remote, name: &self.wire.name }.encode()
     }
 
     pub fn address_of(&self, peer: usize) -> Option<Address<'_>> {

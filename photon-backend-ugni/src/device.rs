@@ -8,7 +8,6 @@ use parking_lot::RwLock;
 use photon_core::backend::{
     Access, Attribute, Backend, Capabilities, Context, DeviceKey, Port, Registration, RemotePlace,
 };
-use photon_core::settings::{Setting, Settings, wrong};
 use photon_core::{Result, error, make};
 
 use crate::domain::{Domain, Pinned};
@@ -56,7 +55,7 @@ impl Ugni {
         if endpoints > most {
             return Err(error!(Setting, "uGNI allows {most} endpoints in a rank, not {endpoints}"));
         }
-        let number = |setting| context.settings.number(setting).map(Option::unwrap_or_default);
+        let number = |setting| context.settings.count(setting);
         let (depth, reposts) = (number(&DEPTH)? as usize, number(&REPOSTS)?);
         Ok(Self {
             nic_name: library.nic_name()?,
@@ -128,10 +127,7 @@ impl Backend for Ugni {
 
     /// The threshold is the only settable attribute.
     fn set_attribute(&self, _name: &str, value: &str) -> Result<()> {
-        let setting = Setting { name: "bte_threshold", default: "", ..BTE_THRESHOLD };
-        let mut given = Settings::default();
-        given.set(setting.name, value);
-        let threshold = given.number(&setting)?.ok_or_else(|| wrong(&setting, value, "a size"))?;
+        let threshold = BTE_THRESHOLD.read_attribute("bte_threshold", value)?;
         self.bte_threshold.store(threshold, Relaxed);
         self.ports.read().iter().for_each(|port| port.1.bte_threshold.store(threshold, Relaxed));
         Ok(())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::ReentrantMutex;
 use photon_core::backend::Access;
-use photon_core::settings::size_text;
+use photon_core::settings::{lock_limit_text, size_text};
 use photon_core::{Error, Result, error};
 use rustix::process::{Resource, getrlimit};
 
@@ -173,11 +173,9 @@ fn not_registered(len: usize, code: Code) -> Error {
     if !matches!(code, Code::ERROR_RESOURCE | Code::ERROR_NOMEM) {
         return error!(Transport, "{start}");
     }
-    let limit = getrlimit(Resource::Memlock).current.map_or(String::new(), |limit| {
-        let limit = size_text(limit);
-        format!(" The locked-memory limit is {limit}. Raise it with `ulimit -l unlimited`.")
-    });
-    error!(Exhausted, "{start}.{limit} Fewer regions, or huge pages, need less of the NIC")
+    let limit = getrlimit(Resource::Memlock).current.map(lock_limit_text);
+    let limit = limit.map(|text| format!("; {text}")).unwrap_or_default();
+    error!(Exhausted, "{start}{limit}. Fewer regions, or huge pages, need less of the NIC")
 }
 
 impl Drop for Pinned {

@@ -1,8 +1,6 @@
 //! Compares the declarations in `sys` with a C header, by having a C compiler check them.
 
-use std::fmt::Write as _;
-use std::io::Write as _;
-use std::process::{Command, Stdio};
+use photon_testkit::headers;
 
 use crate::sys::{CODE_NAMES, CONSTANTS, Descriptor, FIELDS, FUNCTIONS};
 
@@ -47,37 +45,23 @@ fn claims() -> Vec<String> {
     claims
 }
 
-/// The compiler's complaints, which are empty if all is well; `None` without a compiler.
-fn complaints(header: &str) -> Option<String> {
-    let mut source = format!("#include <stddef.h>\n#include <stdint.h>\n{header}\n");
-    for claim in claims() {
-        writeln!(source, "_Static_assert({claim}, \"{claim}\");").unwrap();
-    }
-    let mut compiler = Command::new("cc")
-        .args(["-std=gnu11", "-fsyntax-only", "-Werror", "-xc", "-"])
-        .stdin(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .inspect_err(|_| photon_testkit::missing("a C compiler"))
-        .ok()?;
-    compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-    let output = compiler.wait_with_output().unwrap();
-    let text = format!("{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
-    Some(if output.status.success() { String::new() } else { text })
+fn check(header: &str) -> Result<(), String> {
+    headers::check(header, &["-std=gnu11", "-Werror"], &claims())
 }
 
 #[test]
 #[ignore = "needs Cray's header: set GNI_PUB_H to the path of gni_pub.h"]
 fn the_declarations_match_crays_header() {
     let path = std::env::var("GNI_PUB_H").expect("GNI_PUB_H names the path of gni_pub.h");
-    let complaints = complaints(&format!("#include \"{path}\"")).expect("a C compiler");
-    assert!(complaints.is_empty(), "{complaints}");
+    check(&format!("#include \"{path}\"")).unwrap_or_else(|complaints| panic!("{complaints}"));
 }
 
 #[test]
 fn the_check_accepts_the_standins_header_and_notices_each_kind_of_change() {
-    let Some(unchanged) = complaints(STANDIN) else { return };
-    assert!(unchanged.is_empty(), "{unchanged}");
+    if !headers::are_installed("a C compiler", "", &[]) {
+        return;
+    }
+    assert_eq!(check(STANDIN), Ok(()));
     let changes = [
         ("uint16_t cq_mode, dlvr_mode", "uint32_t cq_mode, dlvr_mode", "dlvr_mode) == 42"),
         ("GNI_POST_AMO = 6", "GNI_POST_AMO = 7", "GNI_POST_AMO == 6"),
@@ -85,6 +69,6 @@ fn the_check_accepts_the_standins_header_and_notices_each_kind_of_change() {
         ("GNI_EpUnbind(gni_ep_handle_t", "GNI_EpUnbind(gni_ep_handle_t, int", "GNI_EpUnbind"),
     ];
     for (old, new, named) in changes {
-        assert!(complaints(&STANDIN.replace(old, new)).unwrap().contains(named), "{named}");
+        assert!(check(&STANDIN.replace(old, new)).unwrap_err().contains(named), "{named}");
     }
 }

@@ -134,7 +134,7 @@ fn a_refused_registration_names_the_bytes_the_locked_memory_limit_and_the_remedy
     assert!(small.is_ok());
     let error = large.err().unwrap();
     assert_eq!(error.kind(), ErrorKind::Exhausted);
-    let wanted = "cannot register 128 KiB on uGNI: GNI_RC_ERROR_RESOURCE. The locked-memory limit \
+    let wanted = "cannot register 128 KiB on uGNI: GNI_RC_ERROR_RESOURCE; the locked-memory limit \
                   is 64 KiB. Raise it with `ulimit -l unlimited`";
     assert!(error.to_string().starts_with(wanted), "{error}");
 }

@@ -11,7 +11,7 @@ use photon_core::backend::{
     Access, Atomics, Attribute, Backend, Capabilities, Context, Device, Immediate, Port,
     Registration,
 };
-use photon_core::settings::{Setting, Settings, size_text, wrong};
+use photon_core::settings::{Setting, Settings, lock_limit_text, size_text, wrong};
 use photon_core::{Error, Result, error, make};
 use rustix::process::{Resource, getrlimit};
 
@@ -170,11 +170,9 @@ pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
 pub(crate) fn failure(what: &str, device: &str, error: &io::Error) -> Error {
     let start = format!("cannot {what} on {device}");
     match (error.raw_os_error(), getrlimit(Resource::Memlock).current) {
-        (Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN), Some(limit)) => error!(
-            Exhausted,
-            "{start}: the locked-memory limit is {}. Raise it with `ulimit -l unlimited`",
-            size_text(limit)
-        ),
+        (Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN), Some(limit)) => {
+            error!(Exhausted, "{start}: {}", lock_limit_text(limit))
+        }
         (Some(libc::ENOMEM), None) => {
             error!(Exhausted, "{start}: the device or the host is out of memory")
         }
@@ -204,8 +202,8 @@ impl Depths {
     fn new(device: &ibv::Context, context: &Context) -> Result<Self> {
         let (limits, ranks) = (&device.limits, context.size as u32);
         let (room, requests) = (limits.max_cqe as u32, limits.max_qp_wr as u32);
-        let send = (number(&context.settings, &SEND_DEPTH)? as u32).min(requests).min(room / 4);
-        let receive = number(&context.settings, &RECEIVE_DEPTH)? as u32;
+        let send = (context.settings.count(&SEND_DEPTH)? as u32).min(requests).min(room / 4);
+        let receive = context.settings.count(&RECEIVE_DEPTH)? as u32;
         Ok(Self {
             send,
             all_sends: (2 * send).saturating_mul(ranks).min(8192.max(2 * send)).min(room / 2),
@@ -245,11 +243,6 @@ impl Shared {
             self.tunable.each_ref().map(|value| value.load(Relaxed) as u8);
         Timers { ack_timeout, retry_count, rnr_timer }
     }
-}
-
-/// The value of a setting that has a default.
-fn number(settings: &Settings, setting: &Setting) -> Result<u64> {
-    Ok(settings.number(setting)?.unwrap_or_default())
 }
 
 /// The index and the value of the partition key to use. The top bit, full membership, is preferred.
@@ -326,20 +319,20 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
         port: port.port,
         gid_index: gid.index,
         pkey_index,
-        service_level: number(settings, &SERVICE_LEVEL)? as u8,
-        traffic_class: number(settings, &TRAFFIC_CLASS)? as u8,
+        service_level: settings.count(&SERVICE_LEVEL)? as u8,
+        traffic_class: settings.count(&TRAFFIC_CLASS)? as u8,
         always_global: port.ethernet || facts.flags & GLOBAL_HEADER_REQUIRED != 0,
         initiator_depth: limits.max_qp_init_rd_atom.min(16) as u8,
         secret: context.job as u32,
     };
     let depths = Depths::new(&device, context)?;
-    let retries = number(settings, &RETRY_COUNT)?;
+    let retries = settings.count(&RETRY_COUNT)?;
     let unaided = options::ack_timeout(context.timeout, context.one_host, retries);
     let tunable = [
-        number(settings, &SIGNAL_INTERVAL)?,
+        settings.count(&SIGNAL_INTERVAL)?,
         settings.number(&ACK_TIMEOUT)?.unwrap_or(unaided),
         retries,
-        number(settings, &RNR_TIMER)?,
+        settings.count(&RNR_TIMER)?,
     ];
 
     let mut fixed = vec![make::fixed("device", &name)];
@@ -347,7 +340,7 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
     let not_ready = NotReady::start(&device.folder, port.port);
     let domain =
         Domain::new(device).map_err(|error| failure("make a protection domain", &name, &error))?;
-    let inline = inline_size(&domain, depths.send, number(settings, &INLINE)? as u32)
+    let inline = inline_size(&domain, depths.send, settings.count(&INLINE)? as u32)
         .map_err(|error| failure("make a queue pair", &name, &error))?;
     let capabilities = Capabilities {
         immediate: Immediate::Bits32,
@@ -451,10 +444,7 @@ impl Backend for Verbs {
         let Some(place) = TUNABLE.iter().position(|(known, _)| *known == name) else {
             return Err(error!(Setting, "the attribute {name} of verbs cannot be set"));
         };
-        let setting = Setting { name: TUNABLE[place].0, default: "", ..TUNABLE[place].1 };
-        let mut given = Settings::default();
-        given.set(name, value);
-        let number = given.number(&setting)?.ok_or_else(|| wrong(&setting, value, "a number"))?;
+        let number = TUNABLE[place].1.read_attribute(TUNABLE[place].0, value)?;
         self.shared.tunable[place].store(number as u32, Relaxed);
         Ok(())
     }

@@ -8,10 +8,8 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use photon_core::MAX_REGIONS;
+use photon_core::regions::SLOTS;
 
-/// A key's first word, modulo this, is a slot that no other live region has, and never 0.
-const SLOTS: usize = MAX_REGIONS + 1;
 const CHAIN_BITS: u32 = 16;
 
 // Every store of a record or a chain is a Release, and pairs with the Acquire loads of `search`.

@@ -1,4 +1,4 @@
-//! The datagram and forwarder calls, which the original never finished. They link, and refuse.
+//! The datagram and forwarder calls. They link, and refuse.
 
 use std::ffi::{c_int, c_void};
 

@@ -39,6 +39,17 @@ pub struct Context {
     pub settings: Settings,
 }
 
+/// What a caller says first on a connection: the job's number, then its rank.
+pub fn greeting(job: u64, rank: usize) -> Vec<u8> {
+    [job, rank as u64].map(u64::to_le_bytes).concat()
+}
+
+/// The sender of a [`greeting`], which may be padded, if it is one of the `size` ranks of `job`.
+pub fn caller(greeting: &[u8], job: u64, size: usize) -> Option<usize> {
+    let rank = u64::from_le_bytes(*greeting.strip_prefix(&job.to_le_bytes())?.first_chunk()?);
+    (rank < size as u64).then_some(rank as usize)
+}
+
 /// How many bits a write can hand to the target's completion queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Immediate {
@@ -282,7 +293,7 @@ pub trait Port: Send {
 
     /// Starts connecting to `peer`, which may be this rank. It is called once, before the first
     /// post, whether or not the peer has connected already or is doing so now. The other side
-    /// accepts inside `poll`, and takes writes without having called this.
+    /// accepts inside `poll` or `tend`, and takes writes without having called this.
     fn connect(&mut self, peer: usize) -> Result<()>;
 
     /// Gives up on `peer` for good. Every token posted to it is still reported, soon, and with

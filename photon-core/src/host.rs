@@ -23,7 +23,7 @@ pub enum Scope {
     Host,
 }
 
-/// The system calls that the protocol needs, none of them on a fast path.
+/// The system calls that the protocol needs. A short put between neighbours makes none.
 pub trait Host: Send + Sync {
     /// A clock that never goes back.
     fn now(&self) -> Duration;

@@ -17,7 +17,7 @@ pub struct Memory {
     // Dropped in this order: the device lets go before the memory is freed.
     registration: Option<(Box<dyn Registration>, Arc<dyn Backend>)>,
     owner: Box<dyn Any + Send + Sync>,
-    /// The rank that it was registered with; see [`crate::regions::Regions::identity`].
+    /// The rank that it was registered with; see [`crate::regions::identity`].
     identity: u64,
 }
 
@@ -31,7 +31,7 @@ unsafe impl Sync for Memory {}
 pub struct Registrar {
     /// The job's network, if it has one.
     pub backend: Option<Arc<dyn Backend>>,
-    /// This rank's [`crate::regions::Regions::identity`].
+    /// This rank's [`crate::regions::identity`].
     pub identity: u64,
 }
 

@@ -16,7 +16,8 @@ use crate::memory::Memory;
 use crate::sync::LightFence;
 use crate::{MAX_REGIONS, RemoteRegion, Result, error};
 
-const SLOTS: usize = MAX_REGIONS + 1;
+/// A key's first word, modulo this, is a slot that no other live region has, and never 0.
+pub const SLOTS: usize = MAX_REGIONS + 1;
 
 /// The size of a table. Only the pages of slots that were used are ever touched.
 pub const TABLE_BYTES: usize = SLOTS * size_of::<Slot>();
@@ -117,11 +118,6 @@ impl Regions {
         table.slot(0).handle.store(1, Relaxed);
         let visits = (0..endpoints).map(|_| CachePadded::default()).collect();
         Self { table, _pages: pages, slots: Mutex::default(), visits, identity, host }
-    }
-
-    /// The second word of this rank's keys.
-    pub fn identity(&self) -> u64 {
-        self.identity
     }
 
     fn slots(&self) -> MutexGuard<'_, Slots> {

@@ -6,10 +6,34 @@
 
 use std::collections::VecDeque;
 
-use crate::backend::{PortEvent, Report, Token};
+use crate::backend::{DeviceAtomic, PortEvent, Report, Token};
 use crate::{Error, share};
 
-/// What a request does, for error messages.
+/// What a request does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    /// A write, with or without an immediate.
+    Write(Option<u32>),
+    /// A read.
+    Read,
+    /// An atomic.
+    Atomic(DeviceAtomic),
+}
+
+impl Verb {
+    /// Its kind, for error messages.
+    #[inline]
+    pub fn operation(self) -> Operation {
+        match self {
+            Self::Write(_) => Operation::Write,
+            Self::Read => Operation::Read,
+            Self::Atomic(DeviceAtomic::FetchAdd(_)) => Operation::FetchAdd,
+            Self::Atomic(DeviceAtomic::CompareSwap { .. }) => Operation::CompareSwap,
+        }
+    }
+}
+
+/// The kinds of [`Verb`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     /// An RDMA write.
@@ -171,8 +195,19 @@ impl SendQueue {
         }
     }
 
-    /// What the outstanding request `sequence` does. Only writes go without a token.
-    pub fn operation(&self, sequence: u32) -> Operation {
+    /// Takes in the failure of request `sequence`, and says what it did. Requests end in order, so
+    /// unless it was only `flushed`, those before it have succeeded.
+    pub fn fault(
+        &mut self,
+        budget: &mut Budget,
+        sequence: u32,
+        flushed: bool,
+        events: &mut Vec<PortEvent>,
+    ) -> Operation {
+        if !flushed {
+            self.complete(budget, sequence.wrapping_sub(1), events);
+        }
+        // Only writes go without a token.
         let request = self.reported.iter().find(|request| request.0 == sequence);
         request.map_or(Operation::Write, |request| request.1)
     }
@@ -223,7 +258,7 @@ mod tests {
         for sequence in [1, 1, 0, 9] {
             queue.complete(&mut budget, sequence, &mut events);
         }
-        assert_eq!(queue.operation(2), Operation::Read);
+        assert_eq!(queue.fault(&mut budget, 2, false, &mut events), Operation::Read);
         queue.fail(&mut budget, &crate::error!(PeerLost, "gone"), &mut events);
         queue.complete(&mut budget, 3, &mut events);
         assert_eq!(ended(&events), [(0, true), (1, true), (2, false), (3, false)]);

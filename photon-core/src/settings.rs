@@ -20,6 +20,15 @@ pub struct Setting {
     pub help: &'static str,
 }
 
+impl Setting {
+    /// Reads `value` for the attribute `name`, which changes this number in a running job.
+    pub fn read_attribute(self, name: &'static str, value: &str) -> Result<u64> {
+        let (setting, mut given) = (Self { name, default: "", ..self }, Settings::default());
+        given.set(name, value);
+        given.number(&setting)?.ok_or_else(|| wrong(&setting, value, "a number"))
+    }
+}
+
 /// The values that a [`Setting`] accepts.
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
@@ -97,6 +106,11 @@ impl Settings {
         let (least, most) = (range.start(), range.end());
         let parse = |text: &str| parse_size(text).filter(|number| range.contains(number));
         self.read(setting, parse, format_args!("a number from {least} to {most} (1K is 1024)"))
+    }
+
+    /// The same, for a setting that has a default.
+    pub fn count(&self, setting: &Setting) -> Result<u64> {
+        self.number(setting).map(Option::unwrap_or_default)
     }
 
     /// The value of a [`Kind::Time`].
@@ -180,7 +194,7 @@ pub fn parse_time(text: &str) -> Option<Duration> {
 }
 
 /// Reads `yes` or `no`.
-pub fn parse_switch(text: &str) -> Option<bool> {
+fn parse_switch(text: &str) -> Option<bool> {
     match text.trim().to_ascii_lowercase().as_str() {
         "1" | "y" | "yes" | "true" | "on" => Some(true),
         "0" | "n" | "no" | "false" | "off" => Some(false),
@@ -195,6 +209,11 @@ pub fn size_text(bytes: u64) -> String {
         Some((shift, unit)) => format!("{} {unit}", bytes >> shift),
         None => format!("{bytes} bytes"),
     }
+}
+
+/// The end of an error that the locked-memory limit, of `limit` bytes, may have caused.
+pub fn lock_limit_text(limit: u64) -> String {
+    format!("the locked-memory limit is {}. Raise it with `ulimit -l unlimited`", size_text(limit))
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@
 use std::io::Write;
 
 pub mod conformance;
+pub mod headers;
 pub mod scratch;
 pub mod sim;
 

@@ -194,7 +194,7 @@ impl Config {
         let settings = &self.settings;
         all_settings().try_for_each(|setting| settings.check(setting))?;
         let number = |setting| {
-            let number = settings.number(setting)?.unwrap_or(0);
+            let number = settings.count(setting)?;
             usize::try_from(number).map_err(|_| error!(Setting, "{} is too large", setting.name))
         };
         let ledger_bytes = number(&LEDGER_SIZE)?;

@@ -189,7 +189,10 @@ impl Network {
             Ok(Self { ports, backend: backend.into(), capabilities, device_atomics: false })
         });
         let offers = round(bootstrap, opened.as_ref().map(Self::offer).map_err(Clone::clone))?;
-        check_same("the network's provider", offers.iter().map(|offer| &*offer.provider))?;
+        check_same(
+            "the provider (PHOTON_FABRIC_PROVIDER or PHOTON_DAPL_ADAPTER)",
+            offers.iter().map(|offer| &*offer.provider),
+        )?;
         let mut network = opened?;
         offers.iter().for_each(|offer| network.narrow(offer));
         // One actor for the job: atomics on shared memory are a CPU's, which a device must match.

@@ -58,7 +58,7 @@ macro_rules! operations {
                 op: AtomicOp,
                 notify: Notify<'_>,
             ) -> Result<()> {
-                self.0.atomic(peer, word, op, None, notify)
+                self.0.atomic(peer, word, op, notify)
             }
 
             /// Gives out the ids of `notify`, as a put of no bytes to no region would.

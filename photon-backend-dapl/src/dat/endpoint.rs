@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Zeroable;
 use photon_core::backend::{DeviceAtomic, LocalPlace, RemotePlace};
+use photon_core::send_queue::Verb;
 
 use super::abi::{
     self, EndpointWishes, Event, RemoteSegment, RequestFacts, Segment, SharedQueueWishes,
@@ -161,14 +162,6 @@ impl Drop for Request {
         // SAFETY: the request is open.
         without_signals(|| unsafe { (self.dat.cr_reject)(self.handle, 0, null()) });
     }
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Verb {
-    /// A write, with or without an immediate.
-    Write(Option<u32>),
-    Read,
-    Atomic(DeviceAtomic),
 }
 
 /// One end of a reliable connection.

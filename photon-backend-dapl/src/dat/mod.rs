@@ -17,7 +17,7 @@ use std::sync::OnceLock;
 use abi::{Functions, Handle, Status};
 pub(crate) use adapter::{Adapter, Memory, SocketAddress, adapter_names};
 pub(crate) use dispatcher::Dispatcher;
-pub(crate) use endpoint::{Endpoint, Inbox, Listener, Queues, Request, Verb};
+pub(crate) use endpoint::{Endpoint, Inbox, Listener, Queues, Request};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use photon_core::{Result, error};
 

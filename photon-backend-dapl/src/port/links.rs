@@ -5,7 +5,7 @@
 
 use std::time::Instant;
 
-use photon_core::backend::{Port, PortEvent};
+use photon_core::backend::{Port, PortEvent, caller, greeting};
 use photon_core::send_queue::SendQueue;
 use photon_core::{Error, Result, error};
 
@@ -35,17 +35,6 @@ pub(super) struct Link {
     pub outgoing: Option<Endpoint>,
     pub incoming: Option<Endpoint>,
     pub sends: SendQueue,
-}
-
-/// What a caller sends: the job's number, then its rank.
-fn greeting(job: u64, rank: usize) -> Vec<u8> {
-    [job, rank as u64].map(u64::to_le_bytes).concat()
-}
-
-/// The sender of `greeting`, if it is one of the `size` ranks of `job`.
-pub fn caller(greeting: &[u8], job: u64, size: usize) -> Option<usize> {
-    let rank = u64::from_le_bytes(*greeting.strip_prefix(&job.to_le_bytes())?.first_chunk()?);
-    (rank < size as u64).then_some(rank as usize)
 }
 
 impl DaplPort {

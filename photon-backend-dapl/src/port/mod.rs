@@ -14,17 +14,15 @@ use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 use photon_core::backend::{
-    Atomic, DeviceAtomic, Directory, LocalPlace, Port, PortEvent, Read, Refusal, RemotePlace,
-    Token, Write,
+    Atomic, Directory, LocalPlace, Port, PortEvent, Read, Refusal, RemotePlace, Token, Write,
 };
-use photon_core::send_queue::{Budget, Operation, token_of};
+use photon_core::send_queue::{Budget, Verb, token_of};
 use photon_core::{Result, error};
 
-pub use self::links::caller;
 use self::links::{Link, State};
 use crate::backend::{Counters, Notice, Shared, failure};
 use crate::dat::abi::{self, Event};
-use crate::dat::{Dispatcher, Inbox, Listener, Outcome, Queues, SocketAddress, Verb};
+use crate::dat::{Dispatcher, Inbox, Listener, Outcome, Queues, SocketAddress};
 use crate::names::{device_event, transfer_error};
 
 /// The most events that one poll takes.
@@ -129,12 +127,7 @@ impl DaplPort {
             (State::Closed { reason, .. }, _) => return Err(Refusal::Failed(reason.clone())),
             _ => return Err(Refusal::Again),
         };
-        let operation = match verb {
-            Verb::Write(_) => Operation::Write,
-            Verb::Read => Operation::Read,
-            Verb::Atomic(DeviceAtomic::FetchAdd(_)) => Operation::FetchAdd,
-            Verb::Atomic(_) => Operation::CompareSwap,
-        };
+        let operation = verb.operation();
         let interval = if bytes.2 == 0 { 1 } else { SIGNAL_INTERVAL };
         let slot =
             link.sends.push(&mut self.budget, interval, operation, token).ok_or(Refusal::Again)?;
@@ -176,16 +169,9 @@ impl DaplPort {
             return link.sends.complete(&mut self.budget, sequence, events);
         }
         if matches!(link.state, State::Up) {
-            // Posts end in order, so those before the one at fault have succeeded.
-            if status != abi::FLUSHED {
-                link.sends.complete(&mut self.budget, sequence.wrapping_sub(1), events);
-            }
-            let error = transfer_error(
-                link.sends.operation(sequence),
-                peer,
-                &self.shared.adapter.name,
-                status,
-            );
+            let flushed = status == abi::FLUSHED;
+            let failed = link.sends.fault(&mut self.budget, sequence, flushed, events);
+            let error = transfer_error(failed, peer, &self.shared.adapter.name, status);
             self.lose(peer, error);
         }
     }

@@ -135,8 +135,7 @@ pub fn on_hosts(placement: &[usize], body: impl FnOnce(Rank) -> Result<()>) {
     }
     let hosts = match hosts() {
         Ok(hosts) => hosts,
-        Err(why) if std::env::var_os("CI").is_none() => return eprintln!("skipped: {why}"),
-        Err(why) => panic!("cannot make hosts from namespaces: {why}"),
+        Err(why) => return photon_testkit::missing(&format!("hosts made from namespaces: {why}")),
     };
     let test = std::thread::current().name().unwrap().to_owned();
     let start = |(rank, &host): (usize, &usize)| {

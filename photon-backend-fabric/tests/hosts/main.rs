@@ -160,6 +160,19 @@ fn hosts_with_one_name_are_still_told_apart() {
 }
 
 #[test]
+fn ranks_on_different_providers_are_told_so() {
+    on_hosts(&[0, 1], |rank| {
+        let config = Config::new().set("PHOTON_FABRIC_PROVIDER", ["net", "sockets"][rank.rank]);
+        let why = rank.init(config).unwrap_err().to_string();
+        assert!(
+            why.contains("sockets on rank 1") && why.contains("PHOTON_FABRIC_PROVIDER"),
+            "{why}"
+        );
+        Ok(())
+    });
+}
+
+#[test]
 fn a_job_on_one_host_never_loads_libfabric() {
     on_hosts(&[0, 0], |rank| {
         let mut member = Member::join(&rank, Config::new())?;

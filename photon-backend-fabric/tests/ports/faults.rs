@@ -174,14 +174,3 @@ fn a_hint_is_followed_only_if_it_works() {
         assert_eq!(attributes[0].value == "sockets", provider == "sockets");
     }
 }
-
-#[test]
-fn ranks_on_different_providers_are_told_so() {
-    if available() {
-        let open = |provider| Rank::open(&context(provider, 0, 2)).unwrap();
-        let mut ranks = ["net", "sockets"].map(open);
-        let directory = ranks.iter().map(|rank| rank.port.address().into()).collect();
-        let why = ranks[0].port.start(directory).unwrap_err().to_string();
-        assert!(why.contains("rank 1") && why.contains("PHOTON_FABRIC_PROVIDER"), "{why}");
-    }
-}

@@ -18,8 +18,7 @@ pub const PATIENCE: Duration = Duration::from_secs(20);
 pub fn available() -> bool {
     let survey = photon_backend_fabric::survey(&settings(""));
     if let Err(why) = &survey {
-        assert!(std::env::var_os("CI").is_none(), "{why}");
-        eprintln!("skipped: {why}");
+        photon_testkit::missing(&format!("libfabric: {why}"));
     }
     survey.is_ok()
 }

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use ibverbs_sys::ibv_wr_opcode::*;
 use ibverbs_sys::*;
 use photon_core::backend::{DeviceAtomic, LocalPlace, RemotePlace};
-use photon_core::send_queue::Operation;
+use photon_core::send_queue::Verb;
 
 use super::QueuePair;
 use crate::counters::{Count, Counters};
@@ -17,26 +17,6 @@ const LENGTH: usize = 32;
 const SHARED_SIGNAL_BYTES: usize = 16 << 10;
 const SIGNALLED: u32 = ibv_send_flags::IBV_SEND_SIGNALED.0;
 const INLINE: u32 = ibv_send_flags::IBV_SEND_INLINE.0;
-
-#[derive(Clone, Copy)]
-pub(crate) enum Verb {
-    /// A write, with or without an immediate.
-    Write(Option<u32>),
-    Read,
-    Atomic(DeviceAtomic),
-}
-
-impl Verb {
-    #[inline]
-    pub fn operation(self) -> Operation {
-        match self {
-            Self::Write(_) => Operation::Write,
-            Self::Read => Operation::Read,
-            Self::Atomic(DeviceAtomic::FetchAdd(_)) => Operation::FetchAdd,
-            Self::Atomic(DeviceAtomic::CompareSwap { .. }) => Operation::CompareSwap,
-        }
-    }
-}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Request {

@@ -9,7 +9,7 @@ mod queues;
 use std::io;
 use std::ptr::NonNull;
 
-pub(crate) use chain::{Chain, Request, Verb};
+pub(crate) use chain::{Chain, Request};
 pub(crate) use datagram::{Datagrams, Route};
 pub(crate) use device::{Context, Domain, Memory, News, PortFacts};
 pub(crate) use queue_pair::{Path, QueuePair, Timers};

@@ -12,7 +12,7 @@ use ibverbs_sys::ibv_wc;
 use photon_core::backend::{
     Atomic, Directory, LocalPlace, Port, PortEvent, Read, Refusal, RemotePlace, Token, Write,
 };
-use photon_core::send_queue::{Budget, token_of};
+use photon_core::send_queue::{Budget, Verb, token_of};
 use photon_core::{Result, error};
 use rustix::event::epoll;
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
@@ -21,7 +21,7 @@ use self::links::Link;
 use crate::backend::{Shared, failure};
 use crate::counters::{Count, Counters};
 use crate::handshake::Address;
-use crate::ibv::{Chain, CompletionQueue, Datagrams, News, ReceiveQueue, Request, Verb};
+use crate::ibv::{Chain, CompletionQueue, Datagrams, News, ReceiveQueue, Request};
 use crate::names::{FLUSHED, completion_error, device_event};
 
 /// The most completions that one poll takes.
@@ -175,17 +175,8 @@ impl VerbsPort {
         self.counters.add(Count::FailedCompletions, 1);
         let Some(Some(link)) = self.links.get_mut(peer) else { return };
         if link.is_up() {
-            // Requests end in order, so those before the one at fault have succeeded.
-            if status != FLUSHED {
-                link.sends.complete(&mut self.budget, sequence.wrapping_sub(1), events);
-            }
-            let error = completion_error(
-                link.sends.operation(sequence),
-                peer,
-                &self.shared.name,
-                status,
-                vendor,
-            );
+            let failed = link.sends.fault(&mut self.budget, sequence, status == FLUSHED, events);
+            let error = completion_error(failed, peer, &self.shared.name, status, vendor);
             self.lose(peer, error);
         }
     }

@@ -98,9 +98,8 @@ impl Api {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
     use std::mem::offset_of;
-    use std::process::{Command, Stdio};
+    use std::process::Command;
 
     use super::*;
 
@@ -108,8 +107,7 @@ mod tests {
     fn the_declarations_match_the_installed_header() {
         let flags = Command::new("pkg-config").args(["--cflags", "pmix"]).output();
         let Some(flags) = flags.ok().filter(|output| output.status.success()) else {
-            assert!(std::env::var_os("CI").is_none(), "libpmix-dev is not installed");
-            return eprintln!("skipped: libpmix-dev is not installed");
+            return photon_testkit::missing("libpmix-dev");
         };
         let facts = [
             ("sizeof(pmix_proc_t)", size_of::<Proc>() as i64),
@@ -132,18 +130,10 @@ mod tests {
             (&format!("__builtin_strcmp(PMIX_JOB_SIZE, {JOB_SIZE:?})"), 0),
             (&format!("__builtin_strcmp(PMIX_COLLECT_DATA, {COLLECT_DATA:?})"), 0),
         ];
-        let mut compiler = Command::new("cc")
-            .args(String::from_utf8_lossy(&flags.stdout).split_whitespace())
-            .args(["-fsyntax-only", "-w", "-xc", "-"])
-            .stdin(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let mut source = compiler.stdin.take().unwrap();
-        writeln!(source, "#include <stddef.h>\n#include <pmix.h>").unwrap();
-        for (expression, value) in facts {
-            writeln!(source, "_Static_assert(({expression}) == {value}, {expression:?});").unwrap();
-        }
-        drop(source);
-        assert!(compiler.wait().unwrap().success());
+        let claims = facts.map(|(expression, value)| format!("({expression}) == {value}"));
+        let flags = String::from_utf8_lossy(&flags.stdout);
+        let flags: Vec<_> = flags.split_whitespace().chain(["-w"]).collect();
+        photon_testkit::headers::check("#include <pmix.h>", &flags, &claims)
+            .unwrap_or_else(|complaints| panic!("{complaints}"));
     }
 }

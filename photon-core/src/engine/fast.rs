@@ -1,6 +1,6 @@
-//! Posts that are finished on the spot: no allocation, no dynamic call and no system call between
-//! neighbours. Each function either does everything and says so, or does nothing and leaves the
-//! post, and any error in it, to the general path.
+//! Posts that are finished on the spot. A short one to a neighbour that polls makes no allocation,
+//! no dynamic call and no system call. Each function either does everything and says so, or does
+//! nothing and leaves the post, and any error in it, to the general path.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;

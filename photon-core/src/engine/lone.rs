@@ -14,7 +14,7 @@ use super::{Completion, Context, Engine};
 use crate::memory::{Memory, Span, copy};
 use crate::notify::OwnedId;
 use crate::record::{MAX_PAYLOAD, control};
-use crate::ring::cells;
+use crate::ring::{Record, cells};
 use crate::{AtomicOp, RemoteAddress, Result};
 
 /// How often a blocking call looks for its reply before it takes the general way: for about 1 µs.
@@ -23,8 +23,8 @@ const WATCHES: usize = 1024;
 /// What is needed to end it.
 pub struct Lone {
     /// Where the bytes or the old value go; null for an atomic that only reports it.
-    pub to: *mut u8,
-    pub len: usize,
+    to: *mut u8,
+    len: usize,
     pub is_atomic: bool,
     memory: Option<Arc<Memory>>,
     pub(super) ending: Ending,
@@ -95,18 +95,38 @@ impl Peer {
     pub(super) unsafe fn catch_reply(&mut self, asked: &Asked, to: Option<*mut u8>) -> Option<u64> {
         let reader = &mut self.link.rings.control_in;
         let record = (0..WATCHES).find_map(|_| reader.peek())?;
-        let value = match (record.kind, to) {
-            _ if record.aux != asked.number => return None,
-            (control::DONE, None) => record.body.get(0),
-            (control::DATA, Some(to)) if record.len == asked.len => {
-                // SAFETY: the caller's, and the record has that many bytes.
-                unsafe { copy(record.body.bytes(0), to, asked.len) };
-                0
-            }
-            _ => return None,
-        };
+        (record.aux == asked.number).then_some(())?;
+        // SAFETY: the caller's.
+        let value = unsafe { read_reply(record, to, asked.len) }?;
         reader.consume(record);
         Some(value)
+    }
+
+    /// Trades credit with a neighbour after a reply was taken outside [`serve`](Self::serve).
+    #[inline(always)]
+    fn trade_credit(&mut self, cx: &mut Context) {
+        if self.link.rings.control_in.owes_credit() {
+            self.link.return_credit(cx);
+            self.collect_credit();
+        }
+    }
+}
+
+/// The old value in an atomic's reply, or 0 after a get's `len` bytes have been copied to `to`. Any
+/// other record gives nothing.
+///
+/// # Safety
+/// A get's bytes may be written at `to`. An atomic has none.
+#[inline(always)]
+unsafe fn read_reply(record: Record, to: Option<*mut u8>, len: usize) -> Option<u64> {
+    match (record.kind, to) {
+        (control::DONE, None) => Some(record.body.get(0)),
+        (control::DATA, Some(to)) if record.len == len => {
+            // SAFETY: the caller's, and the record has that many bytes.
+            unsafe { copy(record.body.bytes(0), to, len) };
+            Some(0)
+        }
+        _ => None,
     }
 }
 
@@ -120,6 +140,18 @@ impl Lone {
         let memory = to.and_then(|to| to.memory.cloned());
         let to = to.map_or(std::ptr::null_mut(), |to| to.start);
         Self { to, len: asked.len, is_atomic, memory, ending }
+    }
+
+    /// Takes in `record` if it is the answer, and returns an atomic's old value, or 0.
+    #[inline(always)]
+    pub(super) fn take_answer(&self, record: Record) -> Option<u64> {
+        // SAFETY: the request holds its bytes.
+        let value = unsafe { read_reply(record, (!self.is_atomic).then_some(self.to), self.len) }?;
+        if self.is_atomic && !self.to.is_null() {
+            // SAFETY: the post checked that there are 8 bytes, which are held or lent until the end.
+            unsafe { self.to.cast::<u64>().write_unaligned(value) };
+        }
+        Some(value)
     }
 }
 
@@ -181,19 +213,14 @@ impl Engine {
             .is_surely_polled()
             .then(|| unsafe { peer.catch_reply(&asked, to.map(|to| to.start)) });
         if let Some(value) = caught.flatten() {
-            if peer.link.rings.control_in.owes_credit() {
-                peer.link.return_credit(cx);
-                peer.collect_credit();
-            }
+            peer.trade_credit(cx);
             return Some(Ok(value));
         }
         let ticket = cx.outcomes.ticket();
         peer.expect(Lone::new(to, &asked, atomic.is_some(), Ending::Waiter(ticket.0)), cx);
         Some(Err(ticket))
     }
-}
 
-impl Engine {
     /// The local id of a posted request, if its reply is the next thing to come from the one
     /// neighbour that has unfinished work. It looks `looks` times.
     #[inline(always)]
@@ -208,24 +235,13 @@ impl Engine {
         let Ending::Event(Some(OwnedId { value: id, bytes: None })) = lone.ending else {
             return None;
         };
-        let (len, value) = match (record.kind, lone.is_atomic) {
-            (control::DONE, true) => (8, record.body.get(0)),
-            (control::DATA, false) if record.len == lone.len => (lone.len, 0),
-            _ => return None,
-        };
-        if !lone.to.is_null() {
-            // SAFETY: the request holds that many bytes, and the record has them.
-            unsafe { copy(record.body.bytes(0), lone.to, len) };
-        }
+        let (len, value) = (lone.len, lone.take_answer(record)?);
         reader.consume(record);
         peer.pieces.remove(index);
         (peer.requests, peer.held, peer.nudge) = (peer.requests - 1, peer.held - 1, None);
         cx.outcomes.open -= 1;
         cx.activity += 1;
-        if peer.link.rings.control_in.owes_credit() {
-            peer.link.return_credit(cx);
-            peer.collect_credit();
-        }
+        peer.trade_credit(cx);
         Some(Completion { peer: rank, id, len, value })
     }
 }
@@ -233,15 +249,8 @@ impl Engine {
 impl Peer {
     /// Ends it, with the value of its reply.
     pub fn end_lone(&mut self, lone: Lone, result: Result<u64>, cx: &mut Context) {
-        let Lone { to, len, is_atomic, memory, ending } = lone;
-        match result {
-            // SAFETY: the post checked that there are 8 bytes, which are held or lent until now.
-            Ok(old) if is_atomic && !to.is_null() => unsafe {
-                to.cast::<u64>().write_unaligned(old)
-            },
-            Ok(_) => {}
-            Err(_) => self.counters.failures += 1,
-        }
+        let Lone { len, memory, ending, .. } = lone;
+        self.counters.failures += u64::from(result.is_err());
         drop(memory);
         self.report(ending, Outcome { peer: self.rank(), len, remote: None, result }, cx);
     }

@@ -155,12 +155,7 @@ impl Peer {
         let result = match (record.kind, &piece.kind) {
             (REFUSED, _) => Err(self.blame(keys::stale(rank))),
             (DONE, PieceKind::Ack | PieceKind::Atomic | PieceKind::Flush { .. }) => Ok(body.get(0)),
-            (DONE, PieceKind::Lone(lone)) if lone.is_atomic => Ok(body.get(0)),
-            (DATA, PieceKind::Lone(lone)) if !lone.is_atomic && lone.len == record.len => {
-                // SAFETY: the request holds that many bytes, and the record has them.
-                unsafe { copy(body.bytes(0), lone.to, lone.len) };
-                Ok(0)
-            }
+            (_, PieceKind::Lone(lone)) => Ok(lone.take_answer(record)?),
             (KEY_FOUND, PieceKind::Key) => {
                 let op = &self.ops[piece.op];
                 let target = Target {

@@ -89,10 +89,6 @@ impl State {
             while !broken && flight.due <= clock {
                 if flight.left.is_empty() {
                     self.report(from, flight, Ok(()));
-                    if self.repeat(flight) {
-                        flight.due = clock + 1;
-                        break;
-                    }
                     self.queues(from).held -= 1;
                     return false;
                 }
@@ -123,15 +119,6 @@ impl State {
         if let Some(token) = flight.token.take() {
             self.queues(from).push(PortEvent::Done(token, outcome));
         }
-    }
-
-    /// Starts a write that is to be duplicated all over again.
-    fn repeat(&mut self, flight: &mut Flight) -> bool {
-        let Work::Write { damage: damage @ Some(Damage::Duplicate), .. } = &mut flight.work else {
-            return false;
-        };
-        (*damage, flight.left) = (None, 0..flight.len);
-        true
     }
 
     /// Takes one step; false if it must wait for an earlier write.

@@ -91,8 +91,6 @@ pub enum Damage {
     Corrupt,
     /// Neither the bytes nor the immediate arrive.
     Drop,
-    /// The bytes and the immediate arrive again, after the write was reported.
-    Duplicate,
     /// The write arrives again, just before the next one on its link that is hit. Every atomic,
     /// whatever `min_len` and `every` say, is applied twice.
     Replay,

@@ -221,11 +221,7 @@ fn faults_strike_as_often_as_asked() {
     let mut pair = Pair::new(CAPABLE, Faults { fail_post_every: 3, ..Faults::default() });
     assert_eq!((0..30).filter(|&id| pair.write(8, id).is_err()).count(), 10);
 
-    let expected = [
-        (Damage::Corrupt, 1, 0x1111_11ee_1111_1111),
-        (Damage::Drop, 0, 0),
-        (Damage::Duplicate, 2, 0x1111_1111_1111_1111),
-    ];
+    let expected = [(Damage::Corrupt, 1, 0x1111_11ee_1111_1111), (Damage::Drop, 0, 0)];
     for (damage, arrivals, word) in expected {
         let tamper = Some(Tamper { damage, min_len: 8, every: 1 });
         let mut pair = Pair::new(CAPABLE, Faults { tamper, ..Faults::NONE });

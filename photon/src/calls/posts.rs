@@ -74,35 +74,29 @@ impl<const SHARED: bool> Handle<SHARED> {
         })
     }
 
-    /// The old value is also stored in `result`, which comes from a `Destination`.
     #[inline(always)]
     pub fn atomic(
         &self,
         peer: usize,
         word: RemoteAddress,
         op: AtomicOp,
-        result: Option<Span<'_>>,
         notify: Notify<'_>,
     ) -> Result<()> {
-        let local = match result {
-            Some(span) => held(span)?.part(0, 8)?,
-            None => Span::of_mut_slice(&mut []),
-        };
-        let transfer = Transfer { peer, local, remote: word, notify };
-        match quickly!(self, |engine| try_atomic(engine, &transfer, op)) {
-            Some(()) => Ok(()),
-            None => self.atomic_slowly(&(transfer, op)),
+        match quickly!(self, |engine| engine.try_atomic(peer, &word, op, notify)) {
+            Some(_) => Ok(()),
+            None => self.atomic_slowly(&(peer, word, op, notify)),
         }
     }
 
     #[inline(never)]
-    fn atomic_slowly(&self, (transfer, op): &(Transfer<'_>, AtomicOp)) -> Result<()> {
-        let &Transfer { peer, local, remote, notify } = transfer;
-        let result = local.is_registered().then_some(local);
-        self.post(|engine| match try_atomic(engine, transfer, *op) {
-            Some(()) => Ok(()),
-            // SAFETY: the span may be written, and the operation holds its memory.
-            None => unsafe { engine.atomic(peer, remote, *op, result, Told::Ids(notify)) },
+    fn atomic_slowly(
+        &self,
+        &(peer, word, op, notify): &(usize, RemoteAddress, AtomicOp, Notify<'_>),
+    ) -> Result<()> {
+        self.post(|engine| match engine.try_atomic(peer, &word, op, notify) {
+            Some(_) => Ok(()),
+            // SAFETY: there is no place for the result.
+            None => unsafe { engine.atomic(peer, word, op, None, Told::Ids(notify)) },
         })
     }
 
@@ -149,17 +143,6 @@ fn try_put(
 ) -> Option<()> {
     (from.is_registered() || from.size() <= MAX_SLICE).then_some(())?;
     engine.try_put(peer, from, to, notify)
-}
-
-/// The fast path of a posted atomic. The local span is empty, or 8 bytes for the old value.
-#[inline(always)]
-fn try_atomic(engine: &mut Engine, transfer: &Transfer<'_>, op: AtomicOp) -> Option<()> {
-    let old = engine.try_atomic(transfer.peer, &transfer.remote, op, transfer.notify)?;
-    if transfer.local.is_registered() {
-        // SAFETY: the span has 8 bytes that may be written.
-        unsafe { transfer.local.start().cast::<u64>().write_unaligned(old) };
-    }
-    Some(())
 }
 
 #[inline(never)]
