@@ -5,13 +5,12 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::thread::JoinHandle;
 
-/// Starts a thread that blocks all signals but that of its own faults.
+/// Starts a thread that blocks all signals.
 pub fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
     let [mut all, mut before] = [MaybeUninit::<libc::sigset_t>::zeroed(); 2];
     // SAFETY: the sets are valid, and only this thread's mask changes.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
-        libc::sigdelset(all.as_mut_ptr(), libc::SIGSEGV);
         libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
         let thread = std::thread::spawn(work);
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());

@@ -46,11 +46,13 @@ pub fn signals_files_and_listeners_are_as_a_guest_leaves_them(seat: &Seat) {
     work_out(&mut r);
     assert_eq!(state(), before);
     for (thread, mask) in masks() {
-        // Threads of the library take none of the program's signals, but their faults reach its handler.
+        // Threads of the library take none of the program's signals.
         let blocks = |signal: i32| mask >> (signal - 1) & 1 == 1;
         let deaf = [libc::SIGINT, libc::SIGTERM, libc::SIGALRM, libc::SIGCHLD].map(blocks);
-        let right = deaf == [true; 4] && !blocks(libc::SIGSEGV);
-        assert!(threads.contains_key(&thread) || right, "a thread blocks {mask:x}");
+        assert!(threads.contains_key(&thread) || deaf == [true; 4], "a thread blocks {mask:x}");
+        // A fault of the service thread, which copies the program's memory, reaches its handler.
+        let name = read_to_string(format!("/proc/self/task/{thread}/comm")).unwrap_or_default();
+        assert!(name != "photon\n" || !blocks(libc::SIGSEGV));
     }
     for number in process::descriptors_since(&descriptors) {
         let Ok(path) = read_link(format!("/proc/self/fd/{number}")) else { continue };
