@@ -6,6 +6,8 @@ use std::ptr::{NonNull, null, null_mut};
 use std::sync::Mutex;
 
 use photon_core::{Error, Result, error};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use crate::ffi::*;
@@ -112,6 +114,9 @@ impl Library {
     /// The error for a call that failed while trying to do `what`.
     #[cold]
     pub fn failure(&self, what: &str, code: c_int) -> Error {
+        // Some providers report a lack of descriptors as a lack of memory.
+        let no_descriptor = || eventfd(0, EventfdFlags::CLOEXEC).err() == Some(Errno::MFILE);
+        let code = if code.abs() == libc::ENOMEM && no_descriptor() { libc::EMFILE } else { code };
         let why = self.explain(code);
         match code.abs() {
             libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOSPC => {

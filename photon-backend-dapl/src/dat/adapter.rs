@@ -13,7 +13,7 @@ use super::abi::{
 };
 use super::dispatcher::Bell;
 use super::environment::{LOOPBACK, QUIET_PROVIDER, with_defaults};
-use super::{Failure, Outcome, Owned, check, load, text, without_signals};
+use super::{Failure, Outcome, Owned, check, load, loaded, text, without_signals};
 
 fn c_text(bytes: &[u8]) -> String {
     CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned()
@@ -60,6 +60,8 @@ pub(crate) struct Adapter {
     pub provider: String,
     pub address: SocketAddress,
     pub limits: AdapterFacts,
+    /// Whether the provider may be `cma`.
+    pub is_cma: bool,
     /// What the provider says of itself, as names and values.
     pub traits: Vec<(String, String)>,
 }
@@ -92,6 +94,8 @@ impl Adapter {
                 (dat.ia_openv)(c_name.as_ptr(), 256, &mut errors, place, 2, 0, thread_safe.into())
             };
             let raw = with_defaults(defaults, || without_signals(|| Owned::new(close, open)))?;
+            // Each time that it is unloaded with the provider, it leaves its devices open.
+            std::mem::forget(loaded("librdmacm.so.1"));
             let (ours, theirs) = (abi::ALL_ADAPTER_FIELDS, abi::ALL_PROVIDER_FIELDS.into());
             check((dat.ia_query)(
                 raw.handle,
@@ -114,6 +118,7 @@ impl Adapter {
                 traits: traits.map(|named| (text(named.name), text(named.value))).collect(),
                 provider: c_text(&provider.name),
                 name: name.to_owned(),
+                is_cma: loaded("libdaplofa.so.2").is_some(),
                 bells: Mutex::default(),
                 raw,
                 dat,

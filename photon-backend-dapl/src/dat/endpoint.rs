@@ -148,12 +148,12 @@ impl Request {
     }
 
     pub fn accept(self, endpoint: &Endpoint) -> Outcome {
-        // SAFETY: the request is open, and success uses it up.
+        // A provider that fails to accept has freed its connection, and would crash on a rejection.
+        let this = std::mem::ManuallyDrop::new(self);
+        // SAFETY: the request is open, and is not used again.
         check(without_signals(|| unsafe {
-            (self.dat.cr_accept)(self.handle, endpoint.raw.handle, 0, null())
-        }))?;
-        std::mem::forget(self);
-        Ok(())
+            (this.dat.cr_accept)(this.handle, endpoint.raw.handle, 0, null())
+        }))
     }
 }
 

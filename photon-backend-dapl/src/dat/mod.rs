@@ -42,6 +42,12 @@ pub(crate) fn load() -> Result<&'static Functions> {
     LOADED.get_or_init(|| load().map_err(explain)).as_ref().map_err(Clone::clone)
 }
 
+/// Another handle to the library `name`, if the process has loaded it.
+fn loaded(name: &str) -> Option<Library> {
+    // SAFETY: nothing new is loaded, so no initializer runs.
+    unsafe { Library::open(Some(name), RTLD_NOW | libc::RTLD_NOLOAD) }.ok()
+}
+
 /// A return code other than success. It is displayed by name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Failure(pub Status);

@@ -37,6 +37,12 @@ pub(super) struct Link {
     pub sends: SendQueue,
 }
 
+impl Link {
+    pub fn halt(&self) {
+        self.outgoing.iter().chain(&self.incoming).for_each(Endpoint::halt);
+    }
+}
+
 impl DaplPort {
     fn link(&mut self, peer: usize) -> &mut Link {
         let new = || Link {
@@ -105,7 +111,13 @@ impl DaplPort {
         self.owners.insert(endpoint.id(), peer);
         let endpoint = self.link(peer).incoming.insert(endpoint);
         (0..receives).try_for_each(|_| endpoint.listen(OWN_RECEIVE + peer as u64))?;
-        request.accept(endpoint)
+        let accepted = request.accept(endpoint);
+        if accepted.is_err() && self.shared.adapter.is_cma {
+            // It has lost track of the queue pair, whose receives still point into the endpoint.
+            // Freeing the endpoint, or closing the adapter, would abort the process.
+            std::mem::forget((self.link(peer).incoming.take(), self.shared.adapter.clone()));
+        }
+        accepted
     }
 
     pub(super) fn take_connection_event(&mut self, event: &Event, events: &mut Vec<PortEvent>) {
@@ -168,7 +180,7 @@ impl DaplPort {
         }
         let link = self.link(peer);
         link.state = State::Closed { reason: reason.with_peer(peer), news };
-        link.outgoing.iter().chain(&link.incoming).for_each(Endpoint::halt);
+        link.halt();
         self.closing.push((peer, self.shared.plan.events.div_ceil(BATCH)));
     }
 

@@ -328,11 +328,13 @@ impl Port for DaplPort {
 
 impl Drop for DaplPort {
     fn drop(&mut self) {
+        if self.shared.adapter.is_inherited() {
+            return;
+        }
         let end = Instant::now() + LINGER.min(self.shared.context.timeout);
         let nothing =
             (LocalPlace { address: std::ptr::null_mut(), key: [0; 2] }, RemotePlace::default(), 0);
-        while !self.shared.adapter.is_inherited() && !self.budget.is_idle() && Instant::now() < end
-        {
+        while !self.budget.is_idle() && Instant::now() < end {
             for peer in 0..self.links.len() {
                 if self.links[peer].as_ref().is_some_and(|link| link.sends.ends_unsignalled()) {
                     // SAFETY: an empty write names no memory. Its event says that all before it
@@ -343,5 +345,9 @@ impl Drop for DaplPort {
             self.poll(&mut Vec::new());
             std::thread::sleep(Duration::from_micros(50));
         }
+        // `cma` frees an endpoint with its completions still queued, and follows them when it frees
+        // the next. So all are halted, and their completions taken, before the first is freed.
+        self.links.iter().flatten().for_each(|link| link.halt());
+        while let Ok(Some(_)) = self.queues.transfers.next() {}
     }
 }

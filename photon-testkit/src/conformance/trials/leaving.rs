@@ -16,8 +16,11 @@ pub fn finalizing_with_traffic_in_flight_loses_and_leaks_nothing(seat: &Seat) {
     for job in 0..seat.count(200) {
         tear_down(seat, job, &data);
         // The first job may load a library, which stays.
-        let held = process::descriptors().len();
-        assert!(held <= *first.get_or_insert(held), "descriptors leak in job {job}");
+        let held = process::descriptors();
+        let most = *first.get_or_insert(held.len());
+        let name = |number| std::fs::read_link(format!("/proc/self/fd/{number}"));
+        let names = || held.iter().flat_map(name).collect::<Vec<_>>();
+        assert!(held.len() <= most, "more than {most} descriptors after job {job}: {:?}", names());
     }
 }
 
