@@ -35,6 +35,8 @@ pub struct FabricPort {
     address: Vec<u8>,
     descriptor: Option<OwnedFd>,
     provider: Provider,
+    /// Whether each peer has a connection of its own.
+    connected: bool,
     capabilities: Capabilities,
     /// Whether a write may be held for pairing.
     holding: bool,
@@ -68,6 +70,7 @@ impl FabricPort {
             lane: Arc::new(Lane::new(traffic, registrar, bell)),
             descriptor,
             provider: choice.provider.clone(),
+            connected: choice.provider.is_connected(),
             capabilities: choice.capabilities,
             holding: false,
             armed: false,
@@ -179,6 +182,13 @@ impl Port for FabricPort {
 
     fn poll(&mut self, events: &mut Vec<PortEvent>) {
         self.armed = false;
+        // The default TCP provider's poll fits the caller's stack, and is too frequent to leave it.
+        if !self.connected {
+            return self.with(|traffic| {
+                traffic.poll();
+                events.append(&mut traffic.news);
+            });
+        }
         let mut guard = self.lane.enter();
         let Some(traffic) = guard.as_mut() else { return };
         traffic.poll();

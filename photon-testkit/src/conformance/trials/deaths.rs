@@ -68,6 +68,9 @@ fn meet(seat: &Seat) -> (Rank, Vec<RemoteRegion>, Process) {
     greet_all(&mut r);
     if r.me == VICTIM {
         seat.retire();
+    } else {
+        // It ends only once the victim has retired, which it cannot do when it is dead.
+        r.barrier();
     }
     (r, all, victim)
 }
