@@ -11,6 +11,7 @@ mod arena;
 mod fork;
 mod pages;
 mod port;
+mod process;
 mod socket;
 
 pub use arena::Arena;

@@ -15,6 +15,7 @@ use rustix::io::Errno;
 
 use crate::arena::Arena;
 use crate::pages::Mapping;
+use crate::process::Process;
 use crate::socket::{Message, Name, Socket, Word, os_error};
 
 /// The epoll token of the listener, and of connections that have not said who they are.
@@ -24,6 +25,7 @@ const MAX_STRANGERS: usize = 1024;
 
 /// An endpoint's sockets. They exist before its name is published, so nobody else can take it.
 pub struct Door {
+    name: Name,
     listener: Socket,
     bell: Socket,
     poller: OwnedFd,
@@ -34,7 +36,8 @@ impl Door {
     pub fn open(name: Name, index: usize) -> Result<Arc<Self>> {
         let open = || {
             let (listener, bell) = (Socket::listen(name, index)?, Socket::bell(name, index)?);
-            let door = Self { listener, bell, poller: epoll::create(epoll::CreateFlags::CLOEXEC)? };
+            let door =
+                Self { name, listener, bell, poller: epoll::create(epoll::CreateFlags::CLOEXEC)? };
             door.watch(&door.listener, DOOR).map(|()| door)
         };
         open().map(Arc::new).map_err(|errno| os_error("listen for neighbours", errno))
@@ -69,6 +72,8 @@ struct Neighbour {
     /// Absent while a connection has yet to be made.
     socket: Option<Socket>,
     arena: Option<OwnedFd>,
+    /// Present from its greeting until a read of it fails.
+    process: Option<Process>,
     /// Whether this side's arena has been sent.
     greeted: bool,
 }
@@ -147,7 +152,12 @@ impl ShmPort {
         let neighbour = self.neighbours.entry(peer).or_default();
         let hello = |socket: &Socket| {
             self.door.watch(socket, peer as u64)?;
-            socket.send(self.job, self.rank, Word::Hello, Some(self.arena.file()))
+            socket.send(
+                self.job,
+                self.rank,
+                Word::Hello,
+                Some((self.arena.file(), &self.door.name)),
+            )
         };
         let sent = match &neighbour.socket {
             Some(socket) => hello(socket),
@@ -221,8 +231,10 @@ impl ShmPort {
 
     fn hear_stranger(&mut self, socket: Socket, events: &mut Vec<LinkEvent>) {
         self.restore_spare();
-        let (peer, file) = match socket.receive(self.job) {
-            Ok(Some(Message { word: Word::Hello, rank, file })) => (rank, file),
+        let (peer, file, name_address) = match socket.receive(self.job) {
+            Ok(Some(Message { word: Word::Hello, rank, file, name_address })) => {
+                (rank, file, name_address)
+            }
             Ok(None) if self.strangers.len() < MAX_STRANGERS => {
                 if self.door.watch(&socket, DOOR).is_ok() {
                     self.strangers.push(socket);
@@ -244,8 +256,8 @@ impl ShmPort {
         if file.is_none() {
             return self.refuse(peer, &socket, events);
         }
-        self.neighbours
-            .insert(peer, Neighbour { socket: Some(socket), arena: file, greeted: false });
+        let (process, socket) = (process_of(&socket, name_address), Some(socket));
+        self.neighbours.insert(peer, Neighbour { socket, arena: file, process, greeted: false });
         self.greet_and_report(peer, events);
     }
 
@@ -262,8 +274,10 @@ impl ShmPort {
             let Some(socket) = &neighbour.socket else { return };
             match socket.receive(self.job) {
                 Ok(None) => return,
-                Ok(Some(Message { word: Word::Hello, file, .. })) if neighbour.arena.is_none() => {
-                    neighbour.arena = file;
+                Ok(Some(Message { word: Word::Hello, file, name_address, .. }))
+                    if neighbour.arena.is_none() =>
+                {
+                    (neighbour.arena, neighbour.process) = (file, process_of(socket, name_address));
                     if neighbour.arena.is_some() {
                         events.push(LinkEvent::Up(peer));
                     } else if let Some(socket) = neighbour.socket.take() {
@@ -307,6 +321,10 @@ impl ShmPort {
     }
 }
 
+fn process_of(socket: &Socket, name_address: u64) -> Option<Process> {
+    Some(Process { id: socket.peer().ok()?.pid, name_address })
+}
+
 fn new_spare() -> rustix::io::Result<OwnedFd> {
     eventfd(0, EventfdFlags::CLOEXEC)
 }
@@ -344,6 +362,15 @@ impl SharedPort for ShmPort {
             None => return Err(unreachable(rank)),
         };
         Ok(Box::new(Mapping::shared(file, offset, len)?))
+    }
+
+    unsafe fn read(&mut self, peer: usize, address: u64, to: *mut u8, len: usize) -> bool {
+        let Some((name, neighbour)) = self.name(peer).zip(self.neighbours.get_mut(&peer)) else {
+            return false;
+        };
+        // SAFETY: the caller's.
+        neighbour.process.take_if(|process| !unsafe { process.read(name, address, to, len) });
+        neighbour.process.is_some()
     }
 
     fn wake(&mut self, peer: usize) {

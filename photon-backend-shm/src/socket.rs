@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use photon_core::{Error, error};
 use rustix::io::{Errno, Result};
@@ -82,14 +82,16 @@ pub struct Message {
     pub word: Word,
     pub rank: usize,
     pub file: Option<OwnedFd>,
+    /// With a file: where its sender keeps its name.
+    pub name_address: u64,
 }
 
-/// What `message` says, and the rank that it claims to be from, if it is one of `job`.
-pub fn parse(message: &[u8], job: u64) -> Option<(Word, usize)> {
-    let [theirs, rank, code]: [u64; 3] = bytemuck::try_pod_read_unaligned(message).ok()?;
+/// What `message` says, the rank that it claims to be from, and its address, if it is one of `job`.
+pub fn parse(message: &[u8], job: u64) -> Option<(Word, usize, u64)> {
+    let [theirs, rank, code, address]: [u64; 4] = bytemuck::try_pod_read_unaligned(message).ok()?;
     let known = [Word::Hello, Word::Full, Word::Nudge, Word::Wake];
     let word = known.into_iter().find(|&word| word as u64 == code && theirs == job)?;
-    Some((word, rank as usize))
+    Some((word, rank as usize, address))
 }
 
 /// A connection, a listener or a bell.
@@ -132,8 +134,22 @@ impl Socket {
     }
 
     fn of_this_user(self) -> Result<Self> {
-        let user = net::sockopt::socket_peercred(&self)?.uid;
-        if user == geteuid() { Ok(self) } else { Err(Errno::ACCESS) }
+        if self.peer()?.uid == geteuid().as_raw() { Ok(self) } else { Err(Errno::ACCESS) }
+    }
+
+    /// Who is at the other end. The id of a process in another namespace is 0, which `rustix` cannot
+    /// hold.
+    pub fn peer(&self) -> Result<libc::ucred> {
+        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let (socket, mut len) = (self.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+        let place = (&raw mut peer).cast();
+        // SAFETY: the place has that length.
+        match unsafe {
+            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut len)
+        } {
+            0 => Ok(peer),
+            _ => Err(Errno::ACCESS),
+        }
     }
 
     pub fn send(
@@ -141,14 +157,16 @@ impl Socket {
         job: u64,
         rank: usize,
         word: Word,
-        file: Option<BorrowedFd<'_>>,
+        memory: Option<(BorrowedFd<'_>, &Name)>,
     ) -> Result<()> {
+        let (file, name) = memory.unzip();
+        let name_address = name.map_or(0, |name| (&raw const name.0).expose_provenance() as u64);
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if file.is_some() {
             control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
         }
-        let words = [job, rank as u64, word as u64];
+        let words = [job, rank as u64, word as u64, name_address];
         let bytes = [IoSlice::new(bytemuck::bytes_of(&words))];
         net::sendmsg(self, &bytes, &mut control, SendFlags::NOSIGNAL).map(drop)
     }
@@ -159,7 +177,7 @@ impl Socket {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         // A word to spare shows a message that is too long.
-        let mut words = [0u64; 4];
+        let mut words = [0u64; 5];
         let mut bytes = [IoSliceMut::new(bytemuck::bytes_of_mut(&mut words))];
         let mut receive = || net::recvmsg(self, &mut bytes, &mut control, RecvFlags::CMSG_CLOEXEC);
         // A peer that closed with messages unread is reported before what it had sent.
@@ -175,8 +193,9 @@ impl Socket {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
         });
-        let (word, rank) = parse(&bytemuck::bytes_of(&words)[..len], job).ok_or(Errno::PIPE)?;
-        Ok(Some(Message { word, rank, file }))
+        let (word, rank, name_address) =
+            parse(&bytemuck::bytes_of(&words)[..len], job).ok_or(Errno::PIPE)?;
+        Ok(Some(Message { word, rank, file, name_address }))
     }
 
     /// Sends a datagram to a bell.

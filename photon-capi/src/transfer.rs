@@ -130,12 +130,12 @@ fn try_transfer<const WORD: bool>(
             Direction::Put if WORD => engine.try_put_word(rank(proc), span, &place, notify),
             Direction::Put => engine.try_put(rank(proc), span, &place, notify),
             // SAFETY: registered memory may be written, and C keeps it until the get has ended.
+            Direction::Get if WORD => unsafe { engine.try_get(rank(proc), span, &place, notify) },
+            // SAFETY: as above.
             Direction::Get => unsafe {
-                let copied = engine.try_get(rank(proc), span, &place, notify);
-                if WORD || copied.is_some() {
-                    return copied;
-                }
-                engine.try_lone(rank(proc), (Some(span), &place), None, Told::Ids(notify))
+                engine.try_any_get(rank(proc), span, &place, notify).or_else(|| {
+                    engine.try_lone(rank(proc), (Some(span), &place), None, Told::Ids(notify))
+                })
             },
         },
     )

@@ -73,6 +73,15 @@ pub trait SharedPort: Send {
     /// [`crate::layout::PAGE`].
     fn map(&self, rank: usize, offset: u64, len: usize) -> Result<Box<dyn Pages>>;
 
+    /// Copies `len` bytes at `address` in the peer's process to `to`, without its help, and says
+    /// whether that worked. It need not: the system may forbid it.
+    ///
+    /// # Safety
+    /// The bytes at `to` may be written.
+    unsafe fn read(&mut self, _peer: usize, _address: u64, _to: *mut u8, _len: usize) -> bool {
+        false
+    }
+
     /// Wakes the program that sleeps on the peer's endpoint.
     fn wake(&mut self, peer: usize);
 

@@ -67,6 +67,13 @@ impl Peer {
         }
         self.complete(ids.0, len, value, cx);
     }
+
+    #[inline(always)]
+    fn conclude_get(&mut self, ids: Ids, from: &RemoteAddress, len: usize, cx: &mut Context) {
+        self.counters.gets += 1;
+        self.counters.bytes_fetched += len as u64;
+        self.conclude(ids, from.key()[0], len, 0, cx);
+    }
 }
 
 /// A local and a remote id.
@@ -194,9 +201,34 @@ impl Engine {
         // SAFETY: the range is inside the mapping, and the caller vouches for the span.
         unsafe { copy(source, to.start, to.len) };
         std::sync::atomic::fence(Acquire);
-        peer.counters.gets += 1;
-        peer.counters.bytes_fetched += to.len as u64;
-        peer.conclude(ids, from.key()[0], to.len, 0, cx);
+        peer.conclude_get(ids, from, to.len, cx);
+        Some(())
+    }
+
+    /// The same, or else a get that the kernel reads from a neighbour's own memory. After a failure
+    /// of that, the span may have changed.
+    ///
+    /// # Safety
+    /// The span may be written.
+    #[inline(always)]
+    pub unsafe fn try_any_get(
+        &mut self,
+        rank: usize,
+        to: Span<'_>,
+        from: &RemoteAddress,
+        notify: Notify<'_>,
+    ) -> Option<()> {
+        // SAFETY: the caller's.
+        if unsafe { self.try_get(rank, to, from, notify) }.is_some() {
+            return Some(());
+        }
+        let (ids, (peer, cx)) = (notify.values()?, self.split(rank)?);
+        let (&target, offset) = cx.keys.hit(rank, from, to.len)?;
+        let own = peer.link.near().is_some() && target.mapped.is_null();
+        (own && peer.is_clear_for(ids.1.map(|_| PLACED_LEN), ids.0, cx)).then_some(())?;
+        // SAFETY: the caller's, and the key stays in the cache meanwhile.
+        unsafe { cx.read_neighbour(&target, offset, to.start, to.len) }.then_some(())?;
+        peer.conclude_get(ids, from, to.len, cx);
         Some(())
     }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
 use super::Context;
-use super::keys::{self, Known};
+use super::keys::{self, Known, Target};
 use super::link::Medium;
 use super::op::{Action, Bytes, Op, Piece, PieceKind};
 use super::peer::Peer;
@@ -48,7 +48,7 @@ struct Rest {
     /// The same for the device, if the memory is registered.
     registered: Option<LocalPlace>,
     len: usize,
-    handle: u64,
+    target: Target,
     offset: u64,
     mapped: *mut u8,
     device: RemotePlace,
@@ -165,7 +165,7 @@ impl Peer {
                 _ => None,
             },
             len: segment.len - op.offset,
-            handle: known.target.key[0],
+            target: known.target,
             offset,
             mapped: if mapped.is_null() { mapped } else { mapped.wrapping_add(offset as usize) },
             device: RemotePlace {
@@ -246,9 +246,9 @@ impl Peer {
         };
         // SAFETY: the source was checked, and there is room at `to`.
         unsafe { self.copier.copy(rest.local, to, len, &*cx.host) };
-        slot.set([rest.handle, rest.offset]);
+        slot.set([rest.target.key[0], rest.offset]);
         if let Some(near) = self.link.near().filter(|_| !inline) {
-            slot.set([rest.handle, rest.offset, len as u64]);
+            slot.set([rest.target.key[0], rest.offset, len as u64]);
             near.bounce_sent(len);
         }
         let kind = if inline { control::WRITE } else { control::WRITE_BOUNCED };
@@ -270,7 +270,10 @@ impl Peer {
             return Ok(rest.len);
         }
         let (Medium::Far(_), Some(network)) = (&self.link.medium, &cx.far) else {
-            return self.read_served(id, rest, rest.len);
+            // SAFETY: the operation holds the destination, and the target's mappings.
+            let read =
+                unsafe { cx.read_neighbour(&rest.target, rest.offset, rest.local, rest.len) };
+            return if read { Ok(rest.len) } else { self.read_served(id, rest, rest.len) };
         };
         // The target's CPU serves the ragged ends that the device cannot read.
         let (alignment, most) =
@@ -303,7 +306,7 @@ impl Peer {
 
     fn read_served(&mut self, id: usize, rest: &Rest, len: usize) -> Result<usize, Stop> {
         let kind = PieceKind::Read { to: rest.local, left: len };
-        self.request(id, kind, control::READ, [rest.handle, rest.offset, len as u64])?;
+        self.request(id, kind, control::READ, [rest.target.key[0], rest.offset, len as u64])?;
         self.counters.served += 1;
         Ok(len)
     }
@@ -324,7 +327,7 @@ impl Peer {
         }
         if self.link.far().is_none() || !cx.far.as_ref().is_some_and(|far| far.device_atomics) {
             let [code, first, second] = op.encode();
-            let body = [rest.handle, rest.offset, code, first, second];
+            let body = [rest.target.key[0], rest.offset, code, first, second];
             self.request(id, PieceKind::Atomic, control::ATOMIC, body)?;
             self.counters.served += 1;
             return Ok(());

@@ -36,8 +36,9 @@ impl<const SHARED: bool> Handle<SHARED> {
             return result.map(drop);
         }
         // SAFETY: as above.
-        let copy =
-            |engine: &mut Engine| unsafe { engine.try_get(peer, part.0, &part.1, Notify::NONE) };
+        let copy = |engine: &mut Engine| unsafe {
+            engine.try_any_get(peer, part.0, &part.1, Notify::NONE)
+        };
         if self.post(copy).is_some() {
             return Ok(());
         }

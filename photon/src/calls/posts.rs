@@ -68,7 +68,7 @@ impl<const SHARED: bool> Handle<SHARED> {
     fn get_slowly(&self, transfer: &Transfer<'_>) -> Result<()> {
         let &Transfer { peer, local, remote, notify } = transfer;
         // SAFETY: as above.
-        self.post(|engine| match unsafe { engine.try_get(peer, local, &remote, notify) } {
+        self.post(|engine| match unsafe { engine.try_any_get(peer, local, &remote, notify) } {
             Some(()) => Ok(()),
             None => get_parts(engine, peer, &[(local, remote)], notify),
         })

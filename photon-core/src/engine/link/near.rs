@@ -1,9 +1,10 @@
 //! A link through shared memory. Records are built in place in the neighbour's window.
 
+use std::ops::RangeInclusive;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU64, fence};
 
 use crossbeam_utils::CachePadded;
 
@@ -20,6 +21,8 @@ use crate::ring::{CELL, CreditWord, Reader};
 
 /// The longest piece of a bounced transfer. Both sides copy at once, one piece apart.
 const BOUNCE_PIECE: usize = 32 << 10;
+/// The lengths at which the kernel reads a neighbour's own memory faster than the neighbour serves it.
+const KERNEL_READS: RangeInclusive<usize> = MAX_PAYLOAD + 1..=256 << 10;
 const LINE: usize = 64;
 /// A put to mapped memory is packed only while its record is sure to lie in two cache lines.
 const PACK_MAPPED: usize = 3 * CELL - 8 - ledger::SHORT_HEAD;
@@ -57,6 +60,31 @@ impl Neighbourhood {
     ) -> Result<Self> {
         let (doorbell, pages) = map_doorbell(&*port, layout, rank, index)?;
         Ok(Self { port, doorbell, pages })
+    }
+}
+
+impl Context {
+    /// Reads `len` bytes at `offset` of a neighbour's own memory through the kernel, if that is
+    /// allowed and worth it.
+    ///
+    /// # Safety
+    /// The bytes at `to` may be written, and the target's table is still mapped.
+    pub(in crate::engine) unsafe fn read_neighbour(
+        &mut self,
+        target: &Target,
+        offset: u64,
+        to: *mut u8,
+        len: usize,
+    ) -> bool {
+        let Some(near) = self.near.as_mut().filter(|_| KERNEL_READS.contains(&len)) else {
+            return false;
+        };
+        // SAFETY: the caller's.
+        let read =
+            unsafe { near.port.read(target.peer, target.address.wrapping_add(offset), to, len) };
+        // The bytes count only if the region was still there after they were read.
+        fence(Acquire);
+        read && target.is_live()
     }
 }
 

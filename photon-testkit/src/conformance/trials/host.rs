@@ -6,6 +6,9 @@ use super::limits::{SHARED_MEMORY_DESCRIPTORS, assert_names_the_descriptor_limit
 use super::prelude::*;
 use crate::scratch::Scratch;
 
+/// A get of this length goes through the kernel, where that is allowed.
+const LEN: usize = 64 << 10;
+
 /// A process that is not dumpable can be traced or read by no ordinary user, not even its own.
 pub fn an_ordinary_user_needs_no_locked_memory_and_no_ptrace(seat: &Seat) {
     process::limit(Resource::Memlock, Some(64 << 10));
@@ -18,6 +21,39 @@ pub fn an_ordinary_user_needs_no_locked_memory_and_no_ptrace(seat: &Seat) {
         r.own_memory = own_memory;
         work_out(r);
     }
+    let ((inbox, all), mut found) = (r.expose(LEN), vec![0u8; LEN]);
+    inbox.write(0, &pattern(r.me, LEN)).unwrap();
+    r.barrier();
+    r.endpoint.get(r.next, &mut found, all[r.next].at(0)).unwrap();
+    assert_same(&found, &pattern(r.next, LEN));
+    r.barrier();
+}
+
+pub fn with_ptrace() -> bool {
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let allowed = matches!((scope.trim(), geteuid().is_root()), ("" | "0", _) | ("1" | "2", true));
+    if !allowed {
+        crate::missing("ptrace permission between its processes");
+    }
+    allowed
+}
+
+pub fn with_ptrace_a_get_reads_the_own_memory_of_a_stopped_rank(seat: &Seat) {
+    let r = &mut seat.join();
+    r.own_memory = true;
+    let ((inbox, all), data) = (r.expose(LEN), pattern(3, LEN));
+    inbox.write(0, &data).unwrap();
+    greet_all(r);
+    let processes = seat.processes();
+    if r.me == 0 {
+        let mut found = vec![0u8; LEN - 5];
+        r.endpoint.flush(1).unwrap();
+        processes[1].stop();
+        r.endpoint.get(1, &mut found, all[1].at(5)).unwrap();
+        processes[1].resume();
+        assert_same(&found, &data[5..]);
+    }
+    r.barrier();
 }
 
 pub fn with_a_small_dev_shm() -> bool {

@@ -124,6 +124,7 @@ macro_rules! shared_memory_trials {
     ($name:ident, $target:expr) => {
         $crate::trials!(@module $name, $target;
             host::an_ordinary_user_needs_no_locked_memory_and_no_ptrace[3];
+            host::with_ptrace_a_get_reads_the_own_memory_of_a_stopped_rank[2] after with_ptrace;
             host::a_small_dev_shm_does_not_matter[16] after with_a_small_dev_shm;
             host::limits_on_file_size_and_address_space_are_named[2];
             host::init_names_the_descriptor_limit_wherever_it_strikes[2];

@@ -41,7 +41,7 @@ pub fn stray_bytes_on_a_ranks_sockets_do_no_harm(seat: &Seat) {
     assert!(!listeners.is_empty() || !r.is_on_shared_memory());
     for turn in 0..2 {
         for (kind, address) in &listeners {
-            for len in [0, 1, 8, 24, 25, 64, 4096] {
+            for len in [0, 1, 8, 24, 32, 33, 64, 4096] {
                 let (caller, flags) = (call(*kind, address), SendFlags::NOSIGNAL);
                 if len > 0 {
                     let _ = net::send(&caller, &pattern(turn, len), flags | SendFlags::DONTWAIT);

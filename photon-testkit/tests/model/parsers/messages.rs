@@ -43,7 +43,7 @@ pub fn messages(input: &[u8]) -> bool {
         assert!(ours && rank < SIZE && usize::from(bytes[8]) == rank, "a stranger is rank {rank}");
     }
     let neighbour = photon_backend_shm::parse_message(&bytes, JOB);
-    assert!(neighbour.is_none() || (bytes.starts_with(&JOB.to_ne_bytes()) && bytes.len() == 24));
+    assert!(neighbour.is_none() || (bytes.starts_with(&JOB.to_ne_bytes()) && bytes.len() == 32));
     neighbour.is_some() || callers.iter().any(Option::is_some)
 }
 
