@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Prints the tables of docs/performance.md, from the output of `run.py --json`, as Markdown.
 
-There is a table for each placement that the run met. A ratio that misses its target is bold.
+There is a table for each placement that the run met. A ratio that misses its target is bold, and
+a dagger marks a library from `--prefix`.
 """
 
 import argparse
@@ -66,9 +67,9 @@ def main() -> None:
     args = parser.parse_args()
     results: list[Result] = json.loads(args.run.read_bytes())["results"]
     hops = [hop for result in results for r in result.get("rounds", []) for hop in r["hops"]]
-    for name, low, high in [("Near", 0, args.border), ("Far", args.border, math.inf)]:
+    for low, high in [(0, args.border), (args.border, math.inf)]:
         if within := [hop for hop in hops if low < hop <= high]:
-            print(f"### {name}: a cache line crosses in {statistics.median(within):.0f} ns\n")
+            print(f"A cache line crosses between the CPUs in {statistics.median(within):.0f} ns.\n")
             print(*table(placed(results, low, high), args.row), "", sep="\n")
 
 
