@@ -310,7 +310,8 @@ impl Photon {
         }
     }
 
-    /// The backend's sizes, depths, timers and counters, and Photon's own limits.
+    /// The backend's sizes, depths, timers and counters, and Photon's own limits. Traffic goes on
+    /// while the counters are read, so they may be of different moments.
     pub fn attributes(&self) -> Vec<Attribute> {
         let Resolved { limits, ledger_bytes, endpoints, .. } = self.0.resolved;
         let mut attributes = vec![

@@ -29,12 +29,25 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// The work requests that `work` costs this rank: all, the inline, and the signalled.
-fn cost(rank: &mut Rank, work: impl FnOnce(&mut Rank)) -> [u64; 3] {
-    let counts = |rank: &Rank| {
+/// This rank's work requests so far: all, the inline, and the signalled.
+fn counts(rank: &mut Rank) -> [u64; 3] {
+    let read = |rank: &Rank| {
         ["work_requests", "inline_requests", "signalled_requests"]
-            .map(|name| rank.attribute(name).parse::<u64>().unwrap())
+            .map(|name| rank.attribute(name).parse().unwrap())
     };
+    // They are read one by one, and the service thread may post meanwhile.
+    loop {
+        let found = read(rank);
+        // This waits for the end of a post that is half counted.
+        rank.endpoint.counters(None);
+        if found == read(rank) {
+            return found;
+        }
+    }
+}
+
+/// What `work` adds to this rank's [`counts`].
+fn cost(rank: &mut Rank, work: impl FnOnce(&mut Rank)) -> [u64; 3] {
     let before = counts(rank);
     rank.barrier.wait();
     work(rank);
