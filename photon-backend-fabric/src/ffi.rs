@@ -56,6 +56,7 @@ constants! {
         FI_TRANSMIT_COMPLETE = 1 << 27;
         FI_DELIVERY_COMPLETE = 1 << 28;
         FI_CONTEXT2 = 1 << 52;
+        FI_PROV_ATTR_ONLY = 1 << 54;
         FI_RX_CQ_DATA = 1 << 56;
         FI_CONTEXT = 1 << 59;
         FI_FETCH_ATOMIC = 1 << 58;

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::ptr::{NonNull, null, null_mut};
 use std::sync::Mutex;
 
+use photon_core::environment::with_defaults;
 use photon_core::{Error, Result, error};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
@@ -15,6 +16,10 @@ use crate::{LIBRARY, lock};
 
 /// The newest interface version whose meaning the backend was written for.
 const INTERFACE: (u32, u32) = (1, 18);
+
+/// The default monitor patches `munmap` and others as a domain opens and closes, which crashes any
+/// thread that is in one of them.
+const SAFE_MONITOR: &CStr = c"FI_MR_CACHE_MONITOR=userfaultfd";
 
 /// A loaded libfabric. It is never unloaded: its providers leave threads and exit handlers.
 pub struct Library {
@@ -56,8 +61,23 @@ impl Library {
         let version = unsafe { (exports.version)() };
         let version = (version >> 16, version & 0xffff);
         let library = Box::leak(Box::new(Self { exports, version, path: path.to_owned() }));
+        with_defaults(&[SAFE_MONITOR], || library.start());
         loaded.push(library);
         Ok(library)
+    }
+
+    /// Has libfabric read its variables, which it does once, for the first question in a process.
+    fn start(&self) {
+        let ((major, minor), mut list) = (self.version.min(INTERFACE), null_mut());
+        let (version, none) = (major << 16 | minor, null_mut());
+        // SAFETY: this question needs no hints, and its answer is ours to free.
+        unsafe {
+            if (self.exports.getinfo)(version, none, none, FI_PROV_ATTR_ONLY, null(), &mut list)
+                == 0
+            {
+                (self.exports.freeinfo)(list);
+            }
+        }
     }
 
     /// What matches `query`, in libfabric's order of preference.

@@ -59,7 +59,7 @@ impl Provider {
         self.name.ends_with(";ofi_rxm")
     }
 
-    /// Whether a peer's transfer makes the completion queue's descriptor readable.
+    /// Whether a completion or an immediate makes the completion queue's descriptor readable.
     pub fn wakes_sleepers(&self) -> bool {
         self.reconnects()
     }
@@ -75,9 +75,11 @@ impl Provider {
         ["cxi", "opx", "psm2", "sockets"].contains(&self.name.as_str())
     }
 
-    /// These two state a width that, in most versions, only their sends carry.
+    /// `cxi` and `opx` state a width that, in most versions, only their sends carry. On verbs an
+    /// immediate uses up a receive. If the connection is closing, `ofi_rxm` posts that again on what
+    /// it has freed, and crashes.
     fn has_immediates(&self) -> bool {
-        !["cxi", "opx"].contains(&self.core())
+        !["cxi", "opx", "verbs"].contains(&self.core())
     }
 
     pub fn registration_flags(&self) -> u64 {

@@ -7,13 +7,14 @@ use std::sync::{Arc, Mutex};
 
 use bytemuck::{Pod, Zeroable};
 use photon_core::backend::{DeviceKey, Registration, RemotePlace};
+use photon_core::environment::with_defaults;
 
 use super::abi::{
     self, AdapterFacts, Functions, Handle, ProviderFacts, ProviderInfo, Region, Status,
 };
 use super::dispatcher::Bell;
-use super::environment::{LOOPBACK, QUIET_PROVIDER, with_defaults};
 use super::{Failure, Outcome, Owned, check, load, loaded, text, without_signals};
+use super::{LOOPBACK, QUIET_PROVIDER};
 
 fn c_text(bytes: &[u8]) -> String {
     CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned()

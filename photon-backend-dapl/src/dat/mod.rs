@@ -4,7 +4,6 @@ pub(crate) mod abi;
 mod adapter;
 mod dispatcher;
 mod endpoint;
-mod environment;
 #[cfg(test)]
 mod layout_test;
 
@@ -19,9 +18,16 @@ pub(crate) use adapter::{Adapter, Memory, SocketAddress, adapter_names};
 pub(crate) use dispatcher::Dispatcher;
 pub(crate) use endpoint::{Endpoint, Inbox, Listener, Queues, Request};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use photon_core::environment::with_defaults;
 use photon_core::{Result, error};
 
 const LIBRARY: &str = "libdat2.so.2";
+
+/// Without these the library and its providers print their errors on the program's standard output.
+const QUIET_REGISTRY: &CStr = c"DAT_DBG_TYPE=0";
+const QUIET_PROVIDER: &CStr = c"DAPL_DBG_TYPE=0";
+/// Where the `scm` provider listens.
+const LOOPBACK: &CStr = c"DAPL_SCM_NETDEV=lo";
 
 /// Loads the library on the first call.
 pub(crate) fn load() -> Result<&'static Functions> {
@@ -35,7 +41,7 @@ pub(crate) fn load() -> Result<&'static Functions> {
             Functions::find(&library)
         }
     };
-    let load = || environment::with_defaults(&[environment::QUIET_REGISTRY], open);
+    let load = || with_defaults(&[QUIET_REGISTRY], open);
     let explain = |cause: libloading::Error| {
         error!(Unavailable, "cannot load uDAPL: {cause}. Install it (libdapl2 on Debian)")
     };

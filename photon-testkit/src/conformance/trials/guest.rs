@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use photon::Stride;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use rustix::process::{WaitOptions, waitpid};
 
 use super::prelude::*;
@@ -76,6 +77,33 @@ pub fn signals_files_and_listeners_are_as_a_guest_leaves_them(seat: &Seat) {
         assert!(Instant::now() < deadline, "a thread is left");
         std::thread::sleep(Duration::from_millis(1));
     }
+}
+
+/// A library that patches `munmap` as it opens or closes a device crashes a thread that is in there.
+pub fn init_and_finalize_leave_a_thread_that_maps_memory_alone(seat: &Seat) {
+    static OVER: AtomicBool = AtomicBool::new(false);
+    let mapper = std::thread::spawn(|| {
+        let (len, flags) = (1 << 20, MapFlags::PRIVATE | MapFlags::POPULATE);
+        while !OVER.load(Relaxed) {
+            // SAFETY: the mapping is new, and nothing else knows it.
+            unsafe {
+                let start = mmap_anonymous(std::ptr::null_mut(), len, ProtFlags::WRITE, flags);
+                // The C library's, which is the one that gets patched.
+                assert_eq!(libc::munmap(start.unwrap(), len), 0);
+            }
+        }
+    });
+    // SAFETY: the function is longer than this, and code can be read.
+    let code = || unsafe { (libc::munmap as *const [u8; 16]).read_volatile() };
+    let before = code();
+    for _ in 0..4 {
+        let mut r = seat.join();
+        greet_all(&mut r);
+        assert_eq!(code(), before, "munmap is patched");
+        r.photon.finalize().unwrap();
+    }
+    OVER.store(true, Relaxed);
+    mapper.join().unwrap();
 }
 
 /// A handler without `SA_RESTART` runs every 100 µs, from before init until after finalize.

@@ -85,6 +85,7 @@ macro_rules! trials {
             limits::absurd_requests_are_refused_and_the_library_works_on[2];
             limits::each_limit_can_be_reached_and_not_passed[2];
             guest::signals_files_and_listeners_are_as_a_guest_leaves_them[2];
+            guest::init_and_finalize_leave_a_thread_that_maps_memory_alone[2];
             guest::calls_survive_a_storm_of_signals[2];
             guest::a_forked_child_uses_the_memory_and_exits_without_harm[2] x 2;
             guest::no_call_needs_16_kib_of_stack[3] x 2;

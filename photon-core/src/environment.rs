@@ -1,15 +1,9 @@
-//! Options of the library and its providers, which they take only from the environment.
+//! Options that a device's library takes only from the environment.
 
 use std::ffi::{CStr, c_char};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Mutex, PoisonError};
-
-/// Without these they print their errors on the program's standard output.
-pub(super) const QUIET_REGISTRY: &CStr = c"DAT_DBG_TYPE=0";
-pub(super) const QUIET_PROVIDER: &CStr = c"DAPL_DBG_TYPE=0";
-/// Where the `scm` provider listens.
-pub(super) const LOOPBACK: &CStr = c"DAPL_SCM_NETDEV=lo";
 
 unsafe extern "C" {
     static mut environ: *mut *const c_char;
@@ -19,7 +13,7 @@ unsafe extern "C" {
 ///
 /// `setenv` may free the list while another thread reads it. So the list is exchanged for a longer
 /// copy, which is never freed, and then put back.
-pub(super) fn with_defaults<T>(defaults: &[&'static CStr], call: impl FnOnce() -> T) -> T {
+pub fn with_defaults<T>(defaults: &[&'static CStr], call: impl FnOnce() -> T) -> T {
     static COPIES: Mutex<Vec<Vec<usize>>> = Mutex::new(Vec::new());
     let mut copies = COPIES.lock().unwrap_or_else(PoisonError::into_inner);
     // SAFETY: `environ` is an aligned pointer that lives as long as the process.
