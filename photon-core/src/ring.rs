@@ -393,6 +393,15 @@ impl Reader {
         self.read - self.returned > self.ring.mask / 4
     }
 
+    /// Stores into each cache line that has been consumed and not yet credited, which takes it out
+    /// of the writer's cache. No header is touched.
+    pub fn evict_consumed(&self) {
+        // An odd cell ends its line.
+        for position in (self.returned | 1..self.read).step_by(2) {
+            self.ring.at(position).set([0]);
+        }
+    }
+
     /// The position to tell the writer, through a [`CreditWord`] or by a device's write.
     pub fn take_credit(&mut self) -> u64 {
         self.returned = self.read;

@@ -46,6 +46,17 @@ pub(crate) fn prefetch(_address: *const u8) {
     }
 }
 
+/// Whether [`prefetch_write`] gains nothing for a line that another CPU has read from this one. Each
+/// such line then costs a stream's writer a whole trip. That is so on AMD's Zen 4.
+#[inline(always)]
+pub(crate) fn shared_lines_stall() -> bool {
+    // Only AMD has the first, and from Zen 4 on the second.
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("sse4a") && is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Asks for a cache line that is about to be written. Any address is harmless.
 #[inline(always)]
 pub(crate) fn prefetch_write(_address: *const u8) {

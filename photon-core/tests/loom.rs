@@ -95,6 +95,7 @@ fn stream(records: &'static [(usize, u64)]) {
         while window.receive(&mut reader).inspect(|&found| assert_eq!(found, record)).is_none() {
             yield_now();
         }
+        reader.evict_consumed();
         window.credit.give(&mut reader);
     }
     assert!(reader.peek().is_none());

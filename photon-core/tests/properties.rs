@@ -79,6 +79,10 @@ impl Ring {
         assert_eq!(found.map(contents), self.unread.pop_front());
         found.into_iter().for_each(|record| self.reader.consume(record));
         if self.reader.owes_credit() {
+            // Only some CPUs' readers do this.
+            if self.reader.position().is_multiple_of(3) {
+                self.reader.evict_consumed();
+            }
             self.credit.give(&mut self.reader);
         }
         found.is_some()

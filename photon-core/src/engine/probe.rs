@@ -1,7 +1,9 @@
 //! Taking events.
 
 use super::Engine;
+use crate::record::ledger::PLACED;
 use crate::ring::cells;
+use crate::sync::shared_lines_stall;
 use crate::{Event, Filter, Result};
 
 /// How many probes may pass without the chores, while events keep coming.
@@ -90,9 +92,15 @@ impl Engine {
                 // What was waited for is likely to be answered in kind.
                 if peer.awaited {
                     peer.awaited = false;
-                    peer.link.rings.ledger_out.prefetch(0);
-                    if cells(record.len) > 1 {
-                        peer.link.rings.ledger_out.prefetch(2);
+                    let ledger = &peer.link.rings.ledger_out;
+                    if cells(record.len) == 1 && record.kind != PLACED {
+                        ledger.prefetch(0);
+                    } else if !shared_lines_stall() {
+                        // Where they do, asking early slows an answer of several lines down.
+                        ledger.prefetch(0);
+                        if cells(record.len) > 1 {
+                            ledger.prefetch(2);
+                        }
                     }
                 }
                 return peer.deliver_cell(record, cx).map_or(Glance::Unsure, Glance::Remote);

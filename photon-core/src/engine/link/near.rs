@@ -18,6 +18,7 @@ use crate::layout::{BOUNCE_BYTES, Layout, STATUS_BYTES};
 use crate::record::{MAX_PAYLOAD, ledger};
 use crate::regions::{TABLE_BYTES, Table};
 use crate::ring::{CELL, CreditWord, Reader};
+use crate::sync::shared_lines_stall;
 
 /// The longest piece of a bounced transfer. Both sides copy at once, one piece apart.
 const BOUNCE_PIECE: usize = 32 << 10;
@@ -205,6 +206,9 @@ impl Near {
 
     pub(super) fn return_credit(&self, rings: &mut Rings, peer: usize, cx: &mut Context) {
         let credit = &self.ours().credit;
+        if shared_lines_stall() {
+            rings.ledger_in.evict_consumed();
+        }
         credit.ledger.give(&mut rings.ledger_in);
         credit.control.give(&mut rings.control_in);
         self.announce(peer, cx);
