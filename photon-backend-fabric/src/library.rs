@@ -66,10 +66,15 @@ impl Library {
         Ok(library)
     }
 
+    /// The interface version to ask for, as `fi_getinfo` takes it.
+    fn interface(&self) -> u32 {
+        let (major, minor) = self.version.min(INTERFACE);
+        major << 16 | minor
+    }
+
     /// Has libfabric read its variables, which it does once, for the first question in a process.
     fn start(&self) {
-        let ((major, minor), mut list) = (self.version.min(INTERFACE), null_mut());
-        let (version, none) = (major << 16 | minor, null_mut());
+        let (version, none, mut list) = (self.interface(), null_mut(), null_mut());
         // SAFETY: this question needs no hints, and its answer is ours to free.
         unsafe {
             if (self.exports.getinfo)(version, none, none, FI_PROV_ATTR_ONLY, null(), &mut list)
@@ -83,7 +88,6 @@ impl Library {
     /// What matches `query`, in libfabric's order of preference.
     pub fn offers(&'static self, query: &Query) -> Vec<Info> {
         let Ok(provider) = query.provider.map(CString::new).transpose() else { return Vec::new() };
-        let (major, minor) = self.version.min(INTERFACE);
         let mut found = Vec::new();
         // SAFETY: `fi_dupinfo(NULL)` gives zeroed hints with every attribute allocated. The name
         // is taken out again before they are freed. Each node of the answer is an allocation of
@@ -104,7 +108,7 @@ impl Library {
             (*hints.fabric_attr).prov_name =
                 provider.as_ref().map_or(null_mut(), |name| name.as_ptr().cast_mut());
             let mut next = null_mut();
-            let version = major << 16 | minor;
+            let version = self.interface();
             if (self.exports.getinfo)(version, null_mut(), null_mut(), 0, hints, &mut next) == 0 {
                 while let Some(info) = Info::adopt(self, next) {
                     next = std::mem::replace(&mut (*info.raw()).next, null_mut());

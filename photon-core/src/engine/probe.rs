@@ -92,14 +92,13 @@ impl Engine {
                 // What was waited for is likely to be answered in kind.
                 if peer.awaited {
                     peer.awaited = false;
-                    let ledger = &peer.link.rings.ledger_out;
-                    if cells(record.len) == 1 && record.kind != PLACED {
-                        ledger.prefetch(0);
-                    } else if !shared_lines_stall() {
-                        // Where they do, asking early slows an answer of several lines down.
-                        ledger.prefetch(0);
-                        if cells(record.len) > 1 {
-                            ledger.prefetch(2);
+                    let long = cells(record.len) > 1;
+                    // Where shared lines stall, asking early slows an answer of several lines down.
+                    let several_lines = long || record.kind == PLACED;
+                    if !(several_lines && shared_lines_stall()) {
+                        peer.link.rings.ledger_out.prefetch(0);
+                        if long {
+                            peer.link.rings.ledger_out.prefetch(2);
                         }
                     }
                 }
