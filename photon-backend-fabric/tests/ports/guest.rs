@@ -1,10 +1,11 @@
 //! What loading and using libfabric leaves of the process.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_void;
 use std::fs::{read_dir, read_to_string};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use crate::rig::*;
 
@@ -45,6 +46,12 @@ fn handlers() -> Vec<usize> {
 #[test]
 fn signals_and_the_environment_are_left_as_they_were() {
     if alone("guest::signals_and_the_environment_are_left_as_they_were") {
+        // The harness's thread blocks every signal until it has returned from starting this one.
+        let deadline = Instant::now() + Duration::from_secs(10);
+        while BTreeSet::from_iter(signal_sets("SigBlk:").into_values()).len() > 1 {
+            assert!(Instant::now() < deadline, "the threads' masks differ from the start");
+            std::thread::yield_now();
+        }
         let state = || (handlers(), std::env::vars_os().collect::<Vec<_>>());
         let (before, threads) = (state(), signal_sets("SigBlk:"));
         for provider in providers(&PROVIDERS) {
