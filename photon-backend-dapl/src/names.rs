@@ -1,7 +1,7 @@
 //! Readable names for DAT's events and codes. The layout test checks each against the headers.
 
+use photon_core::backend::send_queue::Operation;
 use photon_core::backend::{DeviceEvent, DeviceEventKind as Kind};
-use photon_core::send_queue::Operation;
 use photon_core::{Error, ErrorKind, make};
 
 use crate::dat::abi::{self, Event};

@@ -5,8 +5,8 @@
 
 use std::ffi::c_int;
 
-use photon_core::backend::{LocalPlace, PortEvent, Refusal, Report, Token, Write};
-use photon_core::{error, share};
+use photon_core::backend::{LocalPlace, PortEvent, Refusal, Report, Token, Write, share};
+use photon_core::error;
 
 use crate::ffi::*;
 use crate::operations::{Operation, SPARE_BYTES, Waiter, spare};

@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use bytemuck::{Pod, Zeroable};
 use photon_core::backend::{
     Access, Atomic, DeviceAtomic, DeviceEventKind, Directory, LocalPlace, Port, PortEvent, Read,
-    Refusal, RemotePlace, Report, Token, Write,
+    Refusal, RemotePlace, Report, Token, Write, share,
 };
-use photon_core::{Error, Result, error, make, share};
+use photon_core::{Error, Result, error, make};
 
 use crate::allowance::{Allowance, BATCH, Question};
 use crate::device::{Gauges, Limits};

@@ -1,7 +1,7 @@
 //! Readable names for libibverbs's numbers.
 
+use photon_core::backend::send_queue::Operation;
 use photon_core::backend::{DeviceEvent, DeviceEventKind as Kind};
-use photon_core::send_queue::Operation;
 use photon_core::{Error, ErrorKind, make};
 
 /// What an asynchronous event is about.

@@ -33,9 +33,7 @@ pub mod rcq;
 pub mod record;
 pub mod regions;
 pub mod ring;
-pub mod send_queue;
 pub mod settings;
-pub mod share;
 pub mod sync;
 
 pub use address::{RemoteAddress, RemoteRegion};

@@ -5,8 +5,8 @@
 
 use std::time::Instant;
 
+use photon_core::backend::send_queue::SendQueue;
 use photon_core::backend::{Port, PortEvent, caller, greeting};
-use photon_core::send_queue::SendQueue;
 use photon_core::{Error, Result, error};
 
 use super::{Address, BATCH, DaplPort, OWN_RECEIVE, count};

@@ -4,8 +4,8 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use ibverbs_sys::ibv_wc;
+use photon_core::backend::send_queue::SendQueue;
 use photon_core::backend::{PortEvent, Refusal};
-use photon_core::send_queue::SendQueue;
 use photon_core::{Error, Result, error};
 use rustix::time::{Itimerspec, TimerfdTimerFlags, Timespec, timerfd_settime};
 

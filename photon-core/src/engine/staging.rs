@@ -1,10 +1,10 @@
 //! Registered memory for what a device cannot reach in place: plain slices, reads at an alignment
 //! that it refuses, and atomics' results.
 
-use crate::backend::{Access, LocalPlace};
+use crate::Result;
+use crate::backend::{Access, LocalPlace, share};
 use crate::host::Host;
 use crate::memory::{Memory, Registrar};
-use crate::{Result, share};
 
 pub const SLOT_BYTES: usize = 16 << 10;
 const SLOTS: u8 = 64;

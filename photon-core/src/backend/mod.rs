@@ -12,6 +12,9 @@
 //! - `fn survey(&Settings) -> Result<Vec<Device>>`, for `photon info` and for `auto`. Its error
 //!   says why the backend is unavailable, and the remedy.
 
+pub mod send_queue;
+pub mod share;
+
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -275,7 +278,7 @@ pub type Directory = Arc<[Box<[u8]>]>;
 /// One endpoint's access to the network.
 ///
 /// One thread uses it at a time, though not always the same one, and no call waits for a peer.
-/// A queue that all peers use is [shared out](crate::share::admits), since some may have stopped.
+/// A queue that all peers use is [shared out](share::admits), since some may have stopped.
 /// A rank that is never connected costs a few bytes at most, and no time in `poll`. Dropping the
 /// port first gives writes that were already posted a moment to leave, then ends all access to
 /// local memory.

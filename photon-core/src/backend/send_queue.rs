@@ -6,8 +6,8 @@
 
 use std::collections::VecDeque;
 
-use crate::backend::{DeviceAtomic, PortEvent, Report, Token};
-use crate::{Error, share};
+use crate::Error;
+use crate::backend::{DeviceAtomic, PortEvent, Report, Token, share};
 
 /// What a request does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
