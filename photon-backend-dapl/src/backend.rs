@@ -11,7 +11,7 @@ use photon_core::backend::{
 };
 use photon_core::settings::{Kind, Setting, Settings, lock_limit_text, size_text, wrong};
 use photon_core::{Error, Result, error, make};
-use rustix::event::{EventfdFlags, eventfd};
+use photon_sys::spare_descriptor;
 use rustix::process::{Resource, getrlimit};
 
 use crate::dat::{self, Adapter, Failure, Inbox, Memory, abi};
@@ -52,7 +52,7 @@ pub(crate) fn failure(what: &str, adapter: &str, failure: Failure) -> Error {
         return error!(Transport, "cannot {what} on {adapter}: {failure}");
     }
     // DAT does not say which resource it lacks.
-    let no_descriptor = eventfd(0, EventfdFlags::CLOEXEC).is_err();
+    let no_descriptor = spare_descriptor().is_err();
     let remedy = match getrlimit(Resource::Memlock).current {
         _ if no_descriptor => "no descriptor is left. Raise the limit with `ulimit -n`".into(),
         Some(limit) => lock_limit_text(limit),

@@ -15,7 +15,8 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use photon_core::backend::{caller, greeting};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use photon_sys::spare_descriptor;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::ffi::*;
 use crate::library::Info;
@@ -108,7 +109,7 @@ impl Connections {
             signalled: false,
             // SAFETY: an all-zero event is valid.
             event: Box::new(unsafe { zeroed() }),
-            spare: any_descriptor(),
+            spare: spare_descriptor().ok(),
             arms: 0,
         };
         connections.listener.bind(&connections.events, 0)?;
@@ -256,7 +257,7 @@ impl Connections {
     /// Serves the connections, and says whether the descriptor may be slept on.
     pub fn arm(&mut self, changes: &mut Vec<Change>) -> bool {
         self.arms = self.arms.wrapping_add(1);
-        if self.arms.is_multiple_of(ARMS_PER_CHECK) && any_descriptor().is_none() {
+        if self.arms.is_multiple_of(ARMS_PER_CHECK) && spare_descriptor().is_err() {
             self.spare = None;
         }
         self.serve(changes);
@@ -275,7 +276,7 @@ impl Connections {
 
     /// Takes the spare descriptor back if it can.
     fn has_spare(&mut self) -> bool {
-        self.spare = self.spare.take().or_else(any_descriptor);
+        self.spare = self.spare.take().or_else(|| spare_descriptor().ok());
         self.spare.is_some()
     }
 
@@ -294,8 +295,4 @@ impl Drop for Connections {
             peers.into_iter().for_each(|peer| self.cut(peer));
         }
     }
-}
-
-fn any_descriptor() -> Option<OwnedFd> {
-    eventfd(0, EventfdFlags::CLOEXEC).ok()
 }

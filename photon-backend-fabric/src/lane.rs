@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -11,8 +10,8 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Mutex, MutexGuard, TryLockError};
 
 use photon_core::backend::Access;
+use photon_sys::{EventFd, lock};
 
-use crate::lock;
 use crate::memory::{Enrolment, Registrar};
 use crate::traffic::Traffic;
 
@@ -46,8 +45,8 @@ pub struct Lane {
     chores: Sender<Chore>,
     has_chores: AtomicBool,
     registrar: Registrar,
-    /// An eventfd that is readable while there is news that the provider will not signal.
-    pub bell: OwnedFd,
+    /// Readable while there is news that the provider will not signal.
+    pub bell: EventFd,
     /// How many threads want the lock to register or release. A polling port gives way to them.
     guests: AtomicUsize,
     /// Whether the lock's holder was interrupted by an allocator's hook, and waits for or holds
@@ -59,7 +58,7 @@ pub struct Lane {
 pub struct Guard<'a>(MutexGuard<'a, Inside>);
 
 impl Lane {
-    pub fn new(traffic: Traffic, registrar: Registrar, bell: OwnedFd) -> Self {
+    pub fn new(traffic: Traffic, registrar: Registrar, bell: EventFd) -> Self {
         let (sender, chores) = channel();
         Self {
             inside: Mutex::new(Inside { traffic: Some(traffic), chores }),
@@ -191,16 +190,6 @@ impl Lane {
         own.parked.store(again, Relaxed);
         drop(turn);
         result
-    }
-
-    pub fn ring(&self) {
-        // It fails only when the counter is full, which is readable too.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
-    }
-
-    pub fn silence(&self) {
-        // It fails only when the bell is silent already.
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
     }
 }
 

@@ -34,13 +34,14 @@ pub mod parsers {
 }
 
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use photon_core::backend::{
     Access, Atomics, Attribute, Backend, Capabilities, Context, Device, Port, Registration,
 };
 use photon_core::settings::{Kind, Setting, Settings, size_text};
 use photon_core::{Result, error, make};
+use photon_sys::ForkGuard;
 
 use crate::choice::Choice;
 use crate::lane::Lane;
@@ -104,12 +105,6 @@ pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
     shielded(|| choice::survey(settings))
 }
 
-/// Locks a mutex whose contents stay sound if a holder panics.
-#[inline]
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 struct Fabric {
     choice: Choice,
     context: Context,
@@ -147,7 +142,7 @@ impl Backend for Fabric {
         access: Access,
     ) -> Result<Box<dyn Registration>> {
         let parts = Vec::with_capacity(self.lanes.len());
-        let owner = rustix::process::getpid();
+        let owner = ForkGuard::this_process();
         let mut registration = Box::new(FabricRegistration { parts, patience: None, owner });
         for lane in self.lanes() {
             // SAFETY: the caller vouches for the memory.

@@ -1,18 +1,18 @@
 //! Loads libfabric, and asks it what it offers.
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_int};
 use std::net::{IpAddr, SocketAddr};
 use std::ptr::{NonNull, null, null_mut};
 use std::sync::Mutex;
 
-use photon_core::environment::with_defaults;
 use photon_core::{Error, Result, error};
-use rustix::event::{EventfdFlags, eventfd};
+use photon_sys::environment::with_defaults;
+use photon_sys::{c_text, lock, spare_descriptor};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
+use crate::LIBRARY;
 use crate::ffi::*;
-use crate::{LIBRARY, lock};
 
 /// The newest interface version whose meaning the backend was written for.
 const INTERFACE: (u32, u32) = (1, 18);
@@ -126,7 +126,7 @@ impl Library {
     /// libfabric's words for an error number of either sign, with the remedy where one is known.
     pub fn explain(&self, code: c_int) -> String {
         // SAFETY: `fi_strerror` takes any number and returns a C string.
-        let words = unsafe { text((self.exports.strerror)(code.abs())) };
+        let words = unsafe { c_text((self.exports.strerror)(code.abs())) };
         match getrlimit(Resource::Nofile).current {
             Some(limit) if code.abs() == libc::EMFILE => {
                 format!("{words}: the limit is {limit}. Raise it with `ulimit -n`")
@@ -139,7 +139,7 @@ impl Library {
     #[cold]
     pub fn failure(&self, what: &str, code: c_int) -> Error {
         // Some providers report a lack of descriptors as a lack of memory.
-        let no_descriptor = || eventfd(0, EventfdFlags::CLOEXEC).err() == Some(Errno::MFILE);
+        let no_descriptor = || spare_descriptor().err() == Some(Errno::MFILE);
         let code = if code.abs() == libc::ENOMEM && no_descriptor() { libc::EMFILE } else { code };
         let why = self.explain(code);
         match code.abs() {
@@ -158,7 +158,7 @@ fn find_exports(path: &str) -> Result<Exports, String> {
     unsafe {
         let handle = libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL);
         if handle.is_null() {
-            return Err(text(libc::dlerror()));
+            return Err(c_text(libc::dlerror()));
         }
         Ok(Exports {
             version: function(handle, c"fi_version", c"FABRIC_1.0")?,
@@ -182,16 +182,6 @@ unsafe fn function<F>(handle: Ptr, name: &CStr, version: &CStr) -> Result<F, Str
         }
         Ok(std::mem::transmute_copy(&address))
     }
-}
-
-/// # Safety
-/// `string` is null or a C string.
-unsafe fn text(string: *const c_char) -> String {
-    if string.is_null() {
-        return String::new();
-    }
-    // SAFETY: as the caller promises.
-    unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
 }
 
 /// The IP address and port in the bytes of a `sockaddr`, if that is what they are.
@@ -239,13 +229,13 @@ impl Info {
 
     pub fn provider(&self) -> String {
         // SAFETY: the attribute is there, and its name is null or a C string.
-        unsafe { text((*self.top().fabric_attr).prov_name) }
+        unsafe { c_text((*self.top().fabric_attr).prov_name) }
     }
 
     /// The device, or for a provider on sockets the network interface.
     pub fn domain(&self) -> String {
         // SAFETY: the name is null or a C string.
-        unsafe { text(self.attributes().3.name) }
+        unsafe { c_text(self.attributes().3.name) }
     }
 
     /// The address to listen on, for a provider that uses IP addresses.

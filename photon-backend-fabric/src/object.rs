@@ -7,7 +7,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
 use photon_core::Result;
-use rustix::process::{Pid, getpid};
+use photon_sys::ForkGuard;
 
 use crate::ffi::*;
 use crate::library::{Info, Library};
@@ -22,7 +22,7 @@ macro_rules! call {
 pub(crate) use call;
 
 /// An open object. `T` starts with a `fid`.
-pub struct Object<T>(NonNull<T>, Pid);
+pub struct Object<T>(NonNull<T>, ForkGuard);
 
 // SAFETY: libfabric's objects belong to no thread, and the lane's lock serializes their use.
 unsafe impl<T> Send for Object<T> {}
@@ -37,7 +37,7 @@ impl<T> Object<T> {
     pub unsafe fn open(open: impl FnOnce(*mut *mut T) -> c_int) -> Result<Self, c_int> {
         let mut raw = null_mut();
         status(open(&mut raw))?;
-        NonNull::new(raw).map(|raw| Self(raw, getpid())).ok_or(libc::EINVAL)
+        NonNull::new(raw).map(|raw| Self(raw, ForkGuard::this_process())).ok_or(libc::EINVAL)
     }
 
     pub fn raw(&self) -> *mut T {
@@ -50,7 +50,7 @@ impl<T> Object<T> {
 
     /// Whether this process is a forked child of the one that opened it.
     pub fn is_inherited(&self) -> bool {
-        self.1 != getpid()
+        self.1.is_inherited()
     }
 
     /// Binds `other`, which the caller keeps open for as long as `self`.

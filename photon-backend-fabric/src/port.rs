@@ -12,8 +12,7 @@ use photon_core::backend::{
     Report, Write,
 };
 use photon_core::{Result, error};
-use rustix::event::{EventfdFlags, eventfd};
-use rustix::process::{Pid, getpid};
+use photon_sys::{EventFd, ForkGuard};
 
 use crate::choice::Choice;
 use crate::lane::Lane;
@@ -42,7 +41,7 @@ pub struct FabricPort {
     holding: bool,
     /// Whether somebody may be asleep who would not notice what a call adds to the news.
     armed: bool,
-    owner: Pid,
+    owner: ForkGuard,
     /// The provider runs on this, since one of its frames can be most of what a caller has.
     stack: RefCell<DefaultStack>,
 }
@@ -54,8 +53,7 @@ impl FabricPort {
             choice.library.failure("open a port", error.raw_os_error().unwrap_or(libc::EIO))
         };
         let descriptor = wire.descriptor().map_err(system)?;
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let bell = bell.map_err(|error| system(error.into()))?;
+        let bell = EventFd::new().map_err(|error| system(error.into()))?;
         let words: Box<[_; 2]> = Box::default();
         // SAFETY: the beacon drops the enrolment before the words, which are atomics.
         let enrolment = unsafe {
@@ -74,7 +72,7 @@ impl FabricPort {
             capabilities: choice.capabilities,
             holding: false,
             armed: false,
-            owner: getpid(),
+            owner: ForkGuard::this_process(),
             stack: DefaultStack::new(STACK_BYTES).map_err(system)?.into(),
         })
     }
@@ -91,7 +89,7 @@ impl FabricPort {
     #[inline]
     fn disarm(&mut self) {
         if std::mem::take(&mut self.armed) {
-            self.lane.ring();
+            self.lane.bell.raise();
         }
     }
 
@@ -120,13 +118,13 @@ impl Port for FabricPort {
 
     fn connect(&mut self, peer: usize) -> Result<()> {
         let result = self.with(|traffic| traffic.connect(peer));
-        self.lane.ring();
+        self.lane.bell.raise();
         result
     }
 
     fn disconnect(&mut self, peer: usize) {
         self.with(|traffic| traffic.disconnect(peer));
-        self.lane.ring();
+        self.lane.bell.raise();
     }
 
     unsafe fn write(&mut self, write: &Write) -> Result<(), Refusal> {
@@ -200,7 +198,7 @@ impl Port for FabricPort {
     }
 
     fn tend(&mut self, events: &mut Vec<PortEvent>) -> bool {
-        self.lane.silence();
+        self.lane.bell.clear();
         self.with(|traffic| {
             traffic.tend();
             let more = !traffic.read_queue() || traffic.is_waiting();
@@ -225,7 +223,7 @@ impl Port for FabricPort {
 
 impl Drop for FabricPort {
     fn drop(&mut self) {
-        if self.owner != getpid() {
+        if self.owner.is_inherited() {
             return std::mem::forget(self.lane.clone());
         }
         let start = Instant::now();

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use photon_core::backend::{DeviceKey, Registration, RemotePlace};
-use rustix::process::{Pid, getpid};
+use photon_sys::ForkGuard;
 
 use crate::lane::Lane;
 use crate::memory::Enrolment;
@@ -27,7 +27,7 @@ pub struct FabricRegistration {
     pub parts: Vec<(Arc<Lane>, Enrolment)>,
     /// How long the release waits for peers, if it has to.
     pub patience: Option<Duration>,
-    pub owner: Pid,
+    pub owner: ForkGuard,
 }
 
 impl Registration for FabricRegistration {
@@ -44,7 +44,7 @@ impl Drop for FabricRegistration {
     fn drop(&mut self) {
         let parts = std::mem::take(&mut self.parts);
         // In a forked child, a lock may be held by a thread that is not there.
-        if self.owner != getpid() {
+        if self.owner.is_inherited() {
             return std::mem::forget(parts);
         }
         let close = |(lane, enrolment): (Arc<Lane>, Enrolment)| {
@@ -76,7 +76,7 @@ fn outwait_transfers(lanes: &[Arc<Lane>], patience: Duration) {
             passed &= fence.advance(traffic, waited >= patience);
             // The poll took what would have woken the port's own thread.
             if !traffic.read_queue() || !traffic.news.is_empty() || traffic.is_waiting() {
-                lane.ring();
+                lane.bell.raise();
             }
         }
         if passed {

@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_int};
 use std::mem::zeroed;
 use std::ptr::{null, null_mut};
 
+use photon_sys::signals;
+
 /// Parts of the file names of the libraries that install handlers when they load or start.
 const CULPRITS: [&str; 3] = ["libfabric", "libpsm", "libinfinipath"];
 
@@ -11,29 +13,18 @@ const CULPRITS: [&str; 3] = ["libfabric", "libpsm", "libinfinipath"];
 /// each handler that libfabric replaced.
 pub fn shielded<T>(work: impl FnOnce() -> T) -> T {
     let before: Vec<_> = (1..32).map(|signal| (signal, action(signal))).collect();
-    // SAFETY: an all-zero signal set is valid, and the calls get pointers to live sets.
-    let mask = unsafe {
-        let (mut all, mut mask) = (zeroed(), zeroed());
-        libc::sigfillset(&mut all);
-        // A fault with its signal blocked would skip the program's handler.
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
-            libc::sigdelset(&mut all, fault);
+    signals::blocked(|| {
+        let result = work();
+        for (signal, old) in before {
+            let handler = action(signal).sa_sigaction;
+            // Another thread may have installed one of the program's own meanwhile.
+            if handler != old.sa_sigaction && is_libfabrics(handler) {
+                // SAFETY: `old` is what this signal had a moment ago.
+                unsafe { libc::sigaction(signal, &old, null_mut()) };
+            }
         }
-        libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut mask);
-        mask
-    };
-    let result = work();
-    for (signal, old) in before {
-        let handler = action(signal).sa_sigaction;
-        // Another thread may have installed one of the program's own meanwhile.
-        if handler != old.sa_sigaction && is_libfabrics(handler) {
-            // SAFETY: `old` is what this signal had a moment ago.
-            unsafe { libc::sigaction(signal, &old, null_mut()) };
-        }
-    }
-    // SAFETY: `mask` is this thread's earlier mask.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &mask, null_mut()) };
-    result
+        result
+    })
 }
 
 fn action(signal: c_int) -> libc::sigaction {

@@ -2,18 +2,18 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use photon_core::host::Pages;
 use photon_core::layout::PAGE;
 use photon_core::settings::size_text;
 use photon_core::{Result, error};
+use photon_sys::{ForkGuard, lock, os_error};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::retry_on_intr;
 use rustix::process::{Resource, getrlimit};
 
 use crate::pages::{HUGE_PAGE, Mapping};
-use crate::socket::os_error;
 
 /// Huge pages make long copies a quarter faster, but are committed at once. A region larger than
 /// this may be meant to stay sparse, and gets its pages as they are touched.
@@ -24,7 +24,7 @@ const MAX_HUGE: usize = 64 << 20;
 pub struct Arena {
     file: OwnedFd,
     end: Mutex<u64>,
-    process: u32,
+    process: ForkGuard,
 }
 
 impl Arena {
@@ -33,14 +33,14 @@ impl Arena {
         let file = fs::memfd_create("photon", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
             .and_then(|file| fs::fcntl_add_seals(&file, SealFlags::SHRINK).map(|()| file))
             .map_err(|errno| os_error("create shared memory", errno))?;
-        let arena = Self { file, end: Mutex::new(0), process: std::process::id() };
+        let arena = Self { file, end: Mutex::new(0), process: ForkGuard::this_process() };
         arena.grow(reserved, PAGE)?;
         Ok(Arc::new(arena))
     }
 
     /// Adds `len` bytes at a multiple of `alignment`, and returns their offset.
     fn grow(&self, len: u64, alignment: usize) -> Result<u64> {
-        let mut end = self.end.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut end = lock(&self.end);
         let offset = end.next_multiple_of(alignment as u64);
         let wanted = offset.saturating_add(len.next_multiple_of(PAGE as u64));
         // Going over this limit would raise SIGXFSZ.
@@ -97,7 +97,7 @@ unsafe impl Pages for Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         // In a forked child the pages are still the parent's.
-        if std::process::id() == self.arena.process {
+        if !self.arena.process.is_inherited() {
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let len = self.len.max(1).next_multiple_of(PAGE) as u64;
             let _ = retry_on_intr(|| fs::fallocate(&self.arena.file, flags, self.offset, len));

@@ -17,6 +17,6 @@ mod socket;
 pub use arena::Arena;
 pub use pages::{Mapping, check_size};
 pub use port::{Door, ShmPort};
+pub use socket::Name;
 #[doc(hidden)]
 pub use socket::parse as parse_message;
-pub use socket::{Name, os_error};

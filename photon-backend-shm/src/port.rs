@@ -10,13 +10,14 @@ use std::sync::Arc;
 
 use photon_core::host::{LinkEvent, Pages, SharedPort};
 use photon_core::{Error, ErrorKind, Result, error};
-use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
+use photon_sys::{os_error, spare_descriptor};
+use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 
 use crate::arena::Arena;
 use crate::pages::Mapping;
 use crate::process::Process;
-use crate::socket::{Message, Name, Socket, Word, os_error};
+use crate::socket::{Message, Name, Socket, Word};
 
 /// The epoll token of the listener, and of connections that have not said who they are.
 const DOOR: u64 = u64::MAX;
@@ -115,7 +116,7 @@ impl ShmPort {
         names: Arc<[Option<Name>]>,
     ) -> Result<Self> {
         let (neighbours, departed, unaffordable, strangers, retries) = Default::default();
-        let spare = new_spare().map_err(|errno| os_error("listen for neighbours", errno))?;
+        let spare = spare_descriptor().map_err(|errno| os_error("listen for neighbours", errno))?;
         Ok(Self {
             rank,
             index,
@@ -137,7 +138,7 @@ impl ShmPort {
     /// Takes the spare descriptor back, before a neighbour's can take its place for good.
     fn restore_spare(&mut self) {
         if self.spare.is_none() {
-            self.spare = new_spare().ok();
+            self.spare = spare_descriptor().ok();
         }
     }
 
@@ -323,10 +324,6 @@ impl ShmPort {
 
 fn process_of(socket: &Socket, name_address: u64) -> Option<Process> {
     Some(Process { id: socket.peer().ok()?.pid, name_address })
-}
-
-fn new_spare() -> rustix::io::Result<OwnedFd> {
-    eventfd(0, EventfdFlags::CLOEXEC)
 }
 
 fn unreachable(peer: usize) -> Error {

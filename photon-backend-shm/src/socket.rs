@@ -4,13 +4,13 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use photon_core::{Error, error};
+use photon_sys::os_error;
 use rustix::io::{Errno, Result};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use rustix::process::{Resource, geteuid, getrlimit};
+use rustix::process::geteuid;
 
 use crate::fork::Uninherited;
 
@@ -46,22 +46,6 @@ impl Name {
             }
             Err(_) => Ok(false),
         }
-    }
-}
-
-/// The error for a failed system call, with the limit if one was reached.
-pub fn os_error(what: &str, errno: Errno) -> Error {
-    match errno {
-        Errno::MFILE | Errno::NFILE => {
-            let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-            error!(
-                Exhausted,
-                "cannot {what}: the limit of {limit} open files is reached. Each neighbour takes 2 \
-                 per endpoint; raise it with `ulimit -n`"
-            )
-        }
-        Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC => error!(Exhausted, "cannot {what}: {errno}"),
-        _ => error!(Transport, "cannot {what}: {errno}"),
     }
 }
 

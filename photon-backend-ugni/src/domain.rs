@@ -7,6 +7,7 @@ use parking_lot::ReentrantMutex;
 use photon_core::backend::Access;
 use photon_core::settings::{lock_limit_text, size_text};
 use photon_core::{Error, Result, error};
+use photon_sys::ForkGuard;
 use rustix::process::{Resource, getrlimit};
 
 use crate::identity::Identity;
@@ -18,7 +19,7 @@ pub struct Domain {
     pub address: u32,
     pub instance: u32,
     /// The process that made it. A forked child leaves all its handles alone.
-    process: u32,
+    process: ForkGuard,
     cdm: sys::Cdm,
     nic: sys::Nic,
     source: sys::Cq,
@@ -53,7 +54,7 @@ impl Domain {
             library,
             address: 0,
             instance,
-            process: std::process::id(),
+            process: ForkGuard::this_process(),
             cdm: null_mut(),
             nic: null_mut(),
             source: null_mut(),
@@ -85,7 +86,7 @@ impl Domain {
     }
 
     fn is_inherited(&self) -> bool {
-        std::process::id() != self.process
+        self.process.is_inherited()
     }
 
     /// The data of the next remote event.

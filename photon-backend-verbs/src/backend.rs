@@ -4,7 +4,7 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use ibverbs_sys::{IBV_ATOMIC_GLOB, IBV_ATOMIC_HCA, IBV_LINK_LAYER_ETHERNET, ibv_port_state};
 use photon_core::backend::{
@@ -13,6 +13,7 @@ use photon_core::backend::{
 };
 use photon_core::settings::{Setting, Settings, lock_limit_text, size_text, wrong};
 use photon_core::{Error, Result, error, make};
+use photon_sys::lock;
 use rustix::process::{Resource, getrlimit};
 
 use crate::choice::{Candidate, Gid, choose};
@@ -405,7 +406,7 @@ impl Backend for Verbs {
             );
             failure(&what, &self.shared.name, &error)
         })?;
-        self.counters.lock().unwrap_or_else(PoisonError::into_inner).push(counters);
+        lock(&self.counters).push(counters);
         Ok(Box::new(port))
     }
 
@@ -433,9 +434,7 @@ impl Backend for Verbs {
         let tunable = TUNABLE.iter().zip(&self.shared.tunable);
         attributes
             .extend(tunable.map(|((name, _), value)| make::settable(name, value.load(Relaxed))));
-        attributes.extend(Counters::totals(
-            &self.counters.lock().unwrap_or_else(PoisonError::into_inner),
-        ));
+        attributes.extend(Counters::totals(&lock(&self.counters)));
         attributes.push(self.not_ready.attribute());
         attributes
     }

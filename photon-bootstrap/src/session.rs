@@ -5,11 +5,12 @@
 //! is dropped, so every init shares one client, and the goodbye waits until the process exits.
 
 use std::marker::PhantomData;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use photon_core::bootstrap::Bootstrap;
 use photon_core::{Result, error};
+use photon_sys::{ForkGuard, lock};
 
 use crate::{check_block, out_of_step};
 
@@ -35,21 +36,26 @@ pub(crate) type Slot<C> = Mutex<Option<Session<C>>>;
 pub(crate) struct Session<C> {
     client: C,
     /// The process that connected, as opposed to a forked child.
-    owner: u32,
+    owner: ForkGuard,
     rounds: u64,
     /// False once an exchange has broken off.
     in_step: bool,
 }
 
 pub(crate) fn join<C: Client>(timeout: Duration) -> Result<Box<dyn Bootstrap>> {
-    let mut slot = C::session().lock().unwrap_or_else(PoisonError::into_inner);
+    let mut slot = lock(C::session());
     let session = match &mut *slot {
         Some(session) => session,
         None => {
             let client = C::connect(timeout)?;
             // SAFETY: the C library calls the handler before it unloads this code.
             unsafe { libc::atexit(sign_off::<C>) };
-            slot.insert(Session { client, owner: std::process::id(), rounds: 0, in_step: true })
+            slot.insert(Session {
+                client,
+                owner: ForkGuard::this_process(),
+                rounds: 0,
+                in_step: true,
+            })
         }
     };
     let (rank, size) = session.client.place();
@@ -60,7 +66,7 @@ pub(crate) fn join<C: Client>(timeout: Duration) -> Result<Box<dyn Bootstrap>> {
 extern "C" fn sign_off<C: Client>() {
     if let Ok(mut slot) = C::session().try_lock()
         && let Some(session) = &mut *slot
-        && session.owner == std::process::id()
+        && !session.owner.is_inherited()
         && std::mem::take(&mut session.in_step)
     {
         session.client.sign_off();
@@ -89,9 +95,9 @@ impl<C: Client> Bootstrap for Member<C> {
 
     fn allgather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
         check_block(mine)?;
-        let mut slot = C::session().lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = lock(C::session());
         let session = slot.as_mut().filter(|session| session.in_step).ok_or_else(out_of_step)?;
-        if session.owner != std::process::id() {
+        if session.owner.is_inherited() {
             return Err(error!(Bootstrap, "a forked child of rank {} is not a rank", self.rank));
         }
         session.rounds += 1;

@@ -183,7 +183,7 @@ mod tests {
             regions in vec(range(), 0..40),
             wanted in vec(range(), 40),
         ) {
-            let mut editor = crate::lock(&EDITOR);
+            let mut editor = photon_sys::lock(&EDITOR);
             let mut live: Vec<_> = (1..).zip(regions).collect();
             live.iter().for_each(|&(slot, (at, len))| editor.insert([slot, 9], at, len));
             while let Some(&(last, _)) = live.last() {
@@ -200,7 +200,7 @@ mod tests {
 
     #[test]
     fn a_region_is_always_found_while_its_chain_changes() {
-        let mut editor = crate::lock(&EDITOR);
+        let mut editor = photon_sys::lock(&EDITOR);
         editor.insert([1, 9], 4096, 100);
         std::thread::scope(|scope| {
             let reader = scope.spawn(|| (0..1_000_000).all(|_| find(4096, 100).is_some()));

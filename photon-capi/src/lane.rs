@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicI32, AtomicUsize};
 use api::{Endpoint, Poster, SharedEndpoint, internal};
 use photon_core::engine::Engine;
 use photon_core::{Event, Filter, Result};
+use photon_sys::lock;
 
 use crate::desk::Desk;
-use crate::lock;
 
 #[repr(align(128))]
 pub struct Lane {

@@ -11,12 +11,12 @@ use std::sync::{Arc, Mutex};
 use api::{Region, internal};
 use photon_core::memory::{Memory, Span};
 use photon_core::{Error, ErrorKind, Result, error};
+use photon_sys::lock;
 
 use crate::abi::{Descriptor, OK, Out};
 use crate::errors::{guard, guard_code, note};
 use crate::index::{self, Editor};
 use crate::library::{Library, library};
-use crate::lock;
 
 /// A start and a length.
 type Range = (usize, u64);

@@ -20,7 +20,6 @@ pub mod doorbell;
 // Under loom only the ring and the doorbell are modelled.
 #[cfg(not(loom))]
 pub mod engine;
-pub mod environment;
 mod error;
 mod event;
 pub mod host;

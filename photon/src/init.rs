@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use photon_backend_shm::{Arena, Door, Mapping, Name, ShmPort, os_error};
+use photon_backend_shm::{Arena, Door, Mapping, Name, ShmPort};
 use photon_core::backend::{Atomics, Backend, Capabilities, Context, Directory, Immediate, Port};
 use photon_core::bootstrap::Bootstrap;
 use photon_core::engine::{Engine, NetworkSetup, Setup};
@@ -11,6 +11,7 @@ use photon_core::layout::Layout;
 use photon_core::memory::Registrar;
 use photon_core::regions::{self, Regions, TABLE_BYTES};
 use photon_core::{Result, error};
+use photon_sys::{ForkGuard, os_error};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::backends::{self, NETWORKS};
@@ -312,6 +313,6 @@ fn build(
         })?;
         engines.push((engine, door));
     }
-    let space = Space { regions, registrar, arena, system, process: std::process::id() };
+    let space = Space { regions, registrar, arena, system, process: ForkGuard::this_process() };
     Ok(Built { engines, space })
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::Write;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use photon_backend_shm::Arena;
@@ -12,6 +12,7 @@ use photon_core::backend::Attribute;
 use photon_core::memory::Registrar;
 use photon_core::regions::Regions;
 use photon_core::{Filter, RemoteRegion, Result, error, make};
+use photon_sys::{ForkGuard, lock};
 
 use crate::config::Resolved;
 use crate::service::Service;
@@ -29,12 +30,12 @@ pub struct Space {
     pub arena: Option<Arc<Arena>>,
     pub system: Arc<System>,
     /// The process that made it. In a forked child everything is left as it is.
-    pub process: u32,
+    pub process: ForkGuard,
 }
 
 impl Space {
     pub fn is_inherited(&self) -> bool {
-        std::process::id() != self.process
+        self.process.is_inherited()
     }
 
     /// Fails in a forked child, which shares the rank's region table and its line to the launcher.
@@ -59,10 +60,6 @@ pub struct Job {
     bootstrap: Mutex<Option<Box<dyn photon_core::bootstrap::Bootstrap>>>,
     /// Taken by finalize.
     service: Mutex<Option<Service>>,
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Job {

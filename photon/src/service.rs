@@ -14,11 +14,12 @@ use std::time::Duration;
 use photon_core::engine::Engine;
 use photon_core::host::Host;
 use photon_core::{Result, error};
+use photon_sys::signals;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 use crate::station::Station;
-use crate::system::{Poller, System, without_signals};
+use crate::system::{Poller, System};
 
 const TICK: Duration = Duration::from_millis(1);
 /// Work that is stuck, and a network with nothing to sleep on, are looked at ever less often.
@@ -67,8 +68,7 @@ impl Service {
             stop: stop.clone(),
             last_call: last_call.clone(),
         };
-        let builder = std::thread::Builder::new().name("photon".into());
-        let thread = without_signals(|| builder.spawn(move || worker.run(rounds)))
+        let thread = signals::spawn("photon", move || worker.run(rounds))
             .map_err(|error| error!(Exhausted, "cannot start the service thread: {error}"))?;
         Ok(Self { thread, stop, last_call, system: system.clone() })
     }
@@ -199,7 +199,7 @@ impl Worker {
             match rounds.get_mut((token / 2) as usize) {
                 Some(round) if token % 2 == 1 => round.visit = Some(Duration::ZERO),
                 Some(round) => round.tick = Some(Duration::ZERO),
-                None => self.system.alarm.clear(),
+                None => _ = self.system.alarm.clear(),
             }
         }
     }

@@ -9,10 +9,11 @@ use crossbeam_utils::CachePadded;
 use photon_backend_shm::Door;
 use photon_core::engine::{Engine, Lookout, PostedQueue};
 use photon_core::{Filter, Result};
+use photon_sys::EventFd;
 use rustix::event::epoll::EventFlags;
 
 use crate::gate::Gate;
-use crate::system::{Alarm, Poller, System};
+use crate::system::{Poller, System, new_alarm};
 
 /// What is behind the gate.
 pub struct State {
@@ -50,13 +51,13 @@ pub struct Station {
     pub door: Option<Arc<Door>>,
     pub sleepers: Mutex<Sleepers>,
     pub woken: Condvar,
-    alarm: Alarm,
+    alarm: EventFd,
     poller: Poller,
 }
 
 impl Station {
     pub fn new(engine: Engine, door: Option<Arc<Door>>, system: &Arc<System>) -> Result<Self> {
-        let (alarm, poller) = (Alarm::new()?, Poller::new()?);
+        let (alarm, poller) = (new_alarm()?, Poller::new()?);
         let network = engine.port().and_then(|port| port.descriptor());
         let sources = [Some(alarm.as_fd()), door.as_ref().map(|door| door.bell()), network];
         sources

@@ -1,39 +1,21 @@
 //! The operating system, as the engine and the service thread use it.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU8, fence};
 use std::time::{Duration, Instant};
 
-use photon_backend_shm::{Mapping, os_error};
+use photon_backend_shm::Mapping;
 use photon_core::Result;
 use photon_core::host::{Host, Pages, Scope};
 use photon_core::sync::LightFence;
-use rustix::event::{EventfdFlags, epoll, eventfd};
+use photon_sys::{EventFd, os_error};
+use rustix::event::epoll;
 use rustix::thread::{MembarrierCommand, membarrier};
 
-/// A descriptor that one thread makes readable to wake another.
-pub struct Alarm(OwnedFd);
-
-impl Alarm {
-    pub fn new() -> Result<Self> {
-        let created = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        created.map(Self).map_err(|errno| os_error("create an event descriptor", errno))
-    }
-
-    pub fn raise(&self) {
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-    }
-
-    pub fn clear(&self) {
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-}
-
-impl AsFd for Alarm {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
+/// A descriptor that one thread raises to wake another.
+pub fn new_alarm() -> Result<EventFd> {
+    EventFd::new().map_err(|errno| os_error("create an event descriptor", errno))
 }
 
 /// A set of descriptors to sleep on.
@@ -66,7 +48,7 @@ pub struct System {
     /// Whether the host's ranks outnumber the CPUs that they may use together.
     pub crowded: bool,
     /// Wakes the service thread.
-    pub alarm: Alarm,
+    pub alarm: EventFd,
     /// By endpoint: whether it has asked for the service thread.
     pub calls: Box<[AtomicBool]>,
     /// By endpoint: [`CALM`], [`HURRIED`] or [`SLACK`].
@@ -85,7 +67,7 @@ impl System {
         let calls = (0..endpoints).map(|_| AtomicBool::new(false)).collect();
         let fence = LightFence { asymmetric };
         let paces = (0..endpoints).map(|_| AtomicU8::new(CALM)).collect();
-        Ok(Self { start: Instant::now(), fence, crowded, alarm: Alarm::new()?, calls, paces })
+        Ok(Self { start: Instant::now(), fence, crowded, alarm: new_alarm()?, calls, paces })
     }
 
     /// Says whether the service thread means to look less often at an endpoint. Returns true if the
@@ -152,23 +134,4 @@ pub fn thread_token() -> usize {
     // SAFETY: it is an address, and nothing is mapped at the lowest. This spares callers a branch.
     unsafe { std::hint::assert_unchecked(token >= 64) };
     token
-}
-
-/// Runs `work` with signals blocked, so that the threads it starts take none.
-pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
-    let mut all = std::mem::MaybeUninit::uninit();
-    let mut before = std::mem::MaybeUninit::uninit();
-    // SAFETY: each set is filled before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        // A fault with its signal blocked would skip the program's handler.
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
-            libc::sigdelset(all.as_mut_ptr(), fault);
-        }
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let result = work();
-    // SAFETY: the call above filled it.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    result
 }

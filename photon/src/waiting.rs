@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use photon_core::engine::Engine;
 use photon_core::{Event, Filter, Result, error};
+use photon_sys::lock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::calls::Handle;
-use crate::job::lock;
 use crate::station::Station;
 
 /// Attempts before the clock is first read, and between readings while spinning.

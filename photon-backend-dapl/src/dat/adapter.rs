@@ -7,16 +7,17 @@ use std::sync::{Arc, Mutex};
 
 use bytemuck::{Pod, Zeroable};
 use photon_core::backend::{DeviceKey, Registration, RemotePlace};
-use photon_core::environment::with_defaults;
+use photon_sys::environment::with_defaults;
+use photon_sys::{c_text, signals};
 
 use super::abi::{
     self, AdapterFacts, Functions, Handle, ProviderFacts, ProviderInfo, Region, Status,
 };
 use super::dispatcher::Bell;
-use super::{Failure, Outcome, Owned, check, load, loaded, text, without_signals};
+use super::{Failure, Outcome, Owned, check, load, loaded};
 use super::{LOOPBACK, QUIET_PROVIDER};
 
-fn c_text(bytes: &[u8]) -> String {
+fn padded_text(bytes: &[u8]) -> String {
     CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned()
 }
 
@@ -30,7 +31,7 @@ pub(crate) fn adapter_names(dat: &Functions) -> Vec<(String, bool)> {
     // SAFETY: there are `count` places, each for one entry. Those left zero are passed over below.
     unsafe { (dat.registry_list_providers)(count, &mut count, places.as_mut_ptr()) };
     let ours = entries.iter().filter(|entry| entry.major == 2);
-    ours.map(|entry| (c_text(&entry.name), entry.thread_safe != 0)).collect()
+    ours.map(|entry| (padded_text(&entry.name), entry.thread_safe != 0)).collect()
 }
 
 /// An adapter's address: a `sockaddr_in6` or less, whose meaning is the provider's.
@@ -94,7 +95,9 @@ impl Adapter {
             let open = |place| {
                 (dat.ia_openv)(c_name.as_ptr(), 256, &mut errors, place, 2, 0, thread_safe.into())
             };
-            let raw = with_defaults(defaults, || without_signals(|| Owned::new(close, open)))?;
+            let raw = with_defaults(defaults, || {
+                signals::blocked_without_sigpipe(|| Owned::new(close, open))
+            })?;
             // Each time that it is unloaded with the provider, it leaves its devices open.
             std::mem::forget(loaded("librdmacm.so.1"));
             let (ours, theirs) = (abi::ALL_ADAPTER_FIELDS, abi::ALL_PROVIDER_FIELDS.into());
@@ -116,8 +119,8 @@ impl Adapter {
                 (0..provider.attribute_count.max(0) as usize).map(|n| *provider.attributes.add(n));
             Ok(Arc::new(Self {
                 zone: Owned::new(dat.pz_free, |place| (dat.pz_create)(raw.handle, place))?,
-                traits: traits.map(|named| (text(named.name), text(named.value))).collect(),
-                provider: c_text(&provider.name),
+                traits: traits.map(|named| (c_text(named.name), c_text(named.value))).collect(),
+                provider: padded_text(&provider.name),
                 name: name.to_owned(),
                 is_cma: loaded("libdaplofa.so.2").is_some(),
                 bells: Mutex::default(),

@@ -1,20 +1,20 @@
 //! Event dispatchers that one can sleep on.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, PoisonError};
 
 use bytemuck::Zeroable;
-use rustix::event::{EventfdFlags, eventfd};
+use photon_sys::{EventFd, lock};
 
 use super::abi::{self, Agent, Event, Handle};
 use super::{Adapter, Failure, Outcome, Owned, check};
 
 /// DAT offers no descriptor, but it calls an agent once when a notification object is triggered.
 pub(super) struct Bell {
-    descriptor: OwnedFd,
+    descriptor: EventFd,
     rung: AtomicBool,
 }
 
@@ -23,14 +23,7 @@ unsafe extern "C" fn ring(bell: *const Bell, _dispatcher: Handle) {
     // SAFETY: the adapter keeps the bell until it is closed, when its events have stopped.
     let bell = unsafe { &*bell };
     bell.rung.store(true, Relaxed);
-    bell.sound();
-}
-
-impl Bell {
-    fn sound(&self) {
-        // The counter is far from full, so this cannot fail.
-        let _ = rustix::io::write(&self.descriptor, &1u64.to_ne_bytes());
-    }
+    bell.descriptor.raise();
 }
 
 /// An event dispatcher, with a notification object of its own.
@@ -53,10 +46,9 @@ impl Dispatcher {
     /// A dispatcher for `len` events of the kinds in `flags`.
     pub fn new(adapter: &Arc<Adapter>, len: u32, flags: u32, takes_errors: bool) -> Outcome<Self> {
         let (dat, ia) = (adapter.dat, adapter.raw.handle);
-        let descriptor = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let descriptor = descriptor.map_err(|_| Failure(abi::INSUFFICIENT_RESOURCES))?;
+        let descriptor = EventFd::new().map_err(|_| Failure(abi::INSUFFICIENT_RESOURCES))?;
         let bell = Arc::new(Bell { descriptor, rung: AtomicBool::new(false) });
-        adapter.bells.lock().unwrap_or_else(PoisonError::into_inner).push(bell.clone());
+        lock(&adapter.bells).push(bell.clone());
         // SAFETY: the fields are dropped in the order dispatcher, notifier, adapter.
         unsafe {
             let notifier =
@@ -120,7 +112,7 @@ impl Dispatcher {
         // SAFETY: both objects are live. An agent is called only once. It is set again before the
         // wait resets the trigger, so that no event finds none.
         unsafe {
-            if rustix::io::read(&self.bell.descriptor, &mut [0; 8]).is_ok() {
+            if self.bell.descriptor.clear() {
                 self.bell.rung.store(false, Relaxed);
                 (dat.cno_modify_agent)(self.notifier.handle, Self::agent(&self.bell));
                 (dat.cno_wait)(self.notifier.handle, 0, &mut null_mut());
@@ -135,7 +127,7 @@ impl Dispatcher {
 
     /// Makes the descriptor readable until the next [`arm`](Self::arm).
     pub fn wake(&self) {
-        self.bell.sound();
+        self.bell.descriptor.raise();
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {

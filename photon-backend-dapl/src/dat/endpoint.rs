@@ -8,11 +8,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytemuck::Zeroable;
 use photon_core::backend::send_queue::Verb;
 use photon_core::backend::{DeviceAtomic, LocalPlace, RemotePlace};
+use photon_sys::signals;
 
 use super::abi::{
     self, EndpointWishes, Event, RemoteSegment, RequestFacts, Segment, SharedQueueWishes,
 };
-use super::{Adapter, Dispatcher, Memory, Outcome, Owned, SocketAddress, check, without_signals};
+use super::{Adapter, Dispatcher, Memory, Outcome, Owned, SocketAddress, check};
 
 /// Registered words, each for one message that carries an immediate.
 struct Words {
@@ -151,7 +152,7 @@ impl Request {
         // A provider that fails to accept has freed its connection, and would crash on a rejection.
         let this = std::mem::ManuallyDrop::new(self);
         // SAFETY: the request is open, and is not used again.
-        check(without_signals(|| unsafe {
+        check(signals::blocked_without_sigpipe(|| unsafe {
             (this.dat.cr_accept)(this.handle, endpoint.raw.handle, 0, null())
         }))
     }
@@ -160,7 +161,9 @@ impl Request {
 impl Drop for Request {
     fn drop(&mut self) {
         // SAFETY: the request is open.
-        without_signals(|| unsafe { (self.dat.cr_reject)(self.handle, 0, null()) });
+        signals::blocked_without_sigpipe(|| unsafe {
+            (self.dat.cr_reject)(self.handle, 0, null())
+        });
     }
 }
 
@@ -224,7 +227,7 @@ impl Endpoint {
             queues.inbox.as_ref().map(|_| Words::new(&queues.adapter, depth)).transpose()?;
         let (address, len) = (std::ptr::from_ref(to.0).cast(), greeting.len() as i32);
         // SAFETY: the library copies the address and the greeting.
-        check(without_signals(|| unsafe {
+        check(signals::blocked_without_sigpipe(|| unsafe {
             (endpoint.dat.ep_connect)(
                 endpoint.raw.handle,
                 address,
@@ -335,7 +338,7 @@ impl Endpoint {
     /// Stops all traffic. Of the two kinds of close, this one does not wait for the peer.
     pub fn halt(&self) {
         // SAFETY: the endpoint is live. One that is not connected refuses, which is as good.
-        without_signals(|| unsafe {
+        signals::blocked_without_sigpipe(|| unsafe {
             (self.dat.ep_disconnect)(self.raw.handle, abi::CLOSE_GRACEFUL)
         });
     }

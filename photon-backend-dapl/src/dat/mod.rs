@@ -7,9 +7,8 @@ mod endpoint;
 #[cfg(test)]
 mod layout_test;
 
-use std::ffi::{CStr, c_char};
+use std::ffi::CStr;
 use std::fmt;
-use std::mem::MaybeUninit;
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
@@ -18,8 +17,9 @@ pub(crate) use adapter::{Adapter, Memory, SocketAddress, adapter_names};
 pub(crate) use dispatcher::Dispatcher;
 pub(crate) use endpoint::{Endpoint, Inbox, Listener, Queues, Request};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
-use photon_core::environment::with_defaults;
 use photon_core::{Result, error};
+use photon_sys::environment::with_defaults;
+use photon_sys::{ForkGuard, c_text, signals};
 
 const LIBRARY: &str = "libdat2.so.2";
 
@@ -81,7 +81,7 @@ impl fmt::Display for Failure {
             if let Ok(dat) = load() {
                 (dat.strerror)(self.0, &mut kind, &mut detail);
             }
-            (text(kind), text(detail))
+            (c_text(kind), c_text(detail))
         };
         match crate::names::return_code(self.0 & abi::TYPE_MASK) {
             Some(name) if detail.starts_with("DAT_") => write!(f, "DAT_{name}, {detail}"),
@@ -92,44 +92,11 @@ impl fmt::Display for Failure {
     }
 }
 
-/// # Safety
-/// `string` is null or a C string.
-unsafe fn text(string: *const c_char) -> String {
-    if string.is_null() {
-        return String::new();
-    }
-    // SAFETY: as the caller says.
-    unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
-}
-
-/// Runs `call` with signals blocked. Threads that a provider starts then never take the
-/// program's signals, and its write to a dead peer's socket does not end the process.
-fn without_signals<T>(call: impl FnOnce() -> T) -> T {
-    let [mut set, mut before] = [MaybeUninit::<libc::sigset_t>::zeroed(); 2];
-    // SAFETY: the sets are valid, and only this thread's mask changes.
-    unsafe {
-        libc::sigfillset(set.as_mut_ptr());
-        // A fault with its signal blocked would skip the program's handler.
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
-            libc::sigdelset(set.as_mut_ptr(), fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, set.as_ptr(), before.as_mut_ptr());
-        let result = call();
-        if libc::sigismember(before.as_ptr(), libc::SIGPIPE) == 0 {
-            libc::sigemptyset(set.as_mut_ptr());
-            libc::sigaddset(set.as_mut_ptr(), libc::SIGPIPE);
-            libc::sigtimedwait(set.as_ptr(), null_mut(), &std::mem::zeroed());
-        }
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), null_mut());
-        result
-    }
-}
-
 /// The owner of one object.
 struct Owned {
     handle: Handle,
     free: unsafe extern "C" fn(Handle) -> Status,
-    process: u32,
+    process: ForkGuard,
 }
 
 // SAFETY: any thread may use an object. Those of a port are used by one thread at a time, and the
@@ -149,12 +116,12 @@ impl Owned {
     ) -> Outcome<Self> {
         let mut handle = null_mut();
         check(create(&mut handle))?;
-        Ok(Self { handle, free, process: std::process::id() })
+        Ok(Self { handle, free, process: ForkGuard::this_process() })
     }
 
     /// A forked child shares its parent's connections, but not the providers' threads.
     fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.process.is_inherited()
     }
 }
 
@@ -163,7 +130,7 @@ impl Drop for Owned {
         // SAFETY: the object is ours, and its children are gone.
         let free = || unsafe { (self.free)(self.handle) };
         if !self.is_inherited()
-            && let Err(failure) = check(without_signals(free))
+            && let Err(failure) = check(signals::blocked_without_sigpipe(free))
         {
             tracing::warn!("cannot free a uDAPL object: {failure}");
         }

@@ -12,6 +12,7 @@ use std::ptr::NonNull;
 pub(crate) use chain::{Chain, Request};
 pub(crate) use datagram::{Datagrams, Route};
 pub(crate) use device::{Context, Domain, Memory, News, PortFacts};
+use photon_sys::ForkGuard;
 pub(crate) use queue_pair::{Path, QueuePair, Timers};
 pub(crate) use queues::{CompletionQueue, ReceiveQueue};
 
@@ -19,7 +20,7 @@ pub(crate) use queues::{CompletionQueue, ReceiveQueue};
 struct Owned<T> {
     raw: NonNull<T>,
     free: unsafe extern "C" fn(*mut T) -> libc::c_int,
-    process: u32,
+    process: ForkGuard,
 }
 
 // SAFETY: libibverbs lets any thread use any of its objects, and locks them itself.
@@ -37,7 +38,7 @@ impl<T> Owned<T> {
         free: unsafe extern "C" fn(*mut T) -> libc::c_int,
     ) -> io::Result<Self> {
         let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
-        Ok(Self { raw, free, process: std::process::id() })
+        Ok(Self { raw, free, process: ForkGuard::this_process() })
     }
 
     #[inline]
@@ -47,7 +48,7 @@ impl<T> Owned<T> {
 
     /// A forked child shares the device's descriptor, so what it did would hit its parent's objects.
     fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.process.is_inherited()
     }
 }
 

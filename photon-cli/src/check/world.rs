@@ -4,7 +4,7 @@
 //! share the launcher's bootstrap, which also carries each verdict.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use photon::{Config, Photon, Region, RemoteRegion};
@@ -46,7 +46,7 @@ struct Lent(Arc<Mutex<Box<dyn Bootstrap>>>);
 
 impl Lent {
     fn lock(&self) -> MutexGuard<'_, Box<dyn Bootstrap>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        photon_sys::lock(&self.0)
     }
 }
 

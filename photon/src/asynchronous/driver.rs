@@ -8,6 +8,7 @@ use std::task::{Poll, Waker};
 
 use photon_core::engine::Wish;
 use photon_core::{Result, error};
+use photon_sys::lock;
 use slab::Slab;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -15,7 +16,6 @@ use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
 use crate::SharedEndpoint;
-use crate::job::lock;
 
 #[derive(Default)]
 struct Waiting {

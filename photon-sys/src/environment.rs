@@ -1,9 +1,11 @@
 //! Options that a device's library takes only from the environment.
 
 use std::ffi::{CStr, c_char};
+use std::sync::Mutex;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Mutex, PoisonError};
+
+use crate::lock;
 
 unsafe extern "C" {
     static mut environ: *mut *const c_char;
@@ -15,7 +17,7 @@ unsafe extern "C" {
 /// copy, which is never freed, and then put back.
 pub fn with_defaults<T>(defaults: &[&'static CStr], call: impl FnOnce() -> T) -> T {
     static COPIES: Mutex<Vec<Vec<usize>>> = Mutex::new(Vec::new());
-    let mut copies = COPIES.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut copies = lock(&COPIES);
     // SAFETY: `environ` is an aligned pointer that lives as long as the process.
     let current = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
     let (theirs, mut list) = (current.load(Acquire), Vec::new());

@@ -1,0 +1,32 @@
+//! What several of Photon's crates need from the process and the operating system.
+//!
+//! This crate is internal: its interface changes without notice. Programs use `photon-rdma`.
+
+mod descriptor;
+pub mod environment;
+mod fork;
+pub mod signals;
+
+use std::ffi::{CStr, c_char};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use descriptor::{EventFd, os_error, spare_descriptor};
+pub use fork::ForkGuard;
+
+/// Locks a mutex whose contents stay sound if a holder panics.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A copy of a C library's string. Null gives an empty one.
+///
+/// # Safety
+/// `string` is null or a C string.
+pub unsafe fn c_text(string: *const c_char) -> String {
+    if string.is_null() {
+        return String::new();
+    }
+    // SAFETY: as the caller promises.
+    unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
+}
