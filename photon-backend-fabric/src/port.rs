@@ -85,7 +85,7 @@ impl FabricPort {
     }
 
     /// Wakes a sleeper after a call that may have ended an operation on the spot, or left work for
-    /// `tend`: the provider's descriptor shows neither.
+    /// `slow_progress`: the provider's descriptor shows neither.
     #[inline]
     fn disarm(&mut self) {
         if std::mem::take(&mut self.armed) {
@@ -197,10 +197,10 @@ impl Port for FabricPort {
         }
     }
 
-    fn tend(&mut self, events: &mut Vec<PortEvent>) -> bool {
+    fn slow_progress(&mut self, events: &mut Vec<PortEvent>) -> bool {
         self.lane.bell.clear();
         self.with(|traffic| {
-            traffic.tend();
+            traffic.slow_progress();
             let more = !traffic.read_queue() || traffic.is_waiting();
             events.append(&mut traffic.news);
             more

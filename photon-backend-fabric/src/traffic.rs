@@ -19,7 +19,7 @@ use crate::posting::{Held, PEER_DEPTH};
 use crate::wire::{Links, Wire};
 
 /// How often a busy port looks for new and broken connections, which costs two system calls.
-const TEND_INTERVAL: Duration = Duration::from_millis(1);
+const SLOW_PROGRESS_INTERVAL: Duration = Duration::from_millis(1);
 /// The same while it makes a connection itself.
 const DIALLING_INTERVAL: Duration = Duration::from_micros(100);
 const POLLS_PER_CLOCK: u32 = 16;
@@ -63,7 +63,7 @@ pub struct Traffic {
     batch: Box<Batch>,
     pub choice: Choice,
     timeout: Duration,
-    tended: Instant,
+    last_slow_progress: Instant,
     polls: u32,
     broken: bool,
 }
@@ -89,7 +89,7 @@ impl Traffic {
             batch: Box::new(Batch::new()),
             choice,
             timeout,
-            tended: Instant::now(),
+            last_slow_progress: Instant::now(),
             polls: 0,
             broken: false,
         }
@@ -144,17 +144,17 @@ impl Traffic {
     pub fn poll(&mut self) -> bool {
         self.polls = self.polls.wrapping_add(1);
         // First, so that no event waits for it.
-        let tended =
-            (self.is_waiting() || self.polls.is_multiple_of(POLLS_PER_CLOCK)) && self.tend_if_due();
-        self.read_queue() && !tended
+        let progressed = (self.is_waiting() || self.polls.is_multiple_of(POLLS_PER_CLOCK))
+            && self.slow_progress_if_due();
+        self.read_queue() && !progressed
     }
 
     #[inline(never)]
-    fn tend_if_due(&mut self) -> bool {
-        let interval = if self.is_waiting() { DIALLING_INTERVAL } else { TEND_INTERVAL };
-        let due = self.tended.elapsed() >= interval;
+    fn slow_progress_if_due(&mut self) -> bool {
+        let interval = if self.is_waiting() { DIALLING_INTERVAL } else { SLOW_PROGRESS_INTERVAL };
+        let due = self.last_slow_progress.elapsed() >= interval;
         if due {
-            self.tend();
+            self.slow_progress();
         }
         due
     }
@@ -243,8 +243,8 @@ impl Traffic {
     }
 
     /// Looks after connections.
-    pub fn tend(&mut self) {
-        self.tended = Instant::now();
+    pub fn slow_progress(&mut self) {
+        self.last_slow_progress = Instant::now();
         if let Links::Connections(connections) = &mut self.wire.links {
             connections.serve(&mut self.changes);
             self.apply_changes();

@@ -44,19 +44,19 @@ impl Door {
         open().map(Arc::new).map_err(|errno| os_error("listen for neighbours", errno))
     }
 
-    /// Readable whenever [`SharedPort::tend`] has work.
-    pub fn service_descriptor(&self) -> BorrowedFd<'_> {
+    /// Readable whenever [`SharedPort::slow_progress`] has work.
+    pub fn slow_descriptor(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }
 
-    /// Readable after a neighbour's [`SharedPort::wake`], until [`hush`](Self::hush).
+    /// Readable after a neighbour's [`SharedPort::wake`], until [`clear_wakeups`](Self::clear_wakeups).
     pub fn bell(&self) -> BorrowedFd<'_> {
         self.bell.as_fd()
     }
 
     /// Clears earlier wake-ups.
-    pub fn hush(&self) {
-        self.bell.hush();
+    pub fn clear_wakeups(&self) {
+        self.bell.clear_wakeups();
     }
 
     fn watch(&self, socket: &Socket, token: u64) -> rustix::io::Result<()> {
@@ -316,7 +316,7 @@ impl ShmPort {
 
     fn tell(&self, peer: usize, word: Word) {
         if let Some(socket) = self.neighbours.get(&peer).and_then(|known| known.socket.as_ref()) {
-            // If its queue is full, its service thread has enough to wake it.
+            // If its queue is full, its progress thread has enough to wake it.
             let _ = socket.send(self.job, self.rank, word, None);
         }
     }
@@ -376,11 +376,11 @@ impl SharedPort for ShmPort {
         }
     }
 
-    fn nudge(&mut self, peer: usize) {
-        self.tell(peer, Word::Nudge);
+    fn wake_progress_thread(&mut self, peer: usize) {
+        self.tell(peer, Word::WakeProgressThread);
     }
 
-    fn tend(&mut self, events: &mut Vec<LinkEvent>) -> bool {
+    fn slow_progress(&mut self, events: &mut Vec<LinkEvent>) -> bool {
         self.congested = false;
         for _ in 0..self.retries.len() {
             if self.congested {

@@ -57,7 +57,7 @@ pub enum Word {
     /// I have no descriptor left for yours.
     Full = 2,
     /// Serve your control ring.
-    Nudge = 3,
+    WakeProgressThread = 3,
     /// Wake your program: I could not ring its bell.
     Wake = 4,
 }
@@ -73,7 +73,7 @@ pub struct Message {
 /// What `message` says, the rank that it claims to be from, and its address, if it is one of `job`.
 pub fn parse(message: &[u8], job: u64) -> Option<(Word, usize, u64)> {
     let [theirs, rank, code, address]: [u64; 4] = bytemuck::try_pod_read_unaligned(message).ok()?;
-    let known = [Word::Hello, Word::Full, Word::Nudge, Word::Wake];
+    let known = [Word::Hello, Word::Full, Word::WakeProgressThread, Word::Wake];
     let word = known.into_iter().find(|&word| word as u64 == code && theirs == job)?;
     Some((word, rank as usize, address))
 }
@@ -188,7 +188,7 @@ impl Socket {
     }
 
     /// Empties a bell.
-    pub fn hush(&self) {
+    pub fn clear_wakeups(&self) {
         for _ in 0..64 {
             if net::recv(self, &mut [0], RecvFlags::empty()).is_err() {
                 break;

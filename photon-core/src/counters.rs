@@ -85,7 +85,7 @@ counters! {
     refusals,
     /// Operations that ended in an error.
     failures,
-    /// Times that a peer's service thread was woken because its program did not answer.
+    /// Times that a peer's progress thread was woken because its program did not answer.
     nudges,
     /// Times that the endpoint was armed for sleep. It is 0 for a single peer.
     sleeps,

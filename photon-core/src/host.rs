@@ -37,14 +37,14 @@ pub trait Host: Send + Sync {
     /// Lets another thread run.
     fn yield_now(&self);
 
-    /// Tells the service thread that endpoint `index` has work that must not wait for the program.
-    fn wake_service(&self, index: usize);
+    /// Tells the progress thread that endpoint `index` has work that must not wait for the program.
+    fn wake_progress_thread(&self, index: usize);
 
     /// Tells it that records are being gathered, so that it must not look less often than usual.
-    fn hurry_service(&self, _index: usize) {}
+    fn note_coalescing(&self, _index: usize) {}
 }
 
-/// What [`SharedPort::tend`] finds.
+/// What [`SharedPort::slow_progress`] finds.
 #[derive(Debug)]
 pub enum LinkEvent {
     /// This rank's arena can now be mapped, whichever side asked first.
@@ -85,9 +85,9 @@ pub trait SharedPort: Send {
     /// Wakes the program that sleeps on the peer's endpoint.
     fn wake(&mut self, peer: usize);
 
-    /// Wakes the peer's service thread.
-    fn nudge(&mut self, peer: usize);
+    /// Wakes the peer's progress thread.
+    fn wake_progress_thread(&mut self, peer: usize);
 
     /// Accepts connections and notices departures. Returns true if it must be called again soon.
-    fn tend(&mut self, events: &mut Vec<LinkEvent>) -> bool;
+    fn slow_progress(&mut self, events: &mut Vec<LinkEvent>) -> bool;
 }

@@ -21,7 +21,7 @@ impl<const SHARED: bool> Handle<SHARED> {
     pub fn collective(&self, group: &Group, collective: Collective, own: &[u8]) -> Result<Data> {
         let started = self.post(|engine| {
             // Spinning must not keep a partner off the CPU, or other threads out of the engine.
-            let spin = !self.station.crowded && (!SHARED || self.station.gate.is_biased());
+            let spin = !self.state.oversubscribed && (!SHARED || self.state.lock.is_biased());
             engine.sprint_collective(group, collective, own, spin)
         })?;
         started.or_else(|claim| self.collect(&claim))

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use photon_core::{Result, error};
 
 use crate::calls::Handle;
+use crate::endpoint_state::EndpointState;
 use crate::job::Job;
-use crate::station::Station;
 
 /// One thread's way to its peers, from [`Photon::endpoint`](crate::Photon::endpoint).
 ///
@@ -64,8 +64,8 @@ pub struct Endpoint(pub(crate) Handle<false>);
 pub struct SharedEndpoint(pub(crate) Handle<true>);
 
 impl Endpoint {
-    pub(crate) fn new(station: Arc<Station>, job: Arc<Job>) -> Self {
-        Self(Handle { station, job })
+    pub(crate) fn new(state: Arc<EndpointState>, job: Arc<Job>) -> Self {
+        Self(Handle { state, job })
     }
 
     /// Makes it usable by many threads.
@@ -75,9 +75,9 @@ impl Endpoint {
     /// messages that wait for one peer never total more than `PHOTON_MAX_MESSAGE`.
     pub fn into_shared(self, backlog: usize) -> SharedEndpoint {
         self.0.post(|engine| engine.set_backlog(backlog));
-        let Handle { station, job } = self.0;
-        station.gate.disown();
-        SharedEndpoint(Handle { station, job })
+        let Handle { state, job } = self.0;
+        state.lock.disown();
+        SharedEndpoint(Handle { state, job })
     }
 }
 
@@ -92,7 +92,7 @@ impl Endpoint {
 /// # Ok::<(), photon::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Poster(pub(crate) Arc<Station>);
+pub struct Poster(pub(crate) Arc<EndpointState>);
 
 impl Poster {
     /// Queues an [`Event::Posted`](crate::Event::Posted), and wakes the endpoint if it waits. It
@@ -116,7 +116,7 @@ macro_rules! common_traits {
         /// The descriptor that becomes readable after [`arm`](Self::arm).
         impl AsFd for $endpoint {
             fn as_fd(&self) -> BorrowedFd<'_> {
-                self.0.station.descriptor()
+                self.0.state.descriptor()
             }
         }
 

@@ -16,10 +16,10 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::backends::{self, NETWORKS};
 use crate::config::{Config, Resolved};
+use crate::endpoint_state::EndpointState;
 use crate::handshake::{Hello, Offer, round};
 use crate::job::{Job, Space};
-use crate::service::Service;
-use crate::station::Station;
+use crate::progress_thread::ProgressThread;
 use crate::system::{System, register_fences};
 
 /// Opens a network.
@@ -67,12 +67,12 @@ pub fn start(
         .transpose()?;
     let local = || (0..size).filter(|&other| same_kernel(other)).map(|other| &hellos[other]);
     let asymmetric = local().all(|hello| hello.asymmetric);
-    let crowded = local().count() > count_cpus(local().map(|hello| &hello.cpus[..]));
+    let oversubscribed = local().count() > count_cpus(local().map(|hello| &hello.cpus[..]));
     let neighbour = |other: usize| (hosts[other] == hosts[rank]).then(|| Name(hellos[other].name));
     let neighbours = shares.then(|| (doors, (0..size).map(neighbour).collect()));
 
     let has_network = network.is_some();
-    let built = System::new(resolved.endpoints, asymmetric, crowded)
+    let built = System::new(resolved.endpoints, asymmetric, oversubscribed)
         .and_then(|system| build(&context, &resolved, Arc::new(system), neighbours, network));
     let directories = match has_network {
         true => round(&mut *bootstrap, built.as_ref().map(Built::addresses).map_err(Clone::clone))?,
@@ -81,13 +81,13 @@ pub fn start(
     let running = built.and_then(|built| built.run(&directories));
     // A rank that fails this late must not leave the others in a job that lacks it.
     let all_run = round(&mut *bootstrap, running.as_ref().map(drop).map_err(Clone::clone));
-    let (service, stations, space) = running?;
+    let (progress_thread, states, space) = running?;
     if let Err(error) = all_run {
-        service.stop();
+        progress_thread.stop();
         return Err(error);
     }
-    let job = Job::new(resolved, bootstrap, space, stations, service);
-    tracing::info!(rank, size, backend = job.backend_name(), crowded, "started");
+    let job = Job::new(resolved, bootstrap, space, states, progress_thread);
+    tracing::info!(rank, size, backend = job.backend_name(), oversubscribed, "started");
     Ok(job)
 }
 
@@ -249,17 +249,20 @@ impl Built {
         self.engines.iter().map(|(engine, _)| engine.address()).collect()
     }
 
-    /// Starts the engines and the service thread, given each rank's [`addresses`](Self::addresses).
-    fn run(self, directories: &[Vec<Vec<u8>>]) -> Result<(Service, Vec<Arc<Station>>, Space)> {
+    /// Starts the engines and the progress thread, given each rank's [`addresses`](Self::addresses).
+    fn run(
+        self,
+        directories: &[Vec<Vec<u8>>],
+    ) -> Result<(ProgressThread, Vec<Arc<EndpointState>>, Space)> {
         let Self { space, engines } = self;
-        let mut stations = Vec::new();
+        let mut states = Vec::new();
         for (index, (mut engine, door)) in engines.into_iter().enumerate() {
             let of_rank =
                 |all: &Vec<Vec<u8>>| all.get(index).map(|a| a[..].into()).unwrap_or_default();
             engine.start(&directories.iter().map(of_rank).collect::<Directory>())?;
-            stations.push(Arc::new(Station::new(engine, door, &space.system)?));
+            states.push(Arc::new(EndpointState::new(engine, door, &space.system)?));
         }
-        Ok((Service::start(&stations, &space.system)?, stations, space))
+        Ok((ProgressThread::start(&states, &space.system)?, states, space))
     }
 }
 

@@ -119,7 +119,7 @@ pub fn try_probe<T>(
     endpoint: &SharedEndpoint,
     work: impl FnOnce(&mut Engine) -> Option<T>,
 ) -> Option<T> {
-    (!endpoint.0.station.crowded).then_some(())?;
+    (!endpoint.0.state.oversubscribed).then_some(())?;
     endpoint.0.quickly(work)
 }
 
@@ -135,14 +135,14 @@ pub fn raise_lookout(endpoint: &SharedEndpoint, engine: &Engine) {
     endpoint.0.raise_lookout(engine);
 }
 
-/// Runs a probe. On a crowded host, finding nothing gives up the CPU.
+/// Runs a probe. On an oversubscribed host, finding nothing gives up the CPU.
 #[inline(always)]
 pub fn probe<T>(
     endpoint: &SharedEndpoint,
     work: impl FnOnce(&mut Engine) -> Result<Option<T>>,
 ) -> Result<Option<T>> {
     let result = endpoint.0.poll(work);
-    if endpoint.0.station.crowded && matches!(result, Ok(None)) {
+    if endpoint.0.state.oversubscribed && matches!(result, Ok(None)) {
         std::thread::yield_now();
     }
     result

@@ -15,8 +15,8 @@ use photon_core::{Filter, RemoteRegion, Result, error, make};
 use photon_sys::{ForkGuard, lock};
 
 use crate::config::Resolved;
-use crate::service::Service;
-use crate::station::Station;
+use crate::endpoint_state::EndpointState;
+use crate::progress_thread::ProgressThread;
 use crate::system::System;
 use crate::{Bootstrap, Buffer, Config, Endpoint, Pod, Region, init};
 
@@ -55,11 +55,11 @@ pub struct Job {
     size: usize,
     resolved: Resolved,
     pub space: Arc<Space>,
-    stations: Vec<Arc<Station>>,
+    states: Vec<Arc<EndpointState>>,
     pub bootstrap_name: &'static str,
     bootstrap: Mutex<Option<Box<dyn photon_core::bootstrap::Bootstrap>>>,
     /// Taken by finalize.
-    service: Mutex<Option<Service>>,
+    progress_thread: Mutex<Option<ProgressThread>>,
 }
 
 impl Job {
@@ -67,18 +67,18 @@ impl Job {
         resolved: Resolved,
         bootstrap: Box<dyn photon_core::bootstrap::Bootstrap>,
         space: Space,
-        stations: Vec<Arc<Station>>,
-        service: Service,
+        states: Vec<Arc<EndpointState>>,
+        progress_thread: ProgressThread,
     ) -> Self {
         Self {
             rank: bootstrap.rank(),
             size: bootstrap.size(),
             resolved,
             space: Arc::new(space),
-            stations,
+            states,
             bootstrap_name: bootstrap.name(),
             bootstrap: Mutex::new(Some(bootstrap)),
-            service: Mutex::new(Some(service)),
+            progress_thread: Mutex::new(Some(progress_thread)),
         }
     }
 
@@ -97,17 +97,17 @@ impl Job {
     /// Waits until what was accepted has left, or the timeout has passed.
     fn drain(&self) -> Result<()> {
         let (start, timeout) = (Instant::now(), self.resolved.limits.timeout);
-        self.stations.iter().for_each(|station| station.gate.visit().engine.begin_close());
+        self.states.iter().for_each(|state| state.lock.lock_unbiased().engine.begin_close());
         let mut next_prod = FIRST_PROD;
         loop {
             let mut waiting = None;
             if start.elapsed() > next_prod {
                 next_prod *= 2;
-                self.stations.iter().for_each(|station| station.gate.visit().engine.prod());
+                self.states.iter().for_each(|state| state.lock.lock_unbiased().engine.prod());
             }
-            for station in &self.stations {
-                let engine = &mut station.gate.visit().engine;
-                station.probed.store(true, Relaxed);
+            for state in &self.states {
+                let engine = &mut state.lock.lock_unbiased().engine;
+                state.probed.store(true, Relaxed);
                 engine.progress();
                 waiting = waiting.or(engine.undrained());
                 // A peer that is finalizing too may be waiting for room in this rank's ledger.
@@ -138,30 +138,30 @@ impl Job {
         if self.space.is_inherited() {
             return Ok(());
         }
-        let Some(service) = lock(&self.service).take() else { return Ok(()) };
+        let Some(progress_thread) = lock(&self.progress_thread).take() else { return Ok(()) };
         let drained = if orderly { self.drain() } else { Ok(()) };
-        service.stop();
+        progress_thread.stop();
         if orderly {
-            self.stations.iter().for_each(|station| station.gate.visit().engine.leave());
+            self.states.iter().for_each(|state| state.lock.lock_unbiased().engine.leave());
         }
         self.space.regions.close();
-        for station in &self.stations {
-            let mut state = station.gate.visit();
-            state.engine.close();
-            station.wake_if_changed(&state);
-            station.wake();
+        for state in &self.states {
+            let mut locked = state.lock.lock_unbiased();
+            locked.engine.close();
+            state.wake_if_changed(&locked);
+            state.wake();
         }
         self.print_counters();
         lock(&self.bootstrap).take();
         drained
     }
 
-    /// Ends the service thread of a process that exits without finalizing, before the backend's
+    /// Ends the progress thread of a process that exits without finalizing, before the backend's
     /// library is torn down under it. Other threads may still be in calls, and those go on working.
     pub fn at_exit(&self) {
         if !self.space.is_inherited()
-            && let Ok(service) = self.service.try_lock()
-            && service.as_ref().is_some_and(Service::retire)
+            && let Ok(progress_thread) = self.progress_thread.try_lock()
+            && progress_thread.as_ref().is_some_and(ProgressThread::retire)
         {
             self.print_counters();
         }
@@ -173,8 +173,8 @@ impl Job {
             return;
         }
         let mut text = String::new();
-        for (index, station) in self.stations.iter().enumerate() {
-            let engine = &station.gate.visit().engine;
+        for (index, state) in self.states.iter().enumerate() {
+            let engine = &state.lock.lock_unbiased().engine;
             let prefix = format!("photon: rank {} endpoint {index}", self.rank);
             text += &format!("{prefix}: {}\n", engine.counters(None));
             for &peer in engine.contacted() {
@@ -189,13 +189,10 @@ impl Drop for Job {
     fn drop(&mut self) {
         if self.space.is_inherited() {
             // The thread is not here, and the sockets and the device are the parent's.
-            let stations = std::mem::take(&mut self.stations);
-            let handles = (self.service.get_mut().map(Option::take).ok(), self.space.clone());
-            return std::mem::forget((
-                stations,
-                handles,
-                self.bootstrap.get_mut().map(Option::take),
-            ));
+            let states = std::mem::take(&mut self.states);
+            let handles =
+                (self.progress_thread.get_mut().map(Option::take).ok(), self.space.clone());
+            return std::mem::forget((states, handles, self.bootstrap.get_mut().map(Option::take)));
         }
         if let Err(error) = self.finalize(!std::thread::panicking()) {
             tracing::warn!(%error, "finalize failed");
@@ -236,7 +233,7 @@ impl Photon {
 
     /// The number of endpoints that each rank has.
     pub fn endpoints(&self) -> usize {
-        self.0.stations.len()
+        self.0.states.len()
     }
 
     /// The job's network backend, or `"shm"` if it needs none.
@@ -248,13 +245,13 @@ impl Photon {
     /// traffic for it waits until it is claimed.
     pub fn endpoint(&self, index: usize) -> Result<Endpoint> {
         let count = self.endpoints();
-        let station = self.0.stations.get(index).ok_or_else(|| {
+        let state = self.0.states.get(index).ok_or_else(|| {
             error!(InvalidArgument, "there is no endpoint {index}: PHOTON_ENDPOINTS is {count}")
         })?;
-        if station.claimed.swap(true, Relaxed) {
+        if state.claimed.swap(true, Relaxed) {
             return Err(error!(InvalidArgument, "endpoint {index} has been handed out already"));
         }
-        Ok(Endpoint::new(station.clone(), self.0.clone()))
+        Ok(Endpoint::new(state.clone(), self.0.clone()))
     }
 
     /// Allocates `len` zeroed bytes, aligned to a page, and exposes them to peers. This is the

@@ -37,13 +37,14 @@
 #[cfg(feature = "tokio")]
 mod asynchronous;
 mod backends;
+mod biased_lock;
 mod bootstrap;
 mod buffer;
 mod calls;
 mod collectives;
 mod config;
 mod endpoint;
-mod gate;
+mod endpoint_state;
 mod handshake;
 mod init;
 #[cfg(feature = "__internal")]
@@ -53,9 +54,8 @@ mod job;
 mod local;
 mod log;
 mod operations;
+mod progress_thread;
 mod region;
-mod service;
-mod station;
 mod system;
 mod waiting;
 

@@ -317,7 +317,7 @@ macro_rules! operations {
 
             /// A handle with which any thread posts events of its own to this endpoint.
             pub fn poster(&self) -> Poster {
-                Poster(self.0.station.clone())
+                Poster(self.0.state.clone())
             }
         }
 

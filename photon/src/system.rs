@@ -1,4 +1,4 @@
-//! The operating system, as the engine and the service thread use it.
+//! The operating system, as the engine and the progress thread use it.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
@@ -46,35 +46,35 @@ pub struct System {
     start: Instant,
     pub fence: LightFence,
     /// Whether the host's ranks outnumber the CPUs that they may use together.
-    pub crowded: bool,
-    /// Wakes the service thread.
+    pub oversubscribed: bool,
+    /// Wakes the progress thread.
     pub alarm: EventFd,
-    /// By endpoint: whether it has asked for the service thread.
+    /// By endpoint: whether it has asked for the progress thread.
     pub calls: Box<[AtomicBool]>,
-    /// By endpoint: [`CALM`], [`HURRIED`] or [`SLACK`].
+    /// By endpoint: [`CALM`], [`COALESCING`] or [`SLACK`].
     paces: Box<[AtomicU8]>,
 }
 
-/// The service thread looks every tick.
+/// The progress thread looks every tick.
 const CALM: u8 = 0;
 /// Records were gathered since it last looked.
-const HURRIED: u8 = 1;
+const COALESCING: u8 = 1;
 /// It looks less often, and has to be woken for gathered records.
 const SLACK: u8 = 2;
 
 impl System {
-    pub fn new(endpoints: usize, asymmetric: bool, crowded: bool) -> Result<Self> {
+    pub fn new(endpoints: usize, asymmetric: bool, oversubscribed: bool) -> Result<Self> {
         let calls = (0..endpoints).map(|_| AtomicBool::new(false)).collect();
         let fence = LightFence { asymmetric };
         let paces = (0..endpoints).map(|_| AtomicU8::new(CALM)).collect();
-        Ok(Self { start: Instant::now(), fence, crowded, alarm: new_alarm()?, calls, paces })
+        Ok(Self { start: Instant::now(), fence, oversubscribed, alarm: new_alarm()?, calls, paces })
     }
 
-    /// Says whether the service thread means to look less often at an endpoint. Returns true if the
-    /// endpoint has hurried it since the last call, and then it must not.
+    /// Says whether the progress thread means to look less often at an endpoint. Returns true if the
+    /// endpoint has coalesced records since the last call, and then it must not.
     pub fn set_slack(&self, index: usize, slack: bool) -> bool {
-        let pace = |old| Some(if slack && old != HURRIED { SLACK } else { CALM });
-        self.paces[index].fetch_update(SeqCst, SeqCst, pace) == Ok(HURRIED)
+        let pace = |old| Some(if slack && old != COALESCING { SLACK } else { CALM });
+        self.paces[index].fetch_update(SeqCst, SeqCst, pace) == Ok(COALESCING)
     }
 }
 
@@ -103,15 +103,15 @@ impl Host for System {
         std::thread::yield_now();
     }
 
-    fn wake_service(&self, index: usize) {
+    fn wake_progress_thread(&self, index: usize) {
         if !self.calls[index].swap(true, SeqCst) {
             self.alarm.raise();
         }
     }
 
-    fn hurry_service(&self, index: usize) {
-        if self.paces[index].swap(HURRIED, SeqCst) == SLACK {
-            self.wake_service(index);
+    fn note_coalescing(&self, index: usize) {
+        if self.paces[index].swap(COALESCING, SeqCst) == SLACK {
+            self.wake_progress_thread(index);
         }
     }
 }

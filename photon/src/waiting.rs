@@ -11,12 +11,12 @@ use photon_sys::lock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::calls::Handle;
-use crate::station::Station;
+use crate::endpoint_state::EndpointState;
 
 /// Attempts before the clock is first read, and between readings while spinning.
 const BURST: u32 = 32;
 const SPIN: Duration = Duration::from_micros(20);
-/// Longer than a neighbour is left unanswered, so that a sleeper has woken its service thread.
+/// Longer than a neighbour is left unanswered, so that a sleeper has woken its progress thread.
 const YIELD: Duration = Duration::from_micros(200);
 /// A yield that takes this long has given a whole time slice to a process that computes. Nothing
 /// cuts that short, whereas a sleeper runs as soon as it is woken. So the next waits do not yield.
@@ -26,7 +26,7 @@ const SLEEPS_PER_LOST_SLICE: u32 = 256;
 /// Decides between attempts whether to go on, and how.
 struct Backoff<'a> {
     timeout: Option<Duration>,
-    station: &'a Station,
+    state: &'a EndpointState,
     attempts: u32,
     /// When the wait began, and when something last happened.
     times: Option<(Instant, Instant)>,
@@ -42,14 +42,17 @@ enum Next {
 
 impl<'a> Backoff<'a> {
     #[inline(always)]
-    fn new(timeout: Option<Duration>, station: &'a Station) -> Self {
-        Self { timeout, station, attempts: 0, times: None, activity: 0 }
+    fn new(timeout: Option<Duration>, state: &'a EndpointState) -> Self {
+        Self { timeout, state, attempts: 0, times: None, activity: 0 }
     }
 
     #[inline(always)]
     fn next(&mut self, activity: u64) -> Next {
         self.attempts += 1;
-        if self.attempts < BURST && !self.station.crowded && self.timeout != Some(Duration::ZERO) {
+        if self.attempts < BURST
+            && !self.state.oversubscribed
+            && self.timeout != Some(Duration::ZERO)
+        {
             return Next::Again;
         }
         self.look_at_clock(activity)
@@ -69,8 +72,8 @@ impl<'a> Backoff<'a> {
             return Next::Expired;
         } else if idle >= YIELD {
             return Next::Sleep(left);
-        } else if idle >= SPIN || self.station.crowded {
-            let owed = &self.station.sleeps_owed;
+        } else if idle >= SPIN || self.state.oversubscribed {
+            let owed = &self.state.sleeps_owed;
             if let Some(rest) = owed.load(Relaxed).checked_sub(1) {
                 owed.store(rest, Relaxed);
                 return Next::Sleep(left);
@@ -96,7 +99,7 @@ impl<const SHARED: bool> Handle<SHARED> {
         timeout: Option<Duration>,
         mut attempt: impl FnMut(&mut Engine) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let mut backoff = Backoff::new(timeout, &self.station);
+        let mut backoff = Backoff::new(timeout, &self.state);
         loop {
             let mut activity = 0;
             let found = self.poll(|engine| {
@@ -117,18 +120,18 @@ impl<const SHARED: bool> Handle<SHARED> {
 
     /// Arms the descriptor, unless something has happened since the engine was at `activity`.
     fn arm_since(&self, filter: Option<Filter>, activity: Option<u64>) -> bool {
-        let mut state = self.enter(false);
-        let unchanged = activity.is_none_or(|activity| activity == state.engine.activity());
-        let armed = unchanged && self.station.arm(&mut state, filter);
-        self.station.wake_if_changed(&state);
-        armed && !(filter.is_some() && state.engine.has_room_again())
+        let mut locked = self.enter(false);
+        let unchanged = activity.is_none_or(|activity| activity == locked.engine.activity());
+        let armed = unchanged && self.state.arm(&mut locked, filter);
+        self.state.wake_if_changed(&locked);
+        armed && !(filter.is_some() && locked.engine.has_room_again())
     }
 
     pub fn arm(&self, filter: Filter) -> bool {
-        if self.station.driven.load(Relaxed) {
+        if self.state.driven.load(Relaxed) {
             return false;
         }
-        self.station.hush();
+        self.state.clear_wakeups();
         let armed = self.arm_since(Some(filter), None);
         // Returning false is how the caller hears of new room, so that news is used up here.
         !self.enter(false).engine.take_room() && armed
@@ -136,34 +139,34 @@ impl<const SHARED: bool> Handle<SHARED> {
 
     #[cold]
     fn sleep(&self, filter: Option<Filter>, activity: u64, most: Option<Duration>) {
-        let station = &*self.station;
-        if station.driven.load(Relaxed) {
+        let state = &*self.state;
+        if state.driven.load(Relaxed) {
             return std::thread::sleep(most.map_or(YIELD, |most| most.min(YIELD)));
         }
-        let mut sleepers = lock(&station.sleepers);
+        let mut sleepers = lock(&state.sleepers);
         let (led, wakings) = (std::mem::replace(&mut sleepers.led, true), sleepers.wakings);
         drop(sleepers);
         if led {
             if self.arm_since(filter, Some(activity)) {
-                let (sleepers, most) = (lock(&station.sleepers), most.unwrap_or(Duration::MAX));
+                let (sleepers, most) = (lock(&state.sleepers), most.unwrap_or(Duration::MAX));
                 let woken =
-                    station.woken.wait_timeout_while(sleepers, most, |s| s.wakings == wakings);
+                    state.woken.wait_timeout_while(sleepers, most, |s| s.wakings == wakings);
                 drop(woken.unwrap_or_else(PoisonError::into_inner));
             }
             return;
         }
-        station.hush();
+        state.clear_wakeups();
         if self.arm_since(filter, Some(activity)) {
             let timeout = most.and_then(|most| Timespec::try_from(most).ok());
-            let descriptor = station.descriptor();
+            let descriptor = state.descriptor();
             // After a signal the caller tries again, and comes back here.
             let _ = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.as_ref());
         }
-        station.disarm(&mut self.enter(false));
-        let mut sleepers = lock(&station.sleepers);
+        state.disarm(&mut self.enter(false));
+        let mut sleepers = lock(&state.sleepers);
         (sleepers.led, sleepers.wakings) = (false, sleepers.wakings + 1);
         if SHARED {
-            station.woken.notify_all();
+            state.woken.notify_all();
         }
     }
 
@@ -185,7 +188,7 @@ impl<const SHARED: bool> Handle<SHARED> {
         mut condition: impl FnMut(u64) -> bool,
         timeout: Option<Duration>,
     ) -> Result<u64> {
-        let mut backoff = Backoff::new(timeout, &self.station);
+        let mut backoff = Backoff::new(timeout, &self.state);
         let (mut nap, mut expired) = (YIELD / 4, false);
         loop {
             let value = word.load(Acquire);

@@ -69,7 +69,7 @@ impl Rank {
         Ok((region, all))
     }
 
-    /// Lets the service thread see that the traffic is over.
+    /// Lets the progress thread see that the traffic is over.
     fn rest(&mut self) -> Result<()> {
         std::thread::sleep(Duration::from_millis(100));
         self.photon.allgather_bytes(&[])?;

@@ -297,7 +297,7 @@ impl Port for DaplPort {
         }
     }
 
-    fn tend(&mut self, events: &mut Vec<PortEvent>) -> bool {
+    fn slow_progress(&mut self, events: &mut Vec<PortEvent>) -> bool {
         let quiet = self.queues.connections.arm();
         for _ in 0..BATCH {
             let Ok(Some(event)) = self.queues.connections.next() else { break };

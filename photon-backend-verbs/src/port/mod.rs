@@ -297,7 +297,7 @@ impl Port for VerbsPort {
         }
     }
 
-    fn tend(&mut self, events: &mut Vec<PortEvent>) -> bool {
+    fn slow_progress(&mut self, events: &mut Vec<PortEvent>) -> bool {
         self.call_again();
         if self.takes_news {
             let news = std::iter::from_fn(|| self.shared.domain.context.news()).take(BATCH);

@@ -296,7 +296,7 @@ pub trait Port: Send {
 
     /// Starts connecting to `peer`, which may be this rank. It is called once, before the first
     /// post, whether or not the peer has connected already or is doing so now. The other side
-    /// accepts inside `poll` or `tend`, and takes writes without having called this.
+    /// accepts inside `poll` or `slow_progress`, and takes writes without having called this.
     fn connect(&mut self, peer: usize) -> Result<()>;
 
     /// Gives up on `peer` for good. Every token posted to it is still reported, soon, and with
@@ -336,7 +336,7 @@ pub trait Port: Send {
     /// Does the slow work that `poll` leaves out to spare system calls: connection set-up, retry
     /// timers, device events. It is called when [`slow_descriptor`](Self::slow_descriptor) is
     /// readable, and every millisecond or so while it returns true.
-    fn tend(&mut self, _events: &mut Vec<PortEvent>) -> bool {
+    fn slow_progress(&mut self, _events: &mut Vec<PortEvent>) -> bool {
         false
     }
 
@@ -348,7 +348,7 @@ pub trait Port: Send {
     /// What to sleep on, the same for the port's life. A port with none is polled on a timer.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 
-    /// Readable, without arming, whenever [`tend`](Self::tend) has work. The same for the port's
+    /// Readable, without arming, whenever [`slow_progress`](Self::slow_progress) has work. The same for the port's
     /// life.
     fn slow_descriptor(&self) -> Option<BorrowedFd<'_>> {
         None

@@ -21,7 +21,7 @@ impl Engine {
                 return Err(error.with_peer(rank));
             }
             // The port may have started a timer.
-            self.cx.host.wake_service(self.cx.index);
+            self.cx.host.wake_progress_thread(self.cx.index);
         }
         self.split(rank).ok_or_else(|| error!(InvalidArgument, "there is no rank {rank}"))
     }

@@ -167,7 +167,7 @@ impl Context {
     fn want_service(&mut self) {
         if !self.service_ticks {
             self.service_ticks = true;
-            self.host.wake_service(self.index);
+            self.host.wake_progress_thread(self.index);
         }
     }
 }

@@ -405,7 +405,7 @@ impl Peer {
             let patience = (patience * 4).min(MAX_PATIENCE);
             self.nudge = Some((now + patience, patience));
             self.counters.nudges += 1;
-            cx.near.iter_mut().for_each(|near| near.port.nudge(self.link.peer));
+            cx.near.iter_mut().for_each(|near| near.port.wake_progress_thread(self.link.peer));
         }
     }
 }

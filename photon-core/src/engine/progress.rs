@@ -93,7 +93,7 @@ impl Engine {
         let mut tending = self.tend_neighbours();
         let now = self.cx.host.now();
         if let Some(network) = &mut self.cx.far {
-            tending |= network.port.tend(&mut network.events);
+            tending |= network.port.slow_progress(&mut network.events);
             let beat = now >= network.next_beat;
             if beat {
                 network.next_beat = now + self.cx.limits.timeout / BEATS;
@@ -138,7 +138,7 @@ impl Engine {
     fn tend_neighbours(&mut self) -> bool {
         let Some(near) = &mut self.cx.near else { return false };
         let mut events = Vec::new();
-        let again = near.port.tend(&mut events);
+        let again = near.port.slow_progress(&mut events);
         for event in events {
             match event {
                 LinkEvent::Up(rank) => {

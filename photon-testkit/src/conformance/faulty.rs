@@ -121,7 +121,7 @@ impl Port for Faulty<dyn Port> {
         submit(&mut [self]);
         joins_writes(&[self]) -> bool;
         poll(&mut [self], events: &mut Vec<PortEvent>);
-        tend(&mut [self], events: &mut Vec<PortEvent>) -> bool;
+        slow_progress(&mut [self], events: &mut Vec<PortEvent>) -> bool;
         arm(&mut [self]) -> bool;
         descriptor(&[self]) -> Option<BorrowedFd<'_>>;
         slow_descriptor(&[self]) -> Option<BorrowedFd<'_>>;

@@ -107,7 +107,7 @@ impl Host for Machine {
         panic!("the only thread waits for another");
     }
 
-    fn wake_service(&self, _: usize) {
+    fn wake_progress_thread(&self, _: usize) {
         self.called.store(true, Relaxed);
     }
 }
@@ -152,11 +152,11 @@ impl SharedPort for Sockets {
         self.machines[peer].rung.store(true, Relaxed);
     }
 
-    fn nudge(&mut self, peer: usize) {
+    fn wake_progress_thread(&mut self, peer: usize) {
         self.machines[peer].called.store(true, Relaxed);
     }
 
-    fn tend(&mut self, events: &mut Vec<LinkEvent>) -> bool {
+    fn slow_progress(&mut self, events: &mut Vec<LinkEvent>) -> bool {
         let news = std::mem::take(&mut lock(&self.machines[self.rank].door).news);
         for (peer, news) in news {
             if matches!(news, News::Knock) {

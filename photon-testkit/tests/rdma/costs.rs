@@ -35,7 +35,7 @@ fn counts(rank: &mut Rank) -> [u64; 3] {
         ["work_requests", "inline_requests", "signalled_requests"]
             .map(|name| rank.attribute(name).parse().unwrap())
     };
-    // They are read one by one, and the service thread may post meanwhile.
+    // They are read one by one, and the progress thread may post meanwhile.
     loop {
         let found = read(rank);
         // This waits for the end of a post that is half counted.

@@ -51,7 +51,7 @@ pub struct Side {
     pub news: Vec<DeviceEvent>,
     /// Whether it is left alone, as a stopped process would be.
     pub away: bool,
-    wants_tending: bool,
+    wants_slow_progress: bool,
 }
 
 impl Side {
@@ -76,7 +76,7 @@ impl Side {
             lost,
             news,
             away: false,
-            wants_tending: false,
+            wants_slow_progress: false,
         }
     }
 
@@ -99,8 +99,8 @@ impl Side {
 
     fn serve(&mut self, fast: bool, slow: bool) {
         let mut events = Vec::new();
-        if slow || self.wants_tending {
-            self.wants_tending = self.port.tend(&mut events);
+        if slow || self.wants_slow_progress {
+            self.wants_slow_progress = self.port.slow_progress(&mut events);
         }
         if fast {
             self.port.poll(&mut events);
@@ -139,7 +139,7 @@ impl Rig {
     fn step(&mut self) {
         let mut sides: Vec<_> = self.0.iter_mut().filter(|side| !side.away).collect();
         let asleep: Vec<_> = sides.iter_mut().map(|side| side.port.arm()).collect();
-        let millis = match sides.iter().any(|side| side.wants_tending) {
+        let millis = match sides.iter().any(|side| side.wants_slow_progress) {
             _ if asleep.contains(&false) => 0,
             true => 1,
             false => 100,

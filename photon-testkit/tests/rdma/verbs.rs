@@ -70,7 +70,7 @@ fn a_setting_that_the_port_cannot_meet_is_refused_with_the_choices() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
-fn the_service_thread_refills_the_receive_queue_while_the_program_is_away() {
+fn the_progress_thread_refills_the_receive_queue_while_the_program_is_away() {
     pair(
         |config, _| config.set("PHOTON_VERBS_RECEIVE_DEPTH", 8).set("PHOTON_VERBS_GATHER", "no"),
         |rank| {

@@ -49,14 +49,14 @@ impl Driven {
     pub fn new(endpoint: SharedEndpoint) -> Result<Self> {
         let runtime = tokio::runtime::Handle::try_current()
             .map_err(|_| error!(Unavailable, "call `into_async` inside a tokio runtime"))?;
-        let copy = endpoint.0.station.descriptor().try_clone_to_owned();
+        let copy = endpoint.0.state.descriptor().try_clone_to_owned();
         // SAFETY: the copy is owned, so it stays open and the same.
         let watch =
             |copy| Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?);
         let descriptor = copy
             .and_then(watch)
             .map_err(|error| error!(Exhausted, "tokio cannot watch the endpoint: {error}"))?;
-        endpoint.0.station.driven.store(true, Relaxed);
+        endpoint.0.state.driven.store(true, Relaxed);
         let (endpoint, board) = (Arc::new(endpoint), Arc::<Board>::default());
         let driver =
             Driver { endpoint: Arc::downgrade(&endpoint), board: board.clone(), seen: (0, 0) };
@@ -144,8 +144,8 @@ impl Driver {
             (_, false) => Next::Rest,
             (true, true) => Next::Again,
             (false, true) => {
-                let station = &endpoint.0.station;
-                station.hush();
+                let station = &endpoint.0.state;
+                station.clear_wakeups();
                 let armed = station.arm(&mut endpoint.0.enter(false), None);
                 let (woken, _) = self.wake(&endpoint, false);
                 if armed && !woken { Next::Sleep } else { Next::Again }
@@ -157,7 +157,7 @@ impl Driver {
     fn wake(&mut self, endpoint: &SharedEndpoint, progress: bool) -> (bool, bool) {
         let mut state = endpoint.0.enter(false);
         if progress {
-            endpoint.0.station.disarm(&mut state);
+            endpoint.0.state.disarm(&mut state);
             state.engine.progress();
         }
         let now = (state.engine.activity(), state.engine.outstanding(None));

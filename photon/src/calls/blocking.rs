@@ -81,7 +81,7 @@ impl<const SHARED: bool> Handle<SHARED> {
         places: (Option<Span<'_>>, &RemoteAddress),
         atomic: Option<AtomicOp>,
     ) -> Option<Result<u64>> {
-        (!self.station.crowded).then_some(())?;
+        (!self.state.oversubscribed).then_some(())?;
         // SAFETY: the caller's, and `redeem` returns only when the request has let go of the span.
         let asked = quickly!(self, |engine| unsafe {
             engine
@@ -103,7 +103,7 @@ impl<const SHARED: bool> Handle<SHARED> {
     ) -> Option<Result<u64, Ticket>> {
         // SAFETY: the caller's.
         let asked = unsafe { engine.try_round_trip(peer, places, atomic) }?;
-        self.station.probed.store(true, Relaxed);
+        self.state.probed.store(true, Relaxed);
         Some(asked)
     }
 

@@ -8,9 +8,9 @@ use photon_core::Result;
 use photon_core::engine::Engine;
 
 pub use self::posts::{cut, get_parts, put_parts};
-use crate::gate::{Inside, SOLE};
+use crate::biased_lock::{Guard, SOLE};
+use crate::endpoint_state::{EndpointState, Locked};
 use crate::job::Job;
-use crate::station::{State, Station};
 use crate::system::thread_token;
 
 /// For each post that another thread made since the last probe, the next one holds off this long.
@@ -28,7 +28,7 @@ macro_rules! quickly {
                 let $engine = &mut state.engine;
                 let result = $work;
                 if SHARED {
-                    $handle.station.wake_if_changed(&state);
+                    $handle.state.wake_if_changed(&state);
                 }
                 result
             }
@@ -46,7 +46,7 @@ mod probes;
 /// through `&mut`.
 #[derive(Clone)]
 pub struct Handle<const SHARED: bool> {
-    pub station: Arc<Station>,
+    pub state: Arc<EndpointState>,
     pub job: Arc<Job>,
 }
 
@@ -57,15 +57,15 @@ impl<const SHARED: bool> Handle<SHARED> {
     }
 
     #[inline(always)]
-    pub fn enter(&self, polite: bool) -> Inside<'_, State> {
+    pub fn enter(&self, polite: bool) -> Guard<'_, Locked> {
         // SAFETY: a token is one thread's, and the sole handle is borrowed mutably.
-        unsafe { self.station.gate.enter(Self::identity(), polite) }
+        unsafe { self.state.lock.lock(Self::identity(), polite) }
     }
 
     #[inline(always)]
-    fn enter_as_owner(&self) -> Option<Inside<'_, State>> {
+    fn enter_as_owner(&self) -> Option<Guard<'_, Locked>> {
         // SAFETY: as above.
-        unsafe { self.station.gate.enter_as_owner(Self::identity()) }
+        unsafe { self.state.lock.lock_as_owner(Self::identity()) }
     }
 
     /// Runs a fast path of the C library's. If that gives nothing, a slower one has to follow.
@@ -73,7 +73,7 @@ impl<const SHARED: bool> Handle<SHARED> {
     pub fn quickly<T>(&self, work: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
         let mut state = self.enter_as_owner()?;
         let result = work(&mut state.engine)?;
-        self.station.wake_if_changed(&state);
+        self.state.wake_if_changed(&state);
         Some(result)
     }
 
@@ -86,7 +86,7 @@ impl<const SHARED: bool> Handle<SHARED> {
             if state.is_contested() {
                 (state.poster, state.posts) = (Self::identity(), state.posts.saturating_add(1));
             }
-            self.station.wake_if_changed(&state);
+            self.state.wake_if_changed(&state);
         }
         result
     }
@@ -97,20 +97,20 @@ impl<const SHARED: bool> Handle<SHARED> {
         &self,
         work: impl FnOnce(&mut Engine) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        if SHARED && self.station.hold_off.load(Relaxed) != 0 {
+        if SHARED && self.state.hold_off.load(Relaxed) != 0 {
             self.hold_off();
         }
-        let mut state = self.enter(SHARED && !self.station.gate.is_draining());
-        self.station.probed.store(true, Relaxed);
+        let mut state = self.enter(SHARED && !self.state.lock.is_draining());
+        self.state.probed.store(true, Relaxed);
         let result = work(&mut state.engine);
         if SHARED {
             if state.is_contested() {
-                self.station.gate.set_draining(matches!(result, Ok(Some(_))));
+                self.state.lock.set_draining(matches!(result, Ok(Some(_))));
             }
             if state.posts != 0 {
                 self.note_posts(&mut state, matches!(result, Ok(None)));
             }
-            self.station.wake_if_changed(&state);
+            self.state.wake_if_changed(&state);
         }
         result
     }
@@ -118,18 +118,18 @@ impl<const SHARED: bool> Handle<SHARED> {
     /// Each turn at the engine pulls its cache lines away from a thread that is posting. So a prober
     /// that found nothing stays away for a moment, the longer the more was posted.
     #[cold]
-    fn note_posts(&self, state: &mut State, empty: bool) {
+    fn note_posts(&self, state: &mut Locked, empty: bool) {
         if empty {
             let posts = u64::from(std::mem::take(&mut state.posts));
-            if state.poster != Self::identity() && !self.station.lookout.is_raised() {
-                self.station.hold_off.store((posts * HOLD_OFF_NS).min(MAX_HOLD_OFF_NS), Relaxed);
+            if state.poster != Self::identity() && !self.state.lookout.is_raised() {
+                self.state.hold_off.store((posts * HOLD_OFF_NS).min(MAX_HOLD_OFF_NS), Relaxed);
             }
         }
     }
 
     #[cold]
     fn hold_off(&self) {
-        let until = Instant::now() + Duration::from_nanos(self.station.hold_off.swap(0, Relaxed));
+        let until = Instant::now() + Duration::from_nanos(self.state.hold_off.swap(0, Relaxed));
         while Instant::now() < until {
             std::hint::spin_loop();
         }

@@ -10,11 +10,11 @@ impl<const SHARED: bool> Handle<SHARED> {
     /// Whether the lookout shows that a probe would find nothing.
     #[inline(always)]
     pub fn is_still(&self, filter: Filter) -> bool {
-        let station = &*self.station;
+        let station = &*self.state;
         // A filter's peer has to be checked.
         let still =
             SHARED && station.lookout.is_raised() && is_for_all(filter) && station.is_still();
-        if still && station.crowded {
+        if still && station.oversubscribed {
             std::thread::yield_now();
         }
         still
@@ -23,8 +23,8 @@ impl<const SHARED: bool> Handle<SHARED> {
     /// Ends a probe that found nothing. If other threads use the engine, the next can stay out.
     #[inline(always)]
     pub fn raise_lookout(&self, engine: &Engine) {
-        if SHARED && !self.station.gate.is_biased() {
-            engine.raise_lookout(&self.station.lookout);
+        if SHARED && !self.state.lock.is_biased() {
+            engine.raise_lookout(&self.state.lookout);
         }
     }
 
@@ -44,7 +44,7 @@ impl<const SHARED: bool> Handle<SHARED> {
         match self.glance(filter) {
             Glance::Local(completion) => Ok(Some(completion.local())),
             Glance::Remote(completion) => Ok(Some(completion.remote())),
-            Glance::Nothing if !self.station.crowded => Ok(None),
+            Glance::Nothing if !self.state.oversubscribed => Ok(None),
             _ => {
                 rarely();
                 self.probe_fully(filter)
@@ -67,7 +67,7 @@ impl<const SHARED: bool> Handle<SHARED> {
                 result
             },
         );
-        if self.station.crowded && matches!(result, Ok(None)) {
+        if self.state.oversubscribed && matches!(result, Ok(None)) {
             std::thread::yield_now();
         }
         result
@@ -96,7 +96,7 @@ impl<const SHARED: bool> Handle<SHARED> {
             }
             Ok((events.len() > before).then_some(()))
         })?;
-        if self.station.crowded && found.is_none() {
+        if self.state.oversubscribed && found.is_none() {
             std::thread::yield_now();
         }
         Ok(events.len() - before)

@@ -205,7 +205,7 @@ impl Far {
         let waits =
             self.gathering && ledger.written() - self.outbound[0].sent < ledger.capacity() / 4;
         if waits && !std::mem::replace(&mut self.hurried, true) {
-            host.hurry_service(index);
+            host.note_coalescing(index);
         }
         waits
     }

@@ -39,7 +39,7 @@ fn what_was_accepted_leaves_with_no_further_call(r: &mut Rank) {
     let (inbox, all) = r.expose(LARGEST + 8);
     let (data, target) = (pattern(2, LARGEST), r.next);
     let source = r.photon.buffer(data.clone()).unwrap();
-    // The first round is also the first contact. Later ones find the service thread asleep.
+    // The first round is also the first contact. Later ones find the progress thread asleep.
     for round in 0..4 {
         let burst = [1, 1, 40, 3][round];
         if r.me.is_multiple_of(2) {

@@ -51,7 +51,7 @@ pub fn signals_files_and_listeners_are_as_a_guest_leaves_them(seat: &Seat) {
         let blocks = |signal: i32| mask >> (signal - 1) & 1 == 1;
         let deaf = [libc::SIGINT, libc::SIGTERM, libc::SIGALRM, libc::SIGCHLD].map(blocks);
         assert!(threads.contains_key(&thread) || deaf == [true; 4], "a thread blocks {mask:x}");
-        // A fault of the service thread, which copies the program's memory, reaches its handler.
+        // A fault of the progress thread, which copies the program's memory, reaches its handler.
         let name = read_to_string(format!("/proc/self/task/{thread}/comm")).unwrap_or_default();
         assert!(name != "photon\n" || !blocks(libc::SIGSEGV));
     }

@@ -1,10 +1,10 @@
 //! Exclusive access that costs its usual user two plain stores and a load.
 //!
-//! The gate is *biased* to one owner, who only says that it is inside. Anybody else is a guest: it
-//! takes a lock, withdraws the bias, runs the heavy fence, and waits for the owner to leave. The
-//! owner takes the bias back on its next entry. Once a second thread of the program turns up,
-//! everybody takes the lock, until one of them has worked so often in a row that another heavy
-//! fence would cost little beside that. Where the kernel has no heavy fence there is no bias.
+//! The lock is *biased* to one owner, who only sets a flag of its own. Any other thread takes the
+//! inner lock, withdraws the bias, runs the heavy fence, and waits for the owner to leave. The
+//! owner takes the bias back when it next locks. Once a second thread of the program turns up,
+//! everybody takes the inner lock, until one of them has worked so often in a row that another
+//! heavy fence would cost little beside that. Where the kernel has no heavy fence there is no bias.
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
@@ -24,26 +24,26 @@ pub const SOLE: usize = 1;
 const PAUSES_NS: [u64; 3] = [500, 1500, 4000];
 /// The posts and fruitful probes in a row that earn a thread the bias.
 const STREAK: u32 = 2048;
-/// How many threads can ever own one gate.
-const SEATS: usize = 32;
+/// How many threads can ever own one lock.
+const SLOTS: usize = 32;
 
-/// An owner and its seat, as one word.
+/// An owner and its slot, as one word.
 #[inline(always)]
-const fn bias_of(identity: usize, seat: usize) -> u64 {
-    identity as u64 * SEATS as u64 + seat as u64
+const fn bias_of(identity: usize, slot: usize) -> u64 {
+    identity as u64 * SLOTS as u64 + slot as u64
 }
 
 /// Who may take the bias.
 struct Claims {
-    /// The last thread of the program to take the lock, and its posts since another did.
+    /// The last thread of the program to take the inner lock, and its posts since another did.
     last: usize,
     streak: u32,
-    /// The identity in each seat. The first is [`SOLE`]'s.
-    seats: Vec<usize>,
+    /// The identity in each slot. The first is [`SOLE`]'s.
+    slots: Vec<usize>,
 }
 
 impl Claims {
-    /// Notes an entry, and returns the thread's seat if it is to have the bias.
+    /// Notes an entry, and returns the thread's slot if it is to have the bias.
     fn note(&mut self, identity: usize, posting: bool) -> Option<usize> {
         self.streak = match std::mem::replace(&mut self.last, identity) {
             NOBODY => STREAK,
@@ -51,36 +51,36 @@ impl Claims {
             _ => 0,
         };
         (self.streak >= STREAK).then_some(())?;
-        let seat = self.seats.iter().position(|&seated| seated == identity);
-        seat.or_else(|| {
-            (self.seats.len() < SEATS).then(|| {
-                self.seats.push(identity);
-                self.seats.len() - 1
+        let slot = self.slots.iter().position(|&holder| holder == identity);
+        slot.or_else(|| {
+            (self.slots.len() < SLOTS).then(|| {
+                self.slots.push(identity);
+                self.slots.len() - 1
             })
         })
     }
 }
 
-pub struct Gate<T> {
-    /// The owner and its seat, while it may enter without the lock; otherwise 0.
+pub struct BiasedLock<T> {
+    /// The owner and its slot, while it needs no inner lock; otherwise 0.
     bias: AtomicU64,
-    /// Each is written only by the thread in that seat. It is never given to another, because a
+    /// Each is written only by the thread in that slot. It is never given to another, because a
     /// former owner may write it at any time before it finds the bias gone.
-    inside: [AtomicBool; SEATS],
+    inside: [AtomicBool; SLOTS],
     locked: AtomicBool,
-    /// Reached only under the lock, and absent without a heavy fence.
+    /// Reached only under the inner lock, and absent without a heavy fence.
     claims: UnsafeCell<Option<Claims>>,
     /// The threads that wait for the lock and that a polite one lets go first.
     waiting: CachePadded<AtomicUsize>,
-    /// Whether the last probe under the lock found something. Threads then take turns of a few
+    /// Whether the last probe under the inner lock found something. Threads then take turns of a few
     /// microseconds, since changing hands costs more than a dozen calls.
     draining: CachePadded<AtomicBool>,
     host: Arc<dyn Host>,
     value: UnsafeCell<T>,
 }
 
-// SAFETY: the gate lets one thread at a time reach the value.
-unsafe impl<T: Send> Sync for Gate<T> {}
+// SAFETY: the lock lets one thread at a time reach the value.
+unsafe impl<T: Send> Sync for BiasedLock<T> {}
 
 /// Waits a little longer each time: spinning, then yielding, then sleeping.
 #[derive(Default)]
@@ -97,71 +97,71 @@ impl Patience {
     }
 }
 
-impl<T> Gate<T> {
+impl<T> BiasedLock<T> {
     pub fn new(value: T, fence: LightFence, host: Arc<dyn Host>) -> Self {
         let (bias, inside, locked, waiting, draining) = Default::default();
         let claims =
-            fence.asymmetric.then(|| Claims { last: NOBODY, streak: 0, seats: vec![SOLE] });
+            fence.asymmetric.then(|| Claims { last: NOBODY, streak: 0, slots: vec![SOLE] });
         let (claims, value) = (UnsafeCell::new(claims), UnsafeCell::new(value));
         Self { bias, inside, locked, claims, waiting, draining, host, value }
     }
 
-    /// Enters if the gate is biased to `identity`.
+    /// Locks if it is biased to `identity`.
     ///
     /// # Safety
     /// No two threads use one `identity` at once, and [`SOLE`] is not inside already.
     #[inline(always)]
-    pub unsafe fn enter_as_owner(&self, identity: usize) -> Option<Inside<'_, T>> {
+    pub unsafe fn lock_as_owner(&self, identity: usize) -> Option<Guard<'_, T>> {
         let bias = if identity == SOLE { bias_of(SOLE, 0) } else { self.bias.load(Relaxed) };
-        let flag = &self.inside[bias as usize % SEATS];
+        let flag = &self.inside[bias as usize % SLOTS];
         // A thread must not touch another's flag. Nor may the owner get in twice, as a tracing
         // subscriber that uses the endpoint would try to.
-        if identity != SOLE && (bias / SEATS as u64 != identity as u64 || flag.load(Relaxed)) {
+        if identity != SOLE && (bias / SLOTS as u64 != identity as u64 || flag.load(Relaxed)) {
             return None;
         }
         flag.store(true, Relaxed);
-        let inside = Inside { gate: self, flag };
-        // Pairs with the heavy fence in `withdraw_bias`: either the guest sees this inside, or this
+        let guard = Guard { lock: self, flag };
+        // Pairs with the heavy fence in `withdraw_bias`: either that sees this flag set, or this
         // sees the bias gone.
         compiler_fence(SeqCst);
-        (self.bias.load(Relaxed) == bias).then_some(inside)
+        (self.bias.load(Relaxed) == bias).then_some(guard)
     }
 
-    /// Enters as a thread of the program. A `polite` one lets waiting threads go first.
+    /// Locks as a thread of the program. A `polite` one lets waiting threads go first.
     ///
     /// # Safety
-    /// As for [`enter_as_owner`](Self::enter_as_owner).
+    /// As for [`lock_as_owner`](Self::lock_as_owner).
     #[inline(always)]
-    pub unsafe fn enter(&self, identity: usize, polite: bool) -> Inside<'_, T> {
+    pub unsafe fn lock(&self, identity: usize, polite: bool) -> Guard<'_, T> {
         // SAFETY: the caller's.
-        let inside = unsafe { self.enter_as_owner(identity) };
-        inside.unwrap_or_else(|| Inside { gate: self, flag: self.enter_locked(identity, polite) })
+        let guard = unsafe { self.lock_as_owner(identity) };
+        guard.unwrap_or_else(|| Guard { lock: self, flag: self.lock_slowly(identity, polite) })
     }
 
     #[inline(never)]
-    fn enter_locked(&self, identity: usize, polite: bool) -> &AtomicBool {
-        self.lock(polite);
-        // SAFETY: this thread has the lock.
+    fn lock_slowly(&self, identity: usize, polite: bool) -> &AtomicBool {
+        self.acquire(polite);
+        // SAFETY: this thread has the inner lock.
         let claims = unsafe { &mut *self.claims.get() }.as_mut();
-        let Some(seat) = claims.and_then(|claims| claims.note(identity, !polite)) else {
+        let Some(slot) = claims.and_then(|claims| claims.note(identity, !polite)) else {
             return &self.locked;
         };
-        self.inside[seat].store(true, Relaxed);
-        self.bias.store(bias_of(identity, seat), Relaxed);
+        self.inside[slot].store(true, Relaxed);
+        self.bias.store(bias_of(identity, slot), Relaxed);
         self.locked.store(false, Release);
-        &self.inside[seat]
+        &self.inside[slot]
     }
 
-    /// Enters without any claim to the bias.
-    pub fn visit(&self) -> Inside<'_, T> {
-        self.lock(false);
-        Inside { gate: self, flag: &self.locked }
+    /// Locks without any claim to the bias.
+    pub fn lock_unbiased(&self) -> Guard<'_, T> {
+        self.acquire(false);
+        Guard { lock: self, flag: &self.locked }
     }
 
     /// Forgets the owner, when an `Endpoint` becomes a `SharedEndpoint`.
     pub fn disown(&self) {
-        let _inside = self.visit();
-        // SAFETY: this thread has the lock.
+        let _guard = self.lock_unbiased();
+        // SAFETY: this thread has the inner lock.
         unsafe { &mut *self.claims.get() }.iter_mut().for_each(|claims| claims.last = NOBODY);
     }
 
@@ -173,15 +173,15 @@ impl<T> Gate<T> {
 
     /// Whether the owner is inside just now. It is only a hint.
     pub fn is_occupied(&self) -> bool {
-        self.inside[self.bias.load(Relaxed) as usize % SEATS].load(Relaxed)
+        self.inside[self.bias.load(Relaxed) as usize % SLOTS].load(Relaxed)
     }
 
-    /// Whether some thread waits to enter.
+    /// Whether some thread waits for the lock.
     pub fn is_wanted(&self) -> bool {
         self.waiting.load(Relaxed) > 0
     }
 
-    /// Whether the last probe under the lock found something.
+    /// Whether the last probe under the inner lock found something.
     #[inline(always)]
     pub fn is_draining(&self) -> bool {
         self.draining.load(Relaxed)
@@ -195,7 +195,7 @@ impl<T> Gate<T> {
     }
 
     #[inline]
-    fn lock(&self, polite: bool) {
+    fn acquire(&self, polite: bool) {
         if (self.is_wanted() && (polite || self.is_draining())) || self.locked.swap(true, Acquire) {
             self.queue(polite);
         }
@@ -228,50 +228,50 @@ impl<T> Gate<T> {
 
     #[cold]
     fn withdraw_bias(&self) {
-        let seat = self.bias.swap(0, Relaxed) as usize % SEATS;
+        let slot = self.bias.swap(0, Relaxed) as usize % SLOTS;
         self.host.heavy_fence(Scope::Process);
         let mut patience = Patience::default();
-        // Acquire: pairs with the Release of `Inside`'s drop, so the owner's work is visible.
-        while self.inside[seat].load(Acquire) {
+        // Acquire: pairs with the Release of `Guard`'s drop, so the owner's work is visible.
+        while self.inside[slot].load(Acquire) {
             patience.wait();
         }
     }
 }
 
-/// Access to a gate's value.
-pub struct Inside<'a, T> {
-    gate: &'a Gate<T>,
+/// Access to a lock's value.
+pub struct Guard<'a, T> {
+    lock: &'a BiasedLock<T>,
     /// Whichever of `inside` and `locked` let this in.
     flag: &'a AtomicBool,
 }
 
-impl<T> Inside<'_, T> {
-    /// Whether several threads of the program use the gate.
+impl<T> Guard<'_, T> {
+    /// Whether several threads of the program use the lock.
     #[inline(always)]
     pub fn is_contested(&self) -> bool {
-        std::ptr::eq(self.flag, &self.gate.locked)
+        std::ptr::eq(self.flag, &self.lock.locked)
     }
 }
 
-impl<T> Deref for Inside<'_, T> {
+impl<T> Deref for Guard<'_, T> {
     type Target = T;
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: only one `Inside` of a gate exists at a time.
-        unsafe { &*self.gate.value.get() }
+        // SAFETY: only one `Guard` of a lock exists at a time.
+        unsafe { &*self.lock.value.get() }
     }
 }
 
-impl<T> DerefMut for Inside<'_, T> {
+impl<T> DerefMut for Guard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: as above.
-        unsafe { &mut *self.gate.value.get() }
+        unsafe { &mut *self.lock.value.get() }
     }
 }
 
-impl<T> Drop for Inside<'_, T> {
+impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         self.flag.store(false, Release);
@@ -283,63 +283,63 @@ mod tests {
     use super::*;
     use crate::system::{System, register_fences, thread_token};
 
-    fn gate<T>(value: T, asymmetric: bool) -> Gate<T> {
+    fn lock<T>(value: T, asymmetric: bool) -> BiasedLock<T> {
         let system = Arc::new(System::new(1, asymmetric, false).unwrap());
-        Gate::new(value, system.fence, system)
+        BiasedLock::new(value, system.fence, system)
     }
 
     #[test]
     fn the_owner_is_not_let_in_while_it_is_inside() {
-        let gate = gate((), true);
+        let lock = lock((), true);
         // SAFETY: the token is this thread's.
         unsafe {
-            let inside = gate.enter(thread_token(), false);
-            assert!(gate.enter_as_owner(thread_token()).is_none());
-            drop(inside);
-            assert!(gate.enter_as_owner(thread_token()).is_some());
+            let guard = lock.lock(thread_token(), false);
+            assert!(lock.lock_as_owner(thread_token()).is_none());
+            drop(guard);
+            assert!(lock.lock_as_owner(thread_token()).is_some());
         }
     }
 
     #[test]
     fn the_bias_goes_to_a_thread_that_posts_many_times_in_a_row() {
-        let gate = gate((), true);
+        let lock = lock((), true);
         // SAFETY: there is one thread, and each entry ends before the next.
-        let is_locked = |identity, polite| unsafe { gate.enter(identity, polite) }.is_contested();
+        let is_locked = |identity, polite| unsafe { lock.lock(identity, polite) }.is_contested();
         assert!(!is_locked(100, false), "the first to come has it at once");
         assert!((0..2 * STREAK).all(|_| is_locked(101, true)), "probes do not earn it");
-        for identity in 102..100 + 2 * SEATS {
+        for identity in 102..100 + 2 * SLOTS {
             assert!((0..STREAK).all(|_| is_locked(identity, false)));
-            assert_eq!(is_locked(identity, false), identity >= 100 + SEATS, "seats run out");
+            assert_eq!(is_locked(identity, false), identity >= 100 + SLOTS, "slots run out");
         }
     }
 
     #[test]
     fn threads_that_take_the_bias_in_turns_are_never_inside_together() {
-        let (gate, entries) = (gate(0u64, register_fences()), 50 * u64::from(STREAK));
+        let (lock, entries) = (lock(0u64, register_fences()), 50 * u64::from(STREAK));
         let work = || {
             for _ in 0..entries {
                 // SAFETY: the token is this thread's.
-                let mut inside = unsafe { gate.enter(thread_token(), false) };
-                *inside = std::hint::black_box(*inside) + 1;
+                let mut guard = unsafe { lock.lock(thread_token(), false) };
+                *guard = std::hint::black_box(*guard) + 1;
             }
         };
         std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(work)));
-        assert_eq!(*gate.visit(), 4 * entries);
+        assert_eq!(*lock.lock_unbiased(), 4 * entries);
     }
 
     #[test]
-    fn an_owner_and_a_guest_are_never_inside_together() {
-        let gate = gate(0u64, register_fences());
-        let add = |mut inside: Inside<'_, u64>| *inside = std::hint::black_box(*inside) + 1;
+    fn an_owner_and_another_thread_are_never_inside_together() {
+        let lock = lock(0u64, register_fences());
+        let add = |mut guard: Guard<'_, u64>| *guard = std::hint::black_box(*guard) + 1;
         let mut entries = 0;
         std::thread::scope(|scope| {
-            let guest = scope.spawn(|| (0..500).for_each(|_| add(gate.visit())));
-            while !guest.is_finished() {
+            let other = scope.spawn(|| (0..500).for_each(|_| add(lock.lock_unbiased())));
+            while !other.is_finished() {
                 // SAFETY: only this thread is the owner.
-                add(unsafe { gate.enter(SOLE, false) });
+                add(unsafe { lock.lock(SOLE, false) });
                 entries += 1;
             }
         });
-        assert_eq!(*gate.visit(), entries + 500);
+        assert_eq!(*lock.lock_unbiased(), entries + 500);
     }
 }

@@ -1,4 +1,4 @@
-//! One endpoint's engine, and what the program's threads and the service thread share around it.
+//! One endpoint's engine, and what the program's threads and the progress thread share around it.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -12,11 +12,11 @@ use photon_core::{Filter, Result};
 use photon_sys::EventFd;
 use rustix::event::epoll::EventFlags;
 
-use crate::gate::Gate;
+use crate::biased_lock::BiasedLock;
 use crate::system::{Poller, System, new_alarm};
 
-/// What is behind the gate.
-pub struct State {
+/// What is behind the lock.
+pub struct Locked {
     pub engine: Engine,
     /// The engine's activity and its outstanding operations when the program armed it.
     armed_at: (u64, usize),
@@ -32,14 +32,14 @@ pub struct Sleepers {
     pub wakings: u64,
 }
 
-pub struct Station {
-    pub gate: Gate<State>,
-    /// Set by every probe, and cleared by the service thread, which leaves a probing program alone.
+pub struct EndpointState {
+    pub lock: BiasedLock<Locked>,
+    /// Set by every probe, and cleared by the progress thread, which leaves a probing program alone.
     pub probed: CachePadded<AtomicBool>,
     /// Nanoseconds for which a shared endpoint's next probe gives way to posters.
     pub hold_off: CachePadded<AtomicU64>,
     pub lookout: CachePadded<Lookout>,
-    pub crowded: bool,
+    pub oversubscribed: bool,
     /// How many more waits sleep where they would yield.
     pub sleeps_owed: AtomicU32,
     /// Whether the program wants its descriptor made readable when something happens.
@@ -55,7 +55,7 @@ pub struct Station {
     poller: Poller,
 }
 
-impl Station {
+impl EndpointState {
     pub fn new(engine: Engine, door: Option<Arc<Door>>, system: &Arc<System>) -> Result<Self> {
         let (alarm, poller) = (new_alarm()?, Poller::new()?);
         let network = engine.port().and_then(|port| port.descriptor());
@@ -65,13 +65,13 @@ impl Station {
             .flatten()
             .try_for_each(|source| poller.add(source, 0, EventFlags::IN))?;
         let posted = engine.posted();
-        let state = State { engine, armed_at: (0, 0), poster: 0, posts: 0 };
+        let locked = Locked { engine, armed_at: (0, 0), poster: 0, posts: 0 };
         Ok(Self {
-            gate: Gate::new(state, system.fence, system.clone()),
+            lock: BiasedLock::new(locked, system.fence, system.clone()),
             probed: CachePadded::default(),
             hold_off: CachePadded::default(),
             lookout: CachePadded::default(),
-            crowded: system.crowded,
+            oversubscribed: system.oversubscribed,
             sleeps_owed: AtomicU32::new(0),
             armed: AtomicBool::new(false),
             claimed: AtomicBool::new(false),
@@ -91,25 +91,25 @@ impl Station {
     }
 
     /// Clears earlier wake-ups. It comes before [`arm`](Self::arm).
-    pub fn hush(&self) {
+    pub fn clear_wakeups(&self) {
         self.alarm.clear();
-        self.door.iter().for_each(|door| door.hush());
+        self.door.iter().for_each(|door| door.clear_wakeups());
     }
 
     /// Asks for a wake-up. Returns false if there is something to do first.
-    pub fn arm(&self, state: &mut State, filter: Option<Filter>) -> bool {
-        self.wake_if_changed(state);
+    pub fn arm(&self, locked: &mut Locked, filter: Option<Filter>) -> bool {
+        self.wake_if_changed(locked);
         self.armed.store(true, Relaxed);
         // Pairs with the fence in `wake`: either the engine sees a posted event, or its poster sees
         // this armed.
         fence(SeqCst);
-        state.armed_at = (state.engine.activity(), state.engine.outstanding(None));
-        state.engine.arm(filter)
+        locked.armed_at = (locked.engine.activity(), locked.engine.outstanding(None));
+        locked.engine.arm(filter)
     }
 
-    pub fn disarm(&self, state: &mut State) {
+    pub fn disarm(&self, locked: &mut Locked) {
         self.armed.store(false, Relaxed);
-        state.engine.disarm();
+        locked.engine.disarm();
     }
 
     /// Wakes a sleeping program.
@@ -123,22 +123,22 @@ impl Station {
     /// Whether a probe would surely find nothing. It reads nothing that a poster writes.
     #[inline(never)]
     pub fn is_still(&self) -> bool {
-        // SAFETY: the engine is behind this station's gate.
+        // SAFETY: the engine is behind this state's lock.
         self.posted.is_empty() && unsafe { self.lookout.is_still() }
     }
 
     /// Tells sleeping and spinning threads if this one has done work that they may be waiting for.
     #[inline(always)]
-    pub fn wake_if_changed(&self, state: &State) {
-        state.engine.review_lookout(&self.lookout);
+    pub fn wake_if_changed(&self, locked: &Locked) {
+        locked.engine.review_lookout(&self.lookout);
         if self.armed.load(Relaxed) {
-            self.compare_and_wake(state);
+            self.compare_and_wake(locked);
         }
     }
 
     #[cold]
-    fn compare_and_wake(&self, state: &State) {
-        if state.armed_at != (state.engine.activity(), state.engine.outstanding(None)) {
+    fn compare_and_wake(&self, locked: &Locked) {
+        if locked.armed_at != (locked.engine.activity(), locked.engine.outstanding(None)) {
             self.wake();
         }
     }

@@ -1,4 +1,4 @@
-//! The service thread: one per process, asleep on descriptors, and never on the fast path.
+//! The progress thread: one per process, asleep on descriptors, and never on the fast path.
 //!
 //! It accepts connections and notices deaths. While an endpoint has unfinished work or a network,
 //! it looks every tick whether the program is probing, and does the endpoint's work if not. Once
@@ -18,7 +18,7 @@ use photon_sys::signals;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use crate::station::Station;
+use crate::endpoint_state::EndpointState;
 use crate::system::{Poller, System};
 
 const TICK: Duration = Duration::from_millis(1);
@@ -31,28 +31,28 @@ const LINGER: Duration = Duration::from_micros(50);
 const TICKS_BEFORE_SLACK: u32 = 8;
 const SLACK_TICK: Duration = Duration::from_millis(4);
 /// How many ticks a probing program is left alone, before the thread sees if it can stop ticking.
-const TICKS_PER_VISIT: u32 = 256;
+const TICKS_PER_SLOW_PROGRESS: u32 = 256;
 /// How long the thread of an exiting process goes on sending what was accepted.
 const LAST_CALL: Duration = Duration::from_secs(1);
 
 /// Epoll tokens are twice the endpoint's index, plus one for work that only this thread does.
 const ALARM: u64 = u64::MAX;
 
-pub struct Service {
+pub struct ProgressThread {
     thread: JoinHandle<()>,
     stop: Arc<AtomicBool>,
     last_call: Arc<AtomicBool>,
     system: Arc<System>,
 }
 
-impl Service {
-    pub fn start(stations: &[Arc<Station>], system: &Arc<System>) -> Result<Self> {
+impl ProgressThread {
+    pub fn start(states: &[Arc<EndpointState>], system: &Arc<System>) -> Result<Self> {
         let poller = Poller::new()?;
         poller.add(&system.alarm, ALARM, EventFlags::IN)?;
-        for (station, token) in stations.iter().zip((0..).step_by(2)) {
-            let state = station.gate.visit();
-            let port = state.engine.port();
-            let door = station.door.as_ref().map(|door| door.service_descriptor());
+        for (state, token) in states.iter().zip((0..).step_by(2)) {
+            let locked = state.lock.lock_unbiased();
+            let port = locked.engine.port();
+            let door = state.door.as_ref().map(|door| door.slow_descriptor());
             for own in [door, port.and_then(|port| port.slow_descriptor())].into_iter().flatten() {
                 poller.add(own, token + 1, EventFlags::IN)?;
             }
@@ -61,7 +61,7 @@ impl Service {
             }
         }
         let (stop, last_call): (Arc<AtomicBool>, Arc<AtomicBool>) = Default::default();
-        let rounds = stations.iter().enumerate().map(|(index, s)| Round::new(index, s)).collect();
+        let rounds = states.iter().enumerate().map(|(index, s)| Round::new(index, s)).collect();
         let worker = Worker {
             poller,
             system: system.clone(),
@@ -69,7 +69,7 @@ impl Service {
             last_call: last_call.clone(),
         };
         let thread = signals::spawn("photon", move || worker.run(rounds))
-            .map_err(|error| error!(Exhausted, "cannot start the service thread: {error}"))?;
+            .map_err(|error| error!(Exhausted, "cannot start the progress thread: {error}"))?;
         Ok(Self { thread, stop, last_call, system: system.clone() })
     }
 
@@ -96,11 +96,11 @@ impl Service {
 /// The thread's schedule for one endpoint, by the system's clock.
 struct Round {
     index: usize,
-    station: Arc<Station>,
+    state: Arc<EndpointState>,
     /// When it looks whether the program is away.
     tick: Option<Duration>,
-    /// When it enters, away or not.
-    visit: Option<Duration>,
+    /// When slow progress is due, away or not.
+    slow_progress: Option<Duration>,
     interval: Duration,
     ticks_skipped: u32,
     /// The ticks in a row at which the program was probing, and had gathered nothing.
@@ -110,13 +110,13 @@ struct Round {
 }
 
 impl Round {
-    fn new(index: usize, station: &Arc<Station>) -> Self {
-        let (station, visit) = (station.clone(), Some(Duration::ZERO));
+    fn new(index: usize, state: &Arc<EndpointState>) -> Self {
+        let (state, slow_progress) = (state.clone(), Some(Duration::ZERO));
         Self {
             index,
-            station,
+            state,
             tick: None,
-            visit,
+            slow_progress,
             interval: TICK,
             ticks_skipped: 0,
             calm_ticks: 0,
@@ -144,25 +144,28 @@ impl Worker {
                 let now = self.system.now();
                 let due = |time: Option<Duration>| time.is_some_and(|time| time <= now);
                 if self.system.calls[round.index].swap(false, SeqCst) {
-                    round.visit = earliest([round.visit, Some(now + TICK)]);
+                    round.slow_progress = earliest([round.slow_progress, Some(now + TICK)]);
                     round.interval = TICK;
                 }
-                if !due(round.tick) && !due(round.visit) {
+                if !due(round.tick) && !due(round.slow_progress) {
                     continue;
                 }
-                let probed = round.station.probed.swap(false, Relaxed);
-                // A burst of long posts can outlast a tick, and a visit would only hold it up.
-                let posting = std::mem::replace(&mut round.probed, probed)
-                    && round.station.gate.is_occupied();
+                let probed = round.state.probed.swap(false, Relaxed);
+                // A burst of long posts can outlast a tick, and slow progress would only hold it up.
+                let posting =
+                    std::mem::replace(&mut round.probed, probed) && round.state.lock.is_occupied();
                 let present = probed || posting;
                 let slack = present && round.calm_ticks >= TICKS_BEFORE_SLACK;
                 let calm = !self.system.set_slack(round.index, slack) && present;
                 round.calm_ticks = if calm { round.calm_ticks.saturating_add(1) } else { 0 };
-                if present && !due(round.visit) && round.ticks_skipped < TICKS_PER_VISIT {
+                if present
+                    && !due(round.slow_progress)
+                    && round.ticks_skipped < TICKS_PER_SLOW_PROGRESS
+                {
                     round.tick = Some(now + if slack && calm { SLACK_TICK } else { TICK });
                     round.ticks_skipped += 1;
                 } else {
-                    self.visit(round, present);
+                    self.slow_progress(round, present);
                 }
             }
         }
@@ -174,7 +177,7 @@ impl Worker {
     fn send_the_rest(&self, rounds: &[Round]) {
         let deadline = self.system.now() + LAST_CALL;
         let is_behind = |round: &&Round| {
-            let engine = &mut round.station.gate.visit().engine;
+            let engine = &mut round.state.lock.lock_unbiased().engine;
             engine.tend();
             engine.progress();
             engine.undrained().is_some()
@@ -185,7 +188,7 @@ impl Worker {
     }
 
     fn sleep(&self, rounds: &mut [Round]) {
-        let next = earliest(rounds.iter().flat_map(|round| [round.tick, round.visit]));
+        let next = earliest(rounds.iter().flat_map(|round| [round.tick, round.slow_progress]));
         let wait = next.map(|next| next.saturating_sub(self.system.now()));
         // Whole milliseconds need no more than `epoll_wait`, which every kernel has.
         let wait = wait
@@ -197,7 +200,7 @@ impl Worker {
         };
         for token in ready.iter().map(|event| { event.data }.u64()) {
             match rounds.get_mut((token / 2) as usize) {
-                Some(round) if token % 2 == 1 => round.visit = Some(Duration::ZERO),
+                Some(round) if token % 2 == 1 => round.slow_progress = Some(Duration::ZERO),
                 Some(round) => round.tick = Some(Duration::ZERO),
                 None => _ = self.system.alarm.clear(),
             }
@@ -205,42 +208,42 @@ impl Worker {
     }
 
     /// Does an endpoint's work, and plans the next look.
-    fn visit(&self, round: &mut Round, mut present: bool) {
-        let (station, start) = (&*round.station, self.system.now());
-        let mut state = station.gate.visit();
-        state.engine.set_service_ticks(true);
-        let before = state.engine.activity();
-        let agenda = state.engine.tend();
+    fn slow_progress(&self, round: &mut Round, mut present: bool) {
+        let (state, start) = (&*round.state, self.system.now());
+        let mut locked = state.lock.lock_unbiased();
+        locked.engine.set_service_ticks(true);
+        let before = locked.engine.activity();
+        let agenda = locked.engine.tend();
         let mut worked =
-            (state.engine.port().is_some() && state.engine.activity() != before).then_some(start);
+            (locked.engine.port().is_some() && locked.engine.activity() != before).then_some(start);
         let quiet = loop {
-            let activity = state.engine.activity();
-            state.engine.progress();
-            station.wake_if_changed(&state);
+            let activity = locked.engine.activity();
+            locked.engine.progress();
+            state.wake_if_changed(&locked);
             let now = self.system.now();
-            if state.engine.activity() != activity {
+            if locked.engine.activity() != activity {
                 worked = Some(now);
             }
-            present |= station.probed.load(Relaxed);
+            present |= state.probed.load(Relaxed);
             // The other endpoints get their turn too.
-            if present || station.gate.is_wanted() || now > start + TICK {
+            if present || state.lock.is_wanted() || now > start + TICK {
                 break false;
             }
-            if worked.is_none_or(|worked| now > worked + LINGER) && state.engine.arm_network() {
+            if worked.is_none_or(|worked| now > worked + LINGER) && locked.engine.arm_network() {
                 break true;
             }
-            if self.system.crowded {
-                drop(state);
+            if self.system.oversubscribed {
+                drop(locked);
                 self.system.yield_now();
-                state = station.gate.visit();
+                locked = state.lock.lock_unbiased();
             }
         };
-        let (engine, now) = (&mut state.engine, self.system.now());
+        let (engine, now) = (&mut locked.engine, self.system.now());
         engine.shrink();
         let slow = quiet && engine.activity() == before;
         round.interval = if slow { (round.interval * 2).min(SLOWEST_TICK) } else { TICK };
         round.ticks_skipped = 0;
-        round.visit = earliest([agenda.beat, agenda.tending.then(|| now + TICK)]);
+        round.slow_progress = earliest([agenda.beat, agenda.tending.then(|| now + TICK)]);
         round.tick = if !quiet && !present && now > start + TICK {
             Some(now)
         } else {
