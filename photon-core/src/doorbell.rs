@@ -1,8 +1,8 @@
 //! How a neighbour gets an endpoint's attention through shared memory.
 //!
-//! A receiver polls a few *hot* senders' rings directly, and tells each so through its [`Watch`].
+//! A receiver polls a few senders' rings directly, and tells each so through its [`Watch`].
 //! Any other sender rings the receiver's [`Doorbell`], a two-level bitmap of ranks. A receiver that
-//! is about to sleep lets every sender go cold, and whoever rings first wakes it.
+//! is about to sleep stops polling every sender, and whoever rings first wakes it.
 
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -98,44 +98,44 @@ fn bits(mut word: u64) -> impl Iterator<Item = usize> {
 #[repr(transparent)]
 pub struct Watch(AtomicU64);
 
-const COLD: u64 = 0;
+const UNPOLLED: u64 = 0;
 /// Polled, by a receiver whose heavy fence stands in for the sender's.
-const HOT: u64 = 1;
+const POLLED: u64 = 1;
 /// Polled, by a receiver without such a fence.
-const HOT_FENCED: u64 = 2;
+const POLLED_FENCED: u64 = 2;
 
 impl Watch {
     #[cfg(not(loom))]
-    pub(crate) const fn cold() -> Self {
-        Self(AtomicU64::new(COLD))
+    pub(crate) const fn unpolled() -> Self {
+        Self(AtomicU64::new(UNPOLLED))
     }
 
     /// The sender's first look after it has published something. If it is true, that is all.
     #[inline(always)]
     pub fn is_surely_polled(&self) -> bool {
-        // Pairs with the heavy fence after `cool`: either the receiver's last look finds what was
-        // published, or this finds the watch cold.
+        // Pairs with the heavy fence after `stop_polling`: either the receiver's last look finds what was
+        // published, or this finds the watch unpolled.
         LightFence { asymmetric: true }.run();
-        self.0.load(Relaxed) == HOT
+        self.0.load(Relaxed) == POLLED
     }
 
     /// The sender's second look: is the doorbell needed?
     pub fn must_ring(&self) -> bool {
-        if self.0.load(Relaxed) == COLD {
+        if self.0.load(Relaxed) == UNPOLLED {
             return true;
         }
-        // Pairs with the receiver's own fence after `cool`.
+        // Pairs with the receiver's own fence after `stop_polling`.
         fence(SeqCst);
-        self.0.load(Relaxed) == COLD
+        self.0.load(Relaxed) == UNPOLLED
     }
 
     /// The receiver starts to poll.
-    pub fn warm(&self, fence: LightFence) {
-        self.0.store(if fence.asymmetric { HOT } else { HOT_FENCED }, Relaxed);
+    pub fn start_polling(&self, fence: LightFence) {
+        self.0.store(if fence.asymmetric { POLLED } else { POLLED_FENCED }, Relaxed);
     }
 
     /// The receiver stops polling. It must then run the heavy fence and look once more.
-    pub fn cool(&self) {
-        self.0.store(COLD, Relaxed);
+    pub fn stop_polling(&self) {
+        self.0.store(UNPOLLED, Relaxed);
     }
 }

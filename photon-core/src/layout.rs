@@ -1,9 +1,9 @@
 //! What is where in the memory that peers write.
 //!
-//! A *window* is all that one peer writes to one endpoint: a status block, the ledger, the control
+//! A *ring area* is all that one peer writes to one endpoint: a status block, the ledger, the control
 //! ring and, between neighbours, the bounce buffer. An *arena* is a rank's shareable memory: its
-//! region table, each endpoint's doorbell and windows, and then its regions. An arena is sparse,
-//! so a window costs nothing until it is used, and neighbours need no grant to find theirs.
+//! region table, each endpoint's doorbell and ring areas, and then its regions. An arena is sparse,
+//! so a ring area costs nothing until it is used, and neighbours need no wireup to find theirs.
 
 use crate::doorbell::Doorbell;
 use crate::regions::TABLE_BYTES;
@@ -30,16 +30,16 @@ pub struct Layout {
 impl Layout {
     /// The cells of a control ring.
     pub const CONTROL_CELLS: u64 = (CONTROL_BYTES / CELL) as u64;
-    /// Where in a window the control ring starts.
+    /// Where in a ring area the control ring starts.
     pub const CONTROL: usize = STATUS_BYTES;
-    /// Where in a window the ledger starts.
+    /// Where in a ring area the ledger starts.
     pub const LEDGER: usize = Self::CONTROL + CONTROL_BYTES + SPILL;
 
     pub(crate) fn ledger_cells(&self) -> u64 {
         (self.ledger_bytes / CELL) as u64
     }
 
-    /// The size of a window without its bounce buffer.
+    /// The size of a ring area without its bounce buffer.
     pub fn rings_bytes(&self) -> usize {
         Self::LEDGER + self.ledger_bytes + SPILL
     }
@@ -48,8 +48,8 @@ impl Layout {
         self.rings_bytes().next_multiple_of(4096)
     }
 
-    /// The size of a window between neighbours.
-    pub fn window_bytes(&self) -> usize {
+    /// The size of a ring area between neighbours.
+    pub fn ring_area_bytes(&self) -> usize {
         (self.bounce() + BOUNCE_BYTES).next_multiple_of(PAGE)
     }
 
@@ -58,13 +58,13 @@ impl Layout {
     }
 
     pub(crate) fn doorbell(&self, endpoint: usize) -> u64 {
-        let each = self.doorbell_bytes() + self.ranks * self.window_bytes();
+        let each = self.doorbell_bytes() + self.ranks * self.ring_area_bytes();
         (TABLE_BYTES.next_multiple_of(PAGE) + endpoint * each) as u64
     }
 
-    /// Where in an arena the window is that rank `writer` writes to `endpoint`.
-    pub fn window(&self, endpoint: usize, writer: usize) -> u64 {
-        self.doorbell(endpoint) + (self.doorbell_bytes() + writer * self.window_bytes()) as u64
+    /// Where in an arena the ring area is that rank `writer` writes to `endpoint`.
+    pub fn ring_area(&self, endpoint: usize, writer: usize) -> u64 {
+        self.doorbell(endpoint) + (self.doorbell_bytes() + writer * self.ring_area_bytes()) as u64
     }
 
     /// Where in the arena regions start.

@@ -2,7 +2,7 @@
 //!
 //! A key is two words. The first is a *handle*: a slot of the table, and above it a generation that
 //! is never used twice. The second is the owner's *identity*: the job's number and the rank.
-//! Neighbours map the table and read it directly; distant ranks ask through the control ring.
+//! Neighbours map the table and read it directly; ranks on the network ask through the control ring.
 
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -87,7 +87,7 @@ pub struct Regions {
     _pages: Box<dyn Pages>,
     slots: Mutex<Slots>,
     /// By endpoint: the handle of the region that it is copying to or from, or 0.
-    visits: Box<[CachePadded<AtomicU64>]>,
+    marks: Box<[CachePadded<AtomicU64>]>,
     identity: u64,
     host: Arc<dyn Host>,
 }
@@ -116,8 +116,8 @@ impl Regions {
         let table = Table::of(&*pages);
         // No handle that leads to slot 0 is odd, so this keeps handle 0 from matching.
         table.slot(0).handle.store(1, Relaxed);
-        let visits = (0..endpoints).map(|_| CachePadded::default()).collect();
-        Self { table, _pages: pages, slots: Mutex::default(), visits, identity, host }
+        let marks = (0..endpoints).map(|_| CachePadded::default()).collect();
+        Self { table, _pages: pages, slots: Mutex::default(), marks, identity, host }
     }
 
     fn slots(&self) -> MutexGuard<'_, Slots> {
@@ -163,10 +163,10 @@ impl Regions {
     pub fn release(&self, region: &RemoteRegion) {
         let [handle, _] = region.key();
         self.table.slot(handle).handle.store(0, Relaxed);
-        // Pairs with the light fence in `Visitor::enter`: either that sees the slot empty, or this
-        // sees the visit.
+        // Pairs with the light fence in `Accessor::open`: either that sees the slot empty, or this
+        // sees the mark.
         self.host.heavy_fence(Scope::Process);
-        while self.visits.iter().any(|visit| visit.load(Acquire) == handle) {
+        while self.marks.iter().any(|mark| mark.load(Acquire) == handle) {
             self.host.yield_now();
         }
         let (mut slots, index) = (self.slots(), handle as usize % SLOTS);
@@ -192,17 +192,17 @@ impl Regions {
 }
 
 /// One endpoint's way into this rank's regions, on behalf of peers.
-pub(crate) struct Visitor {
+pub(crate) struct Accessor {
     table: Table,
-    visit: NonNull<AtomicU64>,
+    mark: NonNull<AtomicU64>,
     fence: LightFence,
     pub regions: Arc<Regions>,
 }
 
-impl Visitor {
+impl Accessor {
     pub fn new(regions: Arc<Regions>, endpoint: usize, fence: LightFence) -> Self {
-        let visit = NonNull::from(&*regions.visits[endpoint]);
-        Self { table: regions.table, visit, fence, regions }
+        let mark = NonNull::from(&*regions.marks[endpoint]);
+        Self { table: regions.table, mark, fence, regions }
     }
 
     /// Whether `handle` names a live region.
@@ -212,40 +212,41 @@ impl Visitor {
     }
 
     /// Opens `len` bytes at `offset` of a region, if it is live and they are inside it. The region
-    /// cannot be released meanwhile, so the visitor must not block or allocate.
+    /// cannot be released meanwhile, so the accessor must not block or allocate.
     #[inline(always)]
-    pub fn enter(&self, handle: u64, offset: u64, len: usize) -> Option<Visit<'_>> {
+    pub fn open(&self, handle: u64, offset: u64, len: usize) -> Option<Accessed<'_>> {
         // SAFETY: it points into `self.regions`.
-        let mut visit = Visit { start: std::ptr::null_mut(), mark: unsafe { self.visit.as_ref() } };
+        let mark = unsafe { self.mark.as_ref() };
+        let mut accessed = Accessed { start: std::ptr::null_mut(), mark };
         let slot = self.table.slot(handle);
-        visit.mark.store(handle, Relaxed);
+        accessed.mark.store(handle, Relaxed);
         self.fence.run();
         let inside = slot.handle.load(Acquire) == handle
             && offset.checked_add(len as u64)? <= slot.len.load(Relaxed);
-        visit.start = slot.address.load(Relaxed).wrapping_add(offset) as *mut u8;
-        inside.then_some(visit)
+        accessed.start = slot.address.load(Relaxed).wrapping_add(offset) as *mut u8;
+        inside.then_some(accessed)
     }
 
-    /// Runs `work` on the bytes that [`enter`](Self::enter) opens.
+    /// Runs `work` on the bytes that [`open`](Self::open) opens.
     #[inline(always)]
-    pub fn visit<T>(
+    pub fn with<T>(
         &self,
         handle: u64,
         offset: u64,
         len: usize,
         work: impl FnOnce(*mut u8) -> T,
     ) -> Option<T> {
-        self.enter(handle, offset, len).map(|visit| work(visit.start))
+        self.open(handle, offset, len).map(|accessed| work(accessed.start))
     }
 }
 
 /// Access to some bytes of a region, until it is dropped.
-pub(crate) struct Visit<'a> {
+pub(crate) struct Accessed<'a> {
     pub start: *mut u8,
     mark: &'a AtomicU64,
 }
 
-impl Drop for Visit<'_> {
+impl Drop for Accessed<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         // Release: pairs with the Acquire in `release`, so the work is over before the memory goes.

@@ -26,14 +26,14 @@ fn zeros(count: usize) -> Vec<AtomicU64> {
 }
 
 /// All that one sender shares with its receiver.
-struct Window {
+struct RingArea {
     words: Vec<AtomicU64>,
     payloads: [Cell<u64>; CAPACITY as usize],
     credit: CreditWord,
     watch: Watch,
 }
 
-impl Window {
+impl RingArea {
     fn new() -> Rc<Self> {
         // One cell of spill is enough for records of two cells.
         let words = zeros((CAPACITY as usize + 1) * CELL / 8);
@@ -42,7 +42,7 @@ impl Window {
     }
 
     fn cells(&self) -> Cells {
-        // SAFETY: the words are zeroed, and each thread keeps the window while it uses them.
+        // SAFETY: the words are zeroed, and each thread keeps the ring area while it uses them.
         unsafe { Cells::new(NonNull::from(&self.words[..]).cast(), CAPACITY) }
     }
 
@@ -84,19 +84,19 @@ impl Window {
 
 /// Sends records of these lengths and values through a ring, with credit after each.
 fn stream(records: &'static [(usize, u64)]) {
-    let window = Window::new();
-    let sender = window.clone();
+    let area = RingArea::new();
+    let sender = area.clone();
     let sending = spawn(move || {
         let mut writer = Writer::new(sender.cells());
         records.iter().for_each(|&(len, value)| sender.send(&mut writer, len, value));
     });
-    let mut reader = Reader::polled(window.cells());
+    let mut reader = Reader::polled(area.cells());
     for &record in records {
-        while window.receive(&mut reader).inspect(|&found| assert_eq!(found, record)).is_none() {
+        while area.receive(&mut reader).inspect(|&found| assert_eq!(found, record)).is_none() {
             yield_now();
         }
         reader.evict_consumed();
-        window.credit.give(&mut reader);
+        area.credit.give(&mut reader);
     }
     assert!(reader.peek().is_none());
     sending.join().unwrap();
@@ -166,8 +166,8 @@ fn whoever_clears_the_summary_sees_the_bit_behind_it() {
 }
 
 /// Goes to sleep as an engine does, and says whether it has: `look` is its last look at the peer.
-fn fall_asleep(window: &Window, doorbell: Doorbell, look: impl FnOnce() -> bool) -> bool {
-    window.watch.cool();
+fn fall_asleep(area: &RingArea, doorbell: Doorbell, look: impl FnOnce() -> bool) -> bool {
+    area.watch.stop_polling();
     // The host's heavy fence.
     fence(SeqCst);
     if look() {
@@ -179,32 +179,32 @@ fn fall_asleep(window: &Window, doorbell: Doorbell, look: impl FnOnce() -> bool)
 
 /// A sleeper that `watched` its sender in this way is woken by a record that it did not find.
 fn a_record_wakes_a_sleeper(watched: Option<LightFence>) {
-    let (window, bell) = (Window::new(), Bell::new());
-    watched.inspect(|&fence| window.watch.warm(fence));
-    let (sender, theirs) = (window.clone(), bell.clone());
+    let (area, bell) = (RingArea::new(), Bell::new());
+    watched.inspect(|&fence| area.watch.start_polling(fence));
+    let (sender, theirs) = (area.clone(), bell.clone());
     let sending = spawn(move || {
         sender.send(&mut Writer::new(sender.cells()), ONE_CELL, 7);
         sender.announce(theirs.doorbell(), 65)
     });
-    let mut reader = Reader::polled(window.cells());
-    let asleep = fall_asleep(&window, bell.doorbell(), || window.receive(&mut reader).is_some());
+    let mut reader = Reader::polled(area.cells());
+    let asleep = fall_asleep(&area, bell.doorbell(), || area.receive(&mut reader).is_some());
     assert!(sending.join().unwrap() || !asleep, "the wake-up is lost");
 }
 
 /// The writer of a full ring sleeps, and its reader takes the part of the sender.
 fn returned_credit_wakes_a_sleeper() {
-    let (window, bell) = (Window::new(), Bell::new());
-    let mut writer = Writer::new(window.cells());
-    (0..2).for_each(|_| window.send(&mut writer, 32, 7));
-    window.watch.warm(LightFence { asymmetric: true });
-    let (receiver, theirs) = (window.clone(), bell.clone());
+    let (area, bell) = (RingArea::new(), Bell::new());
+    let mut writer = Writer::new(area.cells());
+    (0..2).for_each(|_| area.send(&mut writer, 32, 7));
+    area.watch.start_polling(LightFence { asymmetric: true });
+    let (receiver, theirs) = (area.clone(), bell.clone());
     let reading = spawn(move || {
         let mut reader = Reader::polled(receiver.cells());
         receiver.receive(&mut reader).unwrap();
         receiver.credit.give(&mut reader);
         receiver.announce(theirs.doorbell(), 0)
     });
-    let asleep = fall_asleep(&window, bell.doorbell(), || window.credit.collect(&mut writer));
+    let asleep = fall_asleep(&area, bell.doorbell(), || area.credit.collect(&mut writer));
     assert!(reading.join().unwrap() || !asleep, "the wake-up is lost");
 }
 
@@ -216,18 +216,18 @@ fn of_two_that_ring_one_wakes_the_sleeper() {
     assert_ne!(bell.doorbell().ring(0), other.join().unwrap());
 }
 
-/// A sender whose watch has gone cold and warm again is still polled, or has rung.
-fn a_watch_that_goes_cold_loses_no_record() {
-    let (window, bell, light) = (Window::new(), Bell::new(), LightFence { asymmetric: false });
-    let (sender, theirs) = (window.clone(), bell.clone());
+/// A sender whose watch has started and stopped polling is still polled, or has rung.
+fn a_watch_that_stops_polling_loses_no_record() {
+    let (area, bell, light) = (RingArea::new(), Bell::new(), LightFence { asymmetric: false });
+    let (sender, theirs) = (area.clone(), bell.clone());
     let sending = spawn(move || {
         sender.send(&mut Writer::new(sender.cells()), ONE_CELL, 7);
         sender.watch.must_ring() && !theirs.doorbell().ring(0)
     });
-    window.watch.warm(light);
-    window.watch.cool();
+    area.watch.start_polling(light);
+    area.watch.stop_polling();
     fence(SeqCst);
-    let found = window.receive(&mut Reader::polled(window.cells())).is_some();
+    let found = area.receive(&mut Reader::polled(area.cells())).is_some();
     assert_eq!(sending.join().unwrap(), bell.doorbell().is_rung());
     assert!(found || bell.doorbell().is_rung(), "the record is lost");
 }
@@ -257,7 +257,7 @@ fn the_models_pass_and_fail_without_any_one_ordering() {
         a_record_wakes_a_sleeper(Some(LightFence { asymmetric: false })),
         returned_credit_wakes_a_sleeper,
         of_two_that_ring_one_wakes_the_sleeper,
-        a_watch_that_goes_cold_loses_no_record,
+        a_watch_that_stops_polling_loses_no_record,
         a_cell_is_read_before_its_credit_lets_it_be_rewritten,
         a_record_runs_on_into_the_spill,
         each_rank_that_rings_is_named_once_and_after_its_news,

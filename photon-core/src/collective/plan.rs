@@ -4,15 +4,16 @@
 //! their loads differ, and many are empty. So members that disagree on the call still meet and
 //! find out, nobody ends before all have entered, and reductions always associate in one way.
 //!
-//! The *seats* are the largest power of two that the members fill. Each of the first few seats has
-//! a *guest*, the next member, who hands its part in before the rounds and gets its result after.
+//! The rounds run among the *power-of-two ranks*, as many as the largest power of two that the
+//! members fill. Each of the first few has an *extra rank*, the next member, which hands its part
+//! in before the rounds and gets its result after.
 
 use super::{Collective, Data};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
     In,
-    /// Between the seats that differ in this bit.
+    /// Between the power-of-two ranks that differ in this bit.
     Round(usize),
     Out,
 }
@@ -38,25 +39,25 @@ pub struct Plan {
 
 impl Plan {
     #[inline]
-    fn guests(&self) -> usize {
+    fn extra_ranks(&self) -> usize {
         self.members - (1 << self.members.ilog2())
     }
 
     #[inline]
-    fn seat(&self, member: usize) -> usize {
-        member - (member / 2 + member % 2).min(self.guests())
+    fn pof2_rank(&self, member: usize) -> usize {
+        member - (member / 2 + member % 2).min(self.extra_ranks())
     }
 
-    /// The member in `seat`; for the seat after the last, the number of members.
+    /// The member with `pof2_rank`; for the one after the last, the number of members.
     #[inline]
-    fn holder(&self, seat: usize) -> usize {
-        seat + seat.min(self.guests())
+    fn member_of(&self, pof2_rank: usize) -> usize {
+        pof2_rank + pof2_rank.min(self.extra_ranks())
     }
 
     /// Exchange number `index`, unless there are fewer.
     #[inline]
     pub fn step(&self, index: usize) -> Option<Step> {
-        let paired = self.own < 2 * self.guests();
+        let paired = self.own < 2 * self.extra_ranks();
         let rounds = if paired && self.own % 2 == 1 { 0 } else { self.members.ilog2() as usize };
         let phase = match index.checked_sub(paired.into()) {
             None => Phase::In,
@@ -65,7 +66,7 @@ impl Plan {
             Some(_) => return None,
         };
         let partner = match phase {
-            Phase::Round(bit) => self.holder(self.seat(self.own) ^ bit),
+            Phase::Round(bit) => self.member_of(self.pof2_rank(self.own) ^ bit),
             _ => self.own ^ 1,
         };
         Some(Step { phase, partner })
@@ -81,10 +82,11 @@ impl Plan {
             (Phase::In, _) => sender % 2,
             (Phase::Round(_), Allreduce(..) | Scan(..)) => 1,
             (Phase::Round(bit), _) => {
-                let seat = self.seat(sender);
-                let (first, from_root) = (seat & !(bit - 1), seat ^ self.seat(self.root));
-                let block = self.holder(first + bit) - self.holder(first);
-                // Of each block, the seat whose low bits are the root's carries the block's part.
+                let pof2_rank = self.pof2_rank(sender);
+                let (first, from_root) =
+                    (pof2_rank & !(bit - 1), pof2_rank ^ self.pof2_rank(self.root));
+                let block = self.member_of(first + bit) - self.member_of(first);
+                // Of each block, the rank whose low bits are the root's carries the block's part.
                 let rootward = usize::from(from_root & (2 * bit - 1) == bit);
                 match self.collective {
                     Broadcast(_) => usize::from(from_root < bit),

@@ -67,7 +67,7 @@ impl Notice<'_> {
         let Some((from, offset)) = self.payload else {
             return self.handle == 0 || cx.visitor.is_live(self.handle);
         };
-        let copied = cx.visitor.visit(self.handle, offset, self.len, |to| {
+        let copied = cx.visitor.with(self.handle, offset, self.len, |to| {
             if place {
                 // SAFETY: the visit checks the destination, and the record holds the source.
                 unsafe { copy(from, to, self.len) }
@@ -85,7 +85,7 @@ impl Peer {
         let (id, handle) = (body.get(0), body.get(1));
         let len = match (kind, record.len.wrapping_sub(SHORT_HEAD)) {
             (PACKED, len @ 1..=8) => {
-                let visit = cx.visitor.enter(handle, aux.into(), len)?;
+                let visit = cx.visitor.open(handle, aux.into(), len)?;
                 // SAFETY: the visit checks the destination, and the record holds the source.
                 unsafe { copy_word(body.bytes(SHORT_HEAD), visit.start, len) };
                 len
@@ -109,7 +109,7 @@ impl Peer {
         let record = self.link.rings.ledger_in.peek().filter(|record| record.kind == PACKED)?;
         let len = record.len.checked_sub(SHORT_HEAD)?;
         let (id, handle) = (record.body.get(0), record.body.get(1));
-        let visit = cx.visitor.enter(handle, record.aux.into(), len)?;
+        let visit = cx.visitor.open(handle, record.aux.into(), len)?;
         // SAFETY: the visit checks the destination, and the record holds the source.
         unsafe { copy(record.body.bytes(SHORT_HEAD), visit.start, len) };
         drop(visit);

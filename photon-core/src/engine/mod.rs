@@ -56,7 +56,7 @@ use crate::backend::{Capabilities, Directory, Port};
 use crate::host::{Host, Pages, SharedPort};
 use crate::layout::Layout;
 use crate::memory::Registrar;
-use crate::regions::{Regions, Visitor};
+use crate::regions::{Accessor, Regions};
 use crate::sync::LightFence;
 use crate::{Counters, PeerState, Result, Route, error};
 
@@ -139,7 +139,7 @@ struct Context {
     spare: usize,
     fence: LightFence,
     host: Arc<dyn Host>,
-    visitor: Visitor,
+    visitor: Accessor,
     registrar: Registrar,
     keys: KeyCache,
     outcomes: Outcomes,
@@ -187,7 +187,7 @@ impl Engine {
             spare: 0,
             fence,
             host,
-            visitor: Visitor::new(regions, index, fence),
+            visitor: Accessor::new(regions, index, fence),
             registrar,
             keys: KeyCache::default(),
             outcomes: Outcomes::default(),

@@ -93,7 +93,7 @@ impl Peer {
                 let (handle, offset) = (word(0)?, word(1)?);
                 let copied = self.payload(record, WRITE_HEAD, cx, |from, len, cx| {
                     // SAFETY: the visit checks the destination, and the record holds the source.
-                    Some(cx.visitor.visit(handle, offset, len, |to| unsafe { copy(from, to, len) }))
+                    Some(cx.visitor.with(handle, offset, len, |to| unsafe { copy(from, to, len) }))
                 })?;
                 if aux == UNANSWERED {
                     return Some(());
@@ -103,7 +103,7 @@ impl Peer {
             READ => Answer::Data { handle: word(0)?, offset: word(1)?, left: word(2)? as usize },
             ATOMIC => {
                 let op = AtomicOp::decode([word(2)?, word(3)?, word(4)?])?;
-                let old = cx.visitor.visit(word(0)?, word(1)?, 8, |word| {
+                let old = cx.visitor.with(word(0)?, word(1)?, 8, |word| {
                     let word = Some(word.cast::<u64>()).filter(|word| word.is_aligned())?;
                     // SAFETY: the word is aligned, and inside a region that cannot go meanwhile.
                     Some(op.apply(unsafe { AtomicU64::from_ptr(word) }))
@@ -260,7 +260,7 @@ impl Peer {
         let slot = self.link.rings.control_out.slot();
         let (to, len) =
             if bounced { self.bounce_room(read_piece(left))? } else { (slot.bytes(0), body) };
-        let Some(visit) = cx.visitor.enter(handle, offset, len) else { return Some(None) };
+        let Some(visit) = cx.visitor.open(handle, offset, len) else { return Some(None) };
         // SAFETY: the visit checks the source, and there is room at `to`.
         unsafe { self.copier.copy(visit.start, to, len, &*cx.host) };
         drop(visit);

@@ -60,7 +60,7 @@ impl Engine {
         let Some(peer) = self.peers.get_mut(rank).and_then(Option::as_deref_mut) else { return };
         let Some(near) = peer.link.near() else { return };
         if !peer.hot && self.watch.hot.len() < MAX_HOT {
-            near.watch().warm(self.cx.fence);
+            near.watch().start_polling(self.cx.fence);
             (peer.hot, peer.swept) = (true, u64::MAX);
             self.watch.hot.push(rank);
             self.watch.recount();
@@ -102,7 +102,7 @@ impl Engine {
         self.watch.hot.retain(|&rank| {
             let Some(peer) = self.peers[rank].as_deref_mut() else { return false };
             if picked(peer) {
-                peer.link.near().inspect(|near| near.watch().cool());
+                peer.link.near().inspect(|near| near.watch().stop_polling());
                 peer.hot = false;
                 cooled[count] = rank;
                 count += 1;

@@ -18,7 +18,7 @@ use crate::memory::Memory;
 use crate::ring::{Cells, Reader, Writer};
 use crate::{Counters, Result};
 
-static COLD: Watch = Watch::cold();
+static COLD: Watch = Watch::unpolled();
 
 /// A ledger and a control ring in each direction.
 pub struct Rings {

@@ -123,8 +123,10 @@ impl Link {
     /// Maps the windows of a neighbour that is up.
     pub fn open_near(&mut self, port: &dyn SharedPort, cx: &Context) -> Result<()> {
         let (layout, peer) = (&cx.layout, self.peer);
-        let inbound = port.map(cx.rank, layout.window(cx.index, peer), layout.window_bytes())?;
-        let outbound = port.map(peer, layout.window(cx.index, cx.rank), layout.window_bytes())?;
+        let inbound =
+            port.map(cx.rank, layout.ring_area(cx.index, peer), layout.ring_area_bytes())?;
+        let outbound =
+            port.map(peer, layout.ring_area(cx.index, cx.rank), layout.ring_area_bytes())?;
         let (doorbell, doorbell_pages) = map_doorbell(port, layout, peer, cx.index)?;
         let table = port.map(peer, 0, TABLE_BYTES)?.into();
         // SAFETY: windows start zeroed and hold a bounce buffer. The inbound one lives as long as

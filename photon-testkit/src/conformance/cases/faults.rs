@@ -99,7 +99,7 @@ fn a_failed_registration_is_an_error_and_leaks_nothing(r: &mut Rank) {
     assert_eq!((r.remote().id, &inbox.load(0).unwrap()), (2, b"ok\0\0"));
 }
 
-/// Regions, buffers, the window of first contact and the staging pool all take their turn.
+/// Regions, buffers, the ring area of first contact and the staging pool all take their turn.
 fn with_every_third_registration_failing_nothing_leaks(r: &mut Rank) {
     let len = r.count(1 << 20).max(1 << 16);
     let ((inbox, all), next) = (r.expose(len), r.next);

@@ -98,9 +98,9 @@ pub fn another_user_cannot_attach(seat: &Seat) {
     }
 }
 
-/// The start and the length of the window that this rank writes in its one neighbour's memory:
+/// The start and the length of the ring area that this rank writes in its one neighbour's memory:
 /// the last part of that file that is mapped here.
-fn outbound_window(own_file: &str) -> (usize, usize) {
+fn outbound_ring_area(own_file: &str) -> (usize, usize) {
     let mappings = shared_mappings().into_iter().filter(|mapping| mapping.0 != own_file);
     let (_, _, start, end) = mappings.max().expect("a neighbour's memory");
     (start, end - start)
@@ -132,7 +132,7 @@ pub fn stray_bytes_in_a_ledger_change_nothing_outside_a_region(seat: &Seat) {
         let handle = r.photon.exchange(&region).unwrap()[0].key()[0];
         if r.me == 2 {
             r.endpoint.barrier(&Group::new([0, 2]).unwrap()).unwrap();
-            scribble(outbound_window(&own_file), handle, job as u64);
+            scribble(outbound_ring_area(&own_file), handle, job as u64);
             // Its own record spoils one cell, and rings the doorbell.
             let _ = r.endpoint.notify(0, Notify::remote(0));
         } else if r.me == 0 {

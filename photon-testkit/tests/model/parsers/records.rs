@@ -122,7 +122,7 @@ impl Rig {
         let mapping = node
             .arena
             .as_ref()
-            .map(|arena| arena.map(layout.window(0, 1), layout.window_bytes()).unwrap());
+            .map(|arena| arena.map(layout.ring_area(0, 1), layout.ring_area_bytes()).unwrap());
         let window = match &mapping {
             Some(mapping) => mapping.start().as_ptr(),
             None => node.machine.first_window(&layout).unwrap() as *mut u8,
