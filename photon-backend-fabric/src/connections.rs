@@ -14,7 +14,7 @@ use std::os::fd::OwnedFd;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use photon_core::backend::{caller, greeting};
+use photon_core::backend::{caller, wireup_message};
 use photon_sys::spare_descriptor;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -135,10 +135,10 @@ impl Connections {
             return Ok(());
         }
         let endpoint = self.endpoint(&self.info)?;
-        let greeting = greeting(self.job, self.rank);
-        let (greeting, len) = (greeting.as_ptr(), greeting.len());
-        // SAFETY: `name` is longer than any address, and the greeting has the stated length.
-        status(unsafe { call!(endpoint, cm.connect(name.as_ptr(), greeting, len)) })?;
+        let message = wireup_message(self.job, self.rank);
+        let (message, len) = (message.as_ptr(), message.len());
+        // SAFETY: `name` is longer than any address, and the message has the stated length.
+        status(unsafe { call!(endpoint, cm.connect(name.as_ptr(), message, len)) })?;
         self.keep(peer, endpoint, true);
         Ok(())
     }
@@ -207,12 +207,12 @@ impl Connections {
         } else if len < size_of::<fi_eq_cm_entry>() as isize {
             return false;
         } else if kind == FI_CONNREQ {
-            let greeting = event.data.get(..len as usize - size_of::<fi_eq_cm_entry>());
+            let message = event.data.get(..len as usize - size_of::<fi_eq_cm_entry>());
             if let Some(request) =
                 // SAFETY: the reader of the event owns its description.
                 unsafe { Info::adopt(self.queue.domain.library, event.entry.info) }
             {
-                match greeting.and_then(|greeting| caller(greeting, self.job, self.size)) {
+                match message.and_then(|message| caller(message, self.job, self.size)) {
                     Some(peer) if self.has_spare() => self.answer(peer, request, changes),
                     _ => self.refuse(Some(request)),
                 }

@@ -49,7 +49,8 @@ impl Door {
         self.poller.as_fd()
     }
 
-    /// Readable after a neighbour's [`SharedPort::wake`], until [`clear_wakeups`](Self::clear_wakeups).
+    /// Readable after a neighbour's [`SharedPort::wake`], until
+    /// [`clear_wakeups`](Self::clear_wakeups).
     pub fn bell(&self) -> BorrowedFd<'_> {
         self.bell.as_fd()
     }
@@ -73,10 +74,10 @@ struct Neighbour {
     /// Absent while a connection has yet to be made.
     socket: Option<Socket>,
     arena: Option<OwnedFd>,
-    /// Present from its greeting until a read of it fails.
+    /// Present from its wireup message until a read of it fails.
     process: Option<Process>,
     /// Whether this side's arena has been sent.
-    greeted: bool,
+    wireup_sent: bool,
 }
 
 /// The [`SharedPort`] of one endpoint.
@@ -92,8 +93,8 @@ pub struct ShmPort {
     /// Those of them that were given up for want of a descriptor, and are told so if they call.
     unaffordable: HashSet<usize>,
     strangers: Vec<Socket>,
-    /// The neighbours whose greeting met a full queue, or waits behind one that did. Answers come
-    /// first, since each lets a connection go up.
+    /// The neighbours whose wireup message met a full queue, or waits behind one that did. Answers
+    /// come first, since each lets a connection go up.
     retries: VecDeque<usize>,
     /// Whether this user has as many descriptors in flight as `ulimit -n` allows. Calls would only
     /// be dropped again, and keep the neighbours from taking those in.
@@ -147,7 +148,7 @@ impl ShmPort {
     }
 
     /// Sends this side's arena, connecting first if need be. Returns whether the link is now up.
-    fn greet(&mut self, peer: usize) -> Result<bool> {
+    fn wire_up(&mut self, peer: usize) -> Result<bool> {
         let name = self.name(peer).ok_or_else(|| unreachable(peer))?;
         self.restore_spare();
         let neighbour = self.neighbours.entry(peer).or_default();
@@ -166,7 +167,7 @@ impl ShmPort {
                 .and_then(|socket| hello(&socket).map(|()| neighbour.socket = Some(socket))),
         };
         match sent {
-            Ok(()) => neighbour.greeted = true,
+            Ok(()) => neighbour.wireup_sent = true,
             // The backlog is full, or too many descriptors are in flight. Both pass.
             Err(Errno::AGAIN) => self.retries.push_back(peer),
             Err(Errno::TOOMANYREFS) => {
@@ -181,11 +182,11 @@ impl ShmPort {
             }
             Err(errno) => return Err(os_error(&format!("connect to rank {peer}"), errno)),
         }
-        Ok(neighbour.greeted && neighbour.arena.is_some())
+        Ok(neighbour.wireup_sent && neighbour.arena.is_some())
     }
 
-    fn greet_and_report(&mut self, peer: usize, events: &mut Vec<LinkEvent>) {
-        match self.greet(peer) {
+    fn wire_up_and_report(&mut self, peer: usize, events: &mut Vec<LinkEvent>) {
+        match self.wire_up(peer) {
             Ok(true) => events.push(LinkEvent::Up(peer)),
             Ok(false) => {}
             Err(error) => self.drop_link(peer, error, events),
@@ -258,8 +259,9 @@ impl ShmPort {
             return self.refuse(peer, &socket, events);
         }
         let (process, socket) = (process_of(&socket, name_address), Some(socket));
-        self.neighbours.insert(peer, Neighbour { socket, arena: file, process, greeted: false });
-        self.greet_and_report(peer, events);
+        self.neighbours
+            .insert(peer, Neighbour { socket, arena: file, process, wireup_sent: false });
+        self.wire_up_and_report(peer, events);
     }
 
     /// The kernel dropped the neighbour's arena, for want of a descriptor.
@@ -344,7 +346,7 @@ impl SharedPort for ShmPort {
             self.retries.push_back(peer);
             return Ok(());
         }
-        self.greet(peer).map(drop).inspect_err(|_| _ = self.neighbours.remove(&peer))
+        self.wire_up(peer).map(drop).inspect_err(|_| _ = self.neighbours.remove(&peer))
     }
 
     fn disconnect(&mut self, peer: usize) {
@@ -387,9 +389,9 @@ impl SharedPort for ShmPort {
                 break;
             }
             let Some(peer) = self.retries.pop_front() else { break };
-            let waiting = self.neighbours.get(&peer).is_some_and(|known| !known.greeted);
+            let waiting = self.neighbours.get(&peer).is_some_and(|known| !known.wireup_sent);
             if waiting && !self.departed.contains(&peer) {
-                self.greet_and_report(peer, events);
+                self.wire_up_and_report(peer, events);
             }
         }
         if self.deaf {

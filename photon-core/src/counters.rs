@@ -77,7 +77,7 @@ counters! {
     over_network,
     /// Network writes that carried ledger records.
     ledger_writes,
-    /// Network writes that carried only credit, arrival marks or a sign of life.
+    /// Network writes that carried only credit, arrival marks or a heartbeat.
     credit_writes,
     /// Bytes of network memory registered for ledgers and control rings.
     registered_bytes,

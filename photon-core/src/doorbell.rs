@@ -113,8 +113,8 @@ impl Watch {
     /// The sender's first look after it has published something. If it is true, that is all.
     #[inline(always)]
     pub fn is_surely_polled(&self) -> bool {
-        // Pairs with the heavy fence after `stop_polling`: either the receiver's last look finds what was
-        // published, or this finds the watch unpolled.
+        // Pairs with the heavy fence after `stop_polling`: either the receiver's last look finds
+        // what was published, or this finds the watch unpolled.
         LightFence { asymmetric: true }.run();
         self.0.load(Relaxed) == POLLED
     }

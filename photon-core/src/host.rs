@@ -40,7 +40,7 @@ pub trait Host: Send + Sync {
     /// Tells the progress thread that endpoint `index` has work that must not wait for the program.
     fn wake_progress_thread(&self, index: usize);
 
-    /// Tells it that records are being gathered, so that it must not look less often than usual.
+    /// Tells it that records are being coalesced, so that it must not look less often than usual.
     fn note_coalescing(&self, _index: usize) {}
 }
 
@@ -57,8 +57,8 @@ pub enum LinkEvent {
 
 /// One endpoint's access to the ranks that it can share memory with, its own included.
 ///
-/// Each rank has one *arena*: memory that starts zeroed, and that its neighbours map piece by
-/// piece. [`crate::layout::Layout`] says what is where.
+/// Each rank has one *arena*: memory that starts zeroed, and that its neighbours map part by
+/// part. [`crate::layout::Layout`] says what is where.
 pub trait SharedPort: Send {
     /// Whether memory can be shared with `peer`.
     fn reaches(&self, peer: usize) -> bool;

@@ -1,9 +1,10 @@
 //! What is where in the memory that peers write.
 //!
-//! A *ring area* is all that one peer writes to one endpoint: a status block, the ledger, the control
-//! ring and, between neighbours, the bounce buffer. An *arena* is a rank's shareable memory: its
-//! region table, each endpoint's doorbell and ring areas, and then its regions. An arena is sparse,
-//! so a ring area costs nothing until it is used, and neighbours need no wireup to find theirs.
+//! A *ring area* is all that one peer writes to one endpoint: a status block, the ledger, the
+//! control ring and, between neighbours, the bounce buffer. An *arena* is a rank's shareable
+//! memory: its region table, each endpoint's doorbell and ring areas, and then its regions. An
+//! arena is sparse, so a ring area costs nothing until it is used, and neighbours need no wireup to
+//! find theirs.
 
 use crate::doorbell::Doorbell;
 use crate::regions::TABLE_BYTES;

@@ -2,7 +2,8 @@
 //!
 //! A key is two words. The first is a *handle*: a slot of the table, and above it a generation that
 //! is never used twice. The second is the owner's *identity*: the job's number and the rank.
-//! Neighbours map the table and read it directly; ranks on the network ask through the control ring.
+//! Neighbours map the table and read it directly; ranks on the network ask through the control
+//! ring.
 
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

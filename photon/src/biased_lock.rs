@@ -72,8 +72,8 @@ pub struct BiasedLock<T> {
     claims: UnsafeCell<Option<Claims>>,
     /// The threads that wait for the lock and that a polite one lets go first.
     waiting: CachePadded<AtomicUsize>,
-    /// Whether the last probe under the inner lock found something. Threads then take turns of a few
-    /// microseconds, since changing hands costs more than a dozen calls.
+    /// Whether the last probe under the inner lock found something. Threads then take turns of a
+    /// few microseconds, since changing hands costs more than a dozen calls.
     draining: CachePadded<AtomicBool>,
     host: Arc<dyn Host>,
     value: UnsafeCell<T>,
@@ -165,7 +165,8 @@ impl<T> BiasedLock<T> {
         unsafe { &mut *self.claims.get() }.iter_mut().for_each(|claims| claims.last = NOBODY);
     }
 
-    /// For a thread that is inside: whether it came in as the owner, and nobody else has come since.
+    /// For a thread that is inside: whether it came in as the owner, and nobody else has come
+    /// since.
     #[inline(always)]
     pub fn is_biased(&self) -> bool {
         self.bias.load(Relaxed) != 0

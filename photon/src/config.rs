@@ -238,7 +238,7 @@ impl Resolved {
             (LEDGER_SIZE.name, self.ledger_bytes.to_string()),
             (ID_SIZE.name, self.limits.max_id.to_string()),
             (MESSAGE_SIZE.name, self.limits.max_message.to_string()),
-            // Signs of life leave at a rate that the sender's timeout sets.
+            // Heartbeats leave at a rate that the sender's timeout sets.
             (TIMEOUT.name, format!("{:?}", self.limits.timeout)),
         ]
     }

@@ -34,7 +34,8 @@ pub struct Sleepers {
 
 pub struct EndpointState {
     pub lock: BiasedLock<Locked>,
-    /// Set by every probe, and cleared by the progress thread, which leaves a probing program alone.
+    /// Set by every probe, and cleared by the progress thread, which leaves a probing program
+    /// alone.
     pub probed: CachePadded<AtomicBool>,
     /// Nanoseconds for which a shared endpoint's next probe gives way to posters.
     pub hold_off: CachePadded<AtomicU64>,

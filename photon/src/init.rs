@@ -43,12 +43,12 @@ pub fn start(
     let reach = |other: usize| Ok(Name(hellos[other].name).is_reachable()?.then_some(other));
     let first = (0..rank).filter(|&other| same_kernel(other)).find_map(|o| reach(o).transpose());
     let hosts: Vec<usize> = round(&mut *bootstrap, first.unwrap_or(Ok(rank)))?;
-    let distant = hosts.iter().position(|&host| host != hosts[0]);
+    let net_rank = hosts.iter().position(|&host| host != hosts[0]);
     let shares = given.is_none() && matches!(resolved.backend, "auto" | "shm");
-    if let (Some(distant), "shm", true) = (distant, resolved.backend, shares) {
+    if let (Some(net_rank), "shm", true) = (net_rank, resolved.backend, shares) {
         return Err(error!(
             Unavailable,
-            "PHOTON_BACKEND is shm, but ranks 0 and {distant} cannot share memory: they differ in \
+            "PHOTON_BACKEND is shm, but ranks 0 and {net_rank} cannot share memory: they differ in \
              host, network namespace or user. Use auto"
         ));
     }
@@ -58,11 +58,11 @@ pub fn start(
         size,
         endpoints: resolved.endpoints,
         job: hellos[0].random,
-        one_host: distant.is_none(),
+        one_host: net_rank.is_none(),
         timeout: resolved.limits.timeout,
         settings: config.settings.clone(),
     };
-    let network = (!shares || distant.is_some())
+    let network = (!shares || net_rank.is_some())
         .then(|| Network::open(&mut *bootstrap, &context, resolved.backend, given, shares))
         .transpose()?;
     let local = || (0..size).filter(|&other| same_kernel(other)).map(|other| &hellos[other]);
@@ -249,7 +249,8 @@ impl Built {
         self.engines.iter().map(|(engine, _)| engine.address()).collect()
     }
 
-    /// Starts the engines and the progress thread, given each rank's [`addresses`](Self::addresses).
+    /// Starts the engines and the progress thread, given each rank's
+    /// [`addresses`](Self::addresses).
     fn run(
         self,
         directories: &[Vec<Vec<u8>>],

@@ -21,7 +21,7 @@ use crate::system::System;
 use crate::{Bootstrap, Buffer, Config, Endpoint, Pod, Region, init};
 
 /// How long finalize waits for a peer before it first checks that the peer is still there.
-const FIRST_PROD: Duration = Duration::from_millis(20);
+const FIRST_HEARTBEAT: Duration = Duration::from_millis(20);
 
 /// What memory is made from. Regions hold it, and may outlive the job.
 pub struct Space {
@@ -98,11 +98,11 @@ impl Job {
     fn drain(&self) -> Result<()> {
         let (start, timeout) = (Instant::now(), self.resolved.limits.timeout);
         self.states.iter().for_each(|state| state.lock.lock_unbiased().engine.begin_close());
-        let mut next_prod = FIRST_PROD;
+        let mut next_heartbeat = FIRST_HEARTBEAT;
         loop {
             let mut waiting = None;
-            if start.elapsed() > next_prod {
-                next_prod *= 2;
+            if start.elapsed() > next_heartbeat {
+                next_heartbeat *= 2;
                 self.states.iter().for_each(|state| state.lock.lock_unbiased().engine.prod());
             }
             for state in &self.states {

@@ -74,7 +74,7 @@ macro_rules! operations {
             /// arrive as an [`Event::Message`], in order with the remote ids of puts.
             ///
             /// A plain slice is copied. A message that does not fit the ledger waits here, and
-            /// leaves piece by piece as the peer probes.
+            /// leaves in fragments as the peer probes.
             #[inline(always)]
             pub fn send<'a>(
                 &$($mut)? self,

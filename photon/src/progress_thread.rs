@@ -27,7 +27,7 @@ const SLOWEST_TICK: Duration = Duration::from_millis(16);
 /// How long the thread keeps serving after the last work, in case more follows.
 const LINGER: Duration = Duration::from_micros(50);
 /// A tick takes a probing program's CPU for some 20 µs. So after this many in a row, in which no
-/// records were gathered, they come less often.
+/// records were coalesced, they come less often.
 const TICKS_BEFORE_SLACK: u32 = 8;
 const SLACK_TICK: Duration = Duration::from_millis(4);
 /// How many ticks a probing program is left alone, before the thread sees if it can stop ticking.
@@ -103,7 +103,7 @@ struct Round {
     slow_progress: Option<Duration>,
     interval: Duration,
     ticks_skipped: u32,
-    /// The ticks in a row at which the program was probing, and had gathered nothing.
+    /// The ticks in a row at which the program was probing, and had coalesced nothing.
     calm_ticks: u32,
     /// Whether the program had probed at the last look.
     probed: bool,
@@ -151,7 +151,8 @@ impl Worker {
                     continue;
                 }
                 let probed = round.state.probed.swap(false, Relaxed);
-                // A burst of long posts can outlast a tick, and slow progress would only hold it up.
+                // A burst of long posts can outlast a tick, and slow progress would only hold it
+                // up.
                 let posting =
                     std::mem::replace(&mut round.probed, probed) && round.state.lock.is_occupied();
                 let present = probed || posting;

@@ -57,9 +57,9 @@ pub struct System {
 
 /// The progress thread looks every tick.
 const CALM: u8 = 0;
-/// Records were gathered since it last looked.
+/// Records were coalesced since it last looked.
 const COALESCING: u8 = 1;
-/// It looks less often, and has to be woken for gathered records.
+/// It looks less often, and has to be woken for coalesced records.
 const SLACK: u8 = 2;
 
 impl System {
@@ -70,8 +70,8 @@ impl System {
         Ok(Self { start: Instant::now(), fence, oversubscribed, alarm: new_alarm()?, calls, paces })
     }
 
-    /// Says whether the progress thread means to look less often at an endpoint. Returns true if the
-    /// endpoint has coalesced records since the last call, and then it must not.
+    /// Says whether the progress thread means to look less often at an endpoint. Returns true if
+    /// the endpoint has coalesced records since the last call, and then it must not.
     pub fn set_slack(&self, index: usize, slack: bool) -> bool {
         let pace = |old| Some(if slack && old != COALESCING { SLACK } else { CALM });
         self.paces[index].fetch_update(SeqCst, SeqCst, pace) == Ok(COALESCING)

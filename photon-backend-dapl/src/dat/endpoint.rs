@@ -135,7 +135,7 @@ impl Request {
     }
 
     /// What the caller sent, perhaps with padding behind it.
-    pub fn greeting(&self) -> &[u8] {
+    pub fn wireup_message(&self) -> &[u8] {
         let mut facts = RequestFacts::zeroed();
         // SAFETY: the request is open, and its data lives as long as it does.
         unsafe {
@@ -219,14 +219,14 @@ impl Endpoint {
         queues: &Queues,
         depth: u32,
         to: (&SocketAddress, u16),
-        greeting: &[u8],
+        message: &[u8],
     ) -> Outcome<Self> {
         let per_post = 1 + u32::from(queues.inbox.is_some());
         let mut endpoint = Self::new(queues, depth * per_post, 0, None)?;
         endpoint.outbox =
             queues.inbox.as_ref().map(|_| Words::new(&queues.adapter, depth)).transpose()?;
-        let (address, len) = (std::ptr::from_ref(to.0).cast(), greeting.len() as i32);
-        // SAFETY: the library copies the address and the greeting.
+        let (address, len) = (std::ptr::from_ref(to.0).cast(), message.len() as i32);
+        // SAFETY: the library copies the address and the message.
         check(signals::blocked_without_sigpipe(|| unsafe {
             (endpoint.dat.ep_connect)(
                 endpoint.raw.handle,
@@ -234,7 +234,7 @@ impl Endpoint {
                 to.1.into(),
                 abi::FOR_EVER,
                 len,
-                greeting.as_ptr(),
+                message.as_ptr(),
                 0,
                 0,
             )

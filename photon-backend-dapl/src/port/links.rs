@@ -6,7 +6,7 @@
 use std::time::Instant;
 
 use photon_core::backend::send_queue::SendQueue;
-use photon_core::backend::{Port, PortEvent, caller, greeting};
+use photon_core::backend::{Port, PortEvent, caller, wireup_message};
 use photon_core::{Error, Result, error};
 
 use super::{Address, BATCH, DaplPort, OWN_RECEIVE, count};
@@ -82,7 +82,7 @@ impl DaplPort {
             &self.queues,
             self.shared.plan.send,
             to,
-            &greeting(context.job, context.rank),
+            &wireup_message(context.job, context.rank),
         )
         .map_err(|cause| {
             failure(
@@ -124,7 +124,7 @@ impl DaplPort {
         let shared = self.shared.clone();
         let adapter = &shared.adapter.name;
         if let Some(request) = Request::from_event(&self.queues, event) {
-            let Some(peer) = caller(request.greeting(), shared.context.job, self.links.len())
+            let Some(peer) = caller(request.wireup_message(), shared.context.job, self.links.len())
             else {
                 return tracing::debug!("refused a connection from outside the job");
             };
@@ -229,8 +229,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_jobs_own_ranks_are_known_by_their_greeting() {
-        let padded = [greeting(7, 3), vec![0; 40]].concat();
+    fn only_the_jobs_own_ranks_are_known_by_their_wireup_message() {
+        let padded = [wireup_message(7, 3), vec![0; 40]].concat();
         assert_eq!(caller(&padded, 7, 4), Some(3));
         assert_eq!(
             [

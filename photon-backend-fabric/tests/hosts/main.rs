@@ -184,7 +184,7 @@ fn a_job_on_one_host_never_loads_libfabric() {
 }
 
 #[test]
-fn atomics_on_one_word_stay_atomic_from_near_and_far() {
+fn atomics_on_one_word_stay_atomic_over_shm_and_net() {
     on_hosts(TWO_EACH, |rank| {
         // This provider's own atomics are not atomic against a CPU's, and so must not be used.
         for provider in ["", "sockets"] {
@@ -195,7 +195,7 @@ fn atomics_on_one_word_stay_atomic_from_near_and_far() {
                 seen = (0..100).map(|_| member.add(0)).collect::<Result<_>>()?;
                 member.endpoint.atomic(0, done, AtomicOp::Add(1))?;
             }
-            // The neighbours go on for as long as the distant ranks do.
+            // The neighbours go on for as long as the ranks on the network do.
             while TWO_EACH[rank.rank] == 0 && member.endpoint.atomic(0, done, AtomicOp::Add(0))? < 2
             {
                 for _ in 0..10 {
@@ -226,10 +226,10 @@ fn lose_the_link(sabotage: impl FnOnce()) {
         }
         member.barrier()?;
         let start = std::time::Instant::now();
-        let distant = if TWO_EACH[rank.rank] == 0 { [2, 3] } else { [0, 1] };
+        let net_ranks = if TWO_EACH[rank.rank] == 0 { [2, 3] } else { [0, 1] };
         // To one of them an operation is open, and to the other nothing.
-        assert_names(&member.add(distant[0]).unwrap_err(), distant[0]);
-        member.expect_losses(&distant)?;
+        assert_names(&member.add(net_ranks[0]).unwrap_err(), net_ranks[0]);
+        member.expect_losses(&net_ranks)?;
         assert!(start.elapsed() < 2 * BRIEF, "{:?}", start.elapsed());
         member.add(rank.rank ^ 1)?;
         member.barrier()?;
@@ -279,7 +279,7 @@ fn losing_one_packet_in_a_hundred_only_slows_the_job() {
 }
 
 #[test]
-fn a_killed_rank_is_reported_near_and_far_and_the_others_talk_on() {
+fn a_killed_rank_is_reported_over_shm_and_net_and_the_others_talk_on() {
     on_hosts(TWO_EACH, |rank| {
         // Longer than the test may take: the death is seen, and not waited out.
         let mut member = Member::join(&rank, Config::new().timeout(Duration::from_secs(1000)))?;

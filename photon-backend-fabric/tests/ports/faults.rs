@@ -26,7 +26,7 @@ fn a_closed_peer_is_reported_after_all_that_it_wrote() {
     for provider in providers(&["net"]) {
         let mut job = Job::new(provider, 2);
         let (ours, theirs) = (job.0[0].memory([0]), job.0[1].memory([9]));
-        job.greet(1, 0, &theirs, &ours);
+        job.wire_up(1, 0, &theirs, &ours);
         for count in 0..100 {
             let write = theirs.write(0, ours.remote(0), 0);
             job.write(1, Write { immediate: Some(count), report: Report::Never, ..write });
@@ -59,7 +59,7 @@ fn disconnecting_ends_each_token_once_without_the_peer() {
     for provider in providers(&PROVIDERS) {
         let mut job = Job::new(provider, 2);
         let (ours, theirs) = (job.0[0].memory([1; 1000]), job.0[1].memory([0; 1000]));
-        job.greet(0, 1, &ours, &theirs);
+        job.wire_up(0, 1, &ours, &theirs);
         let stalled = job.0.pop().unwrap();
         (0..10).for_each(|token| job.write(0, ours.write(1, theirs.remote(0), token)));
         job.0[0].port.disconnect(1);
@@ -79,7 +79,7 @@ fn a_write_with_a_wrong_key_fails_and_changes_nothing() {
     for provider in providers(&PROVIDERS) {
         let mut job = Job::new(provider, 2);
         let (ours, theirs) = (job.0[0].memory([1]), job.0[1].memory([0, 0]));
-        job.greet(0, 1, &ours, &theirs);
+        job.wire_up(0, 1, &ours, &theirs);
         let right = theirs.remote(1);
         job.write(0, ours.write(1, RemotePlace { key: [right.key[0] ^ 1, 0], ..right }, 1));
         assert_eq!(job.done(0).1.unwrap_err().peer(), Some(1));
@@ -115,7 +115,7 @@ fn stray_bytes_on_the_listening_socket_do_no_harm() {
             stream.write_all(bytes).unwrap();
             stream
         });
-        job.greet(0, 1, &ours, &theirs);
+        job.wire_up(0, 1, &ours, &theirs);
         assert_eq!((theirs.word(0), theirs.word(1)), (1, 0));
         assert!(job.0[1].lost.is_empty() && job.0[1].immediates.is_empty());
         drop((strangers, job));

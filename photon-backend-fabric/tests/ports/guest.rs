@@ -57,7 +57,7 @@ fn signals_and_the_environment_are_left_as_they_were() {
         for provider in providers(&PROVIDERS) {
             let mut job = Job::new(provider, 2);
             let (ours, theirs) = (job.0[0].memory([1]), job.0[1].memory([0]));
-            job.greet(0, 1, &ours, &theirs);
+            job.wire_up(0, 1, &ours, &theirs);
             assert_eq!(state(), before);
             for (thread, blocked) in signal_sets("SigBlk:") {
                 match threads.get(&thread) {
@@ -101,7 +101,7 @@ fn a_forked_child_drops_everything_without_harm_to_its_parent() {
         for provider in providers(&PROVIDERS) {
             let mut job = Job::new(provider, 2);
             let (ours, theirs) = (job.0[0].memory([1]), job.0[1].memory([0]));
-            job.greet(0, 1, &ours, &theirs);
+            job.wire_up(0, 1, &ours, &theirs);
             let mut status = -1;
             // SAFETY: the child only drops its copies and exits.
             unsafe {
@@ -156,7 +156,7 @@ fn an_allocators_hook_registers_memory_inside_the_providers_own_calls() {
         // SAFETY: only the lifetime changes, and the hook is taken away below.
         HOOK.set(Some(unsafe { std::mem::transmute::<&mut dyn FnMut(), *mut dyn FnMut()>(hook) }));
         let ours = Memory::new(&*backend, [0]);
-        job.greet(1, 0, &theirs, &ours);
+        job.wire_up(1, 0, &theirs, &ours);
         HOOK.set(None);
         let hooked = hooked.expect("the provider should have allocated");
         job.write(1, theirs.write(0, hooked.remote(0), 1));

@@ -165,7 +165,7 @@ impl Job {
 
     /// Connects `from` to `to` by writing `source` to `target`.
     #[track_caller]
-    pub fn greet(&mut self, from: usize, to: usize, source: &Memory, target: &Memory) {
+    pub fn wire_up(&mut self, from: usize, to: usize, source: &Memory, target: &Memory) {
         self.0[from].port.connect(to).unwrap();
         self.write(from, Write { len: 8, ..source.write(to, target.remote(0), 0) });
         assert_eq!(self.done(from), (0, Ok(())));

@@ -69,7 +69,7 @@ fn a_payload_lands_before_the_inline_write_behind_it_or_alone() {
         let mut job = Job::new(provider, 2);
         let (source, target) =
             (job.0[0].memory(vec![3; 1 << 20]), job.0[1].memory(vec![0; 2 << 20]));
-        job.greet(0, 1, &source, &target);
+        job.wire_up(0, 1, &source, &target);
         let payload = |at, token| Write {
             report: Report::SourceFree(token),
             ..source.write(1, target.remote(at), 0)
@@ -165,8 +165,8 @@ fn memory_is_registered_and_released_while_other_threads_poll() {
     for provider in providers(&PROVIDERS) {
         let mut job = Job::new(provider, 2);
         let (source, target) = (job.0[0].memory([1; 4096]), job.0[1].memory([0; 4096]));
-        job.greet(0, 1, &source, &target);
-        job.greet(1, 0, &target, &source);
+        job.wire_up(0, 1, &source, &target);
+        job.wire_up(1, 0, &target, &source);
         let backend = job.0[1].backend.clone();
         let finished = AtomicBool::new(false);
         std::thread::scope(|scope| {
@@ -192,7 +192,7 @@ fn nothing_lands_in_memory_whose_release_has_returned() {
         let mut job = Job::new(provider, 2);
         let source = job.0[0].memory(std::iter::repeat_n(1, WORDS));
         let mut target = job.0[1].memory(std::iter::repeat_n(0, WORDS));
-        job.greet(0, 1, &source, &target);
+        job.wire_up(0, 1, &source, &target);
         job.0[1].port.connect(0).unwrap();
         job.write(0, source.write(1, target.remote(0), 1));
         job.until(|_| target.word(1) == 1);

@@ -114,13 +114,13 @@ impl VerbsPort {
         let now = Instant::now();
         link.call = Some(Call { since: now, repeat_at: now + PAUSE.0 });
         self.calling.push(peer);
-        self.greet(peer);
+        self.send_wireup(peer);
         self.set_timer(Some(PAUSE.0));
         Ok(())
     }
 
     /// Tells `peer` how far this side has come.
-    fn greet(&mut self, peer: usize) {
+    fn send_wireup(&mut self, peer: usize) {
         let address = self.address_of(peer);
         let (shared, Some(link)) = (&self.shared, &mut self.links[peer]) else { return };
         let (&State::Open(stage), Some(pair)) = (&link.state, &link.pair) else { return };
@@ -171,7 +171,7 @@ impl VerbsPort {
         self.connected |= next == Stage::Up && stage != Stage::Up;
         self.counters.add(Count::Connections, (stage == Stage::Created).into());
         if answers {
-            self.greet(peer);
+            self.send_wireup(peer);
         }
     }
 
@@ -208,7 +208,7 @@ impl VerbsPort {
             soonest = soonest.min(call.repeat_at - now);
             if due {
                 self.counters.add(Count::ConnectRetries, 1);
-                self.greet(peer);
+                self.send_wireup(peer);
             }
             true
         });

@@ -152,22 +152,22 @@ impl<'a> Slot<'a> {
 }
 
 /// Cuts `len` bytes in four. They are sent from places that are in the reverse order.
-pub(super) fn pieces(len: usize, random: &mut fastrand::Rng) -> Vec<Piece> {
+pub(super) fn fragments(len: usize, random: &mut fastrand::Rng) -> Vec<Fragment> {
     let mut cuts = [0, random.usize(..=len), random.usize(..=len), random.usize(..=len), len];
     cuts.sort();
-    let piece = |cut: &[usize]| Piece { whole: cut[0]..cut[1], scattered: len - cut[1] };
-    cuts.windows(2).map(piece).collect()
+    let fragment = |cut: &[usize]| Fragment { whole: cut[0]..cut[1], scattered: len - cut[1] };
+    cuts.windows(2).map(fragment).collect()
 }
 
 /// A part of a vectored transfer.
-pub(super) struct Piece {
+pub(super) struct Fragment {
     /// Its place among the bytes as they arrive.
     pub(super) whole: Range<usize>,
     /// Its offset where it is sent from.
     pub(super) scattered: usize,
 }
 
-impl Piece {
+impl Fragment {
     pub(super) fn to_write(&self) -> photon::Part {
         photon::Part { local: self.scattered, remote: self.whole.start, len: self.whole.len() }
     }

@@ -9,7 +9,7 @@ use std::time::Instant;
 use photon::{AtomicOp, Notify, Region, RemoteRegion};
 use serde_json::json;
 
-use super::data::{self, Pattern, Piece, Slot};
+use super::data::{self, Fragment, Pattern, Slot};
 use super::failure::{Operation, Result};
 use super::link::{Arrival, Link, Side};
 use super::report::Findings;
@@ -60,7 +60,7 @@ struct Step {
     atomic: AtomicOp,
     /// The lane's word before and after.
     word: [u64; 2],
-    /// For the data, and the pieces of a vectored write.
+    /// For the data, and the fragments of a vectored write.
     random: fastrand::Rng,
 }
 
@@ -299,17 +299,17 @@ impl<'a> Worker<'a> {
         *awaits = [true; 2];
 
         let outbox = layout.outbox(index, lane) + step.from;
-        let mut pieces = vec![Piece { whole: 0..len, scattered: 0 }];
+        let mut fragments = vec![Fragment { whole: 0..len, scattered: 0 }];
         if step.sends() {
             Pattern::Random.fill(&mut self.bytes, len, &mut step.random);
             if step.kind == Kind::VectoredWrite {
-                pieces = data::pieces(len, &mut step.random);
+                fragments = data::fragments(len, &mut step.random);
             }
-            for piece in &pieces {
-                region.write(outbox + piece.scattered, &self.bytes[piece.whole.clone()])?;
+            for fragment in &fragments {
+                region.write(outbox + fragment.scattered, &self.bytes[fragment.whole.clone()])?;
             }
         }
-        let parts: Vec<_> = pieces.iter().map(Piece::to_write).collect();
+        let parts: Vec<_> = fragments.iter().map(Fragment::to_write).collect();
         let (from, to) = (region.source(outbox..outbox + len)?, layout.inbox(seat, lane) + step.to);
         let (to, word, ids) =
             (remote.at(to), remote.at(layout.word(seat, lane)), Notify::both(id, id));

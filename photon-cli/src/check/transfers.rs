@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use photon::{Notify, Photon, Region, RemoteRegion};
 use serde_json::json;
 
-use super::data::{self, Pattern, Piece, Slot};
+use super::data::{self, Fragment, Pattern, Slot};
 use super::failure::{Operation, Result};
 use super::link::{Link, Side};
 use super::report::Findings;
@@ -74,7 +74,7 @@ struct Hop {
     /// Offsets in the sender's and in the receiver's slot.
     from: usize,
     to: usize,
-    pieces: Vec<Piece>,
+    fragments: Vec<Fragment>,
 }
 
 pub(super) fn run(world: &World) -> Result<Findings> {
@@ -170,9 +170,9 @@ impl Player<'_> {
             memory: round % 2,
             from: data::random_offset(random),
             to: data::random_offset(random),
-            pieces: match kind {
-                Kind::VectoredWrite | Kind::VectoredRead => data::pieces(len, random),
-                _ => vec![Piece { whole: 0..len, scattered: 0 }],
+            fragments: match kind {
+                Kind::VectoredWrite | Kind::VectoredRead => data::fragments(len, random),
+                _ => vec![Fragment { whole: 0..len, scattered: 0 }],
             },
         }
     }
@@ -181,8 +181,8 @@ impl Player<'_> {
         let &Hop { kind, operation, id, .. } = hop;
         let Memory { region, all, .. } = &self.memories[hop.memory];
         let (peer, bytes) = (operation.other(self.world.rank), hop.from..hop.from + operation.len);
-        for piece in &hop.pieces {
-            region.write(hop.from + piece.scattered, &self.bytes[piece.whole.clone()])?;
+        for fragment in &hop.fragments {
+            region.write(hop.from + fragment.scattered, &self.bytes[fragment.whole.clone()])?;
         }
         if let Kind::Read | Kind::VectoredRead = kind {
             link.tell(operation.answer(), id)?;
@@ -191,7 +191,7 @@ impl Player<'_> {
         }
 
         let (from, to) = (region.source(bytes.clone())?, all[peer].at(self.slot_size + hop.to));
-        let parts: Vec<_> = hop.pieces.iter().map(Piece::to_write).collect();
+        let parts: Vec<_> = hop.fragments.iter().map(Fragment::to_write).collect();
         link.post(operation, |endpoint| match kind {
             Kind::Write => endpoint.put_with_completion(peer, from, to, Notify::local(id)),
             Kind::Message => endpoint.send_with_completion(peer, from, id, id),
@@ -240,7 +240,7 @@ impl Player<'_> {
         let Memory { region, all, .. } = &self.memories[hop.memory];
         let (peer, start) = (operation.target, self.slot_size + hop.to);
         let (from, notify) = (all[peer].at(hop.from), Notify::both(id, id));
-        let parts: Vec<_> = hop.pieces.iter().map(Piece::to_read).collect();
+        let parts: Vec<_> = hop.fragments.iter().map(Fragment::to_read).collect();
         link.post(operation, |endpoint| {
             let to = region.destination(start..start + operation.len)?;
             match kind {

@@ -120,7 +120,7 @@ fn gather(mut config: Config) -> Info {
 
     let chosen = settings.given().find(|(name, _)| *name == "PHOTON_BACKEND");
     let chosen = chosen.map(|(_, value)| value.to_ascii_lowercase()).unwrap_or_default();
-    let (near, far) = match NETWORKS.iter().find(|network| network.name == chosen) {
+    let (same_host, net) = match NETWORKS.iter().find(|network| network.name == chosen) {
         Some(named) => (named.name, Some(named.name)),
         None => (SHM, (chosen != SHM).then(|| internal::auto_network(&settings).name)),
     };
@@ -132,10 +132,10 @@ fn gather(mut config: Config) -> Info {
         trial.as_ref().and_then(|trial| trial.as_ref().err()).map(|error| error.to_string());
     warnings.extend(failure.iter().map(|cause| format!("a job would not start: {cause}")));
 
-    let mut backends = vec![shared_memory(failure.clone().filter(|_| near == SHM))];
+    let mut backends = vec![shared_memory(failure.clone().filter(|_| same_host == SHM))];
     backends.extend(NETWORKS.iter().map(|network| survey(network, &settings)));
-    let far = backends.iter().find(|backend| Some(backend.name) == far && backend.available);
-    warnings.extend(idle_ports(&active_ports(Path::new("/sys/class/infiniband")), far));
+    let net = backends.iter().find(|backend| Some(backend.name) == net && backend.available);
+    warnings.extend(idle_ports(&active_ports(Path::new("/sys/class/infiniband")), net));
 
     let features = [
         ("verbs", cfg!(feature = "verbs")),
@@ -156,9 +156,9 @@ fn gather(mut config: Config) -> Info {
         version: env!("CARGO_PKG_VERSION"),
         features: features.into_iter().filter_map(|(name, built)| built.then_some(name)).collect(),
         routes: Routes {
-            same_host: failure.is_none().then_some(near),
-            other_hosts: far.map(|backend| backend.name),
-            device: far.and_then(Backend::first_choice).map(|device| device.name.clone()),
+            same_host: failure.is_none().then_some(same_host),
+            other_hosts: net.map(|backend| backend.name),
+            device: net.and_then(Backend::first_choice).map(|device| device.name.clone()),
         },
         backends,
         attributes: attributes.map(attribute).collect(),
@@ -256,13 +256,13 @@ fn active_ports(class: &Path) -> Vec<String> {
     active
 }
 
-/// A warning if traffic between hosts, which takes `far`, would pass the active ports by.
-fn idle_ports(active: &[String], far: Option<&Backend>) -> Option<String> {
-    let device = far.and_then(Backend::first_choice);
+/// A warning if traffic between hosts, which takes `net`, would pass the active ports by.
+fn idle_ports(active: &[String], net: Option<&Backend>) -> Option<String> {
+    let device = net.and_then(Backend::first_choice);
     if active.is_empty() || device.is_some_and(|device| device.rdma) {
         return None;
     }
-    let instead = match far.zip(device) {
+    let instead = match net.zip(device) {
         Some((backend, device)) => format!("would take {} on {}", backend.name, device.name),
         None => "has no route".to_owned(),
     };

@@ -2,7 +2,7 @@
 //!
 //! A [`Backend`] is one process's device. It opens one [`Port`] per endpoint; the k-th port talks
 //! to the k-th port of every rank, its own included. A backend moves bytes and reports what the
-//! hardware says. Ledgers, credit, splitting, gathering, keep-alives, and stand-ins for whatever
+//! hardware says. Ledgers, credit, fragmenting, coalescing, heartbeats, and stand-ins for whatever
 //! [`Capabilities`] denies are the core's.
 //!
 //! A backend crate exports three items:
@@ -43,13 +43,14 @@ pub struct Context {
 }
 
 /// What a caller says first on a connection: the job's number, then its rank.
-pub fn greeting(job: u64, rank: usize) -> Vec<u8> {
+pub fn wireup_message(job: u64, rank: usize) -> Vec<u8> {
     [job, rank as u64].map(u64::to_le_bytes).concat()
 }
 
-/// The sender of a [`greeting`], which may be padded, if it is one of the `size` ranks of `job`.
-pub fn caller(greeting: &[u8], job: u64, size: usize) -> Option<usize> {
-    let rank = u64::from_le_bytes(*greeting.strip_prefix(&job.to_le_bytes())?.first_chunk()?);
+/// The sender of a [`wireup_message`], which may be padded, if it is one of the `size` ranks of
+/// `job`.
+pub fn caller(message: &[u8], job: u64, size: usize) -> Option<usize> {
+    let rank = u64::from_le_bytes(*message.strip_prefix(&job.to_le_bytes())?.first_chunk()?);
     (rank < size as u64).then_some(rank as usize)
 }
 
@@ -91,7 +92,7 @@ pub struct Capabilities {
     pub read_alignment: usize,
     /// Whether [`Port::atomic`] works.
     pub atomics: Atomics,
-    /// Whether a post costs a system call, so that small writes are worth gathering.
+    /// Whether a post costs a system call, so that small writes are worth coalescing.
     pub costly_posts: bool,
 }
 
@@ -348,8 +349,8 @@ pub trait Port: Send {
     /// What to sleep on, the same for the port's life. A port with none is polled on a timer.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 
-    /// Readable, without arming, whenever [`slow_progress`](Self::slow_progress) has work. The same for the port's
-    /// life.
+    /// Readable, without arming, whenever [`slow_progress`](Self::slow_progress) has work. The same
+    /// for the port's life.
     fn slow_descriptor(&self) -> Option<BorrowedFd<'_>> {
         None
     }

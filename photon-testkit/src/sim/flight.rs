@@ -139,7 +139,7 @@ impl State {
             }
             Work::Read => {
                 let (source, target) = (self.remote(from, to, flight)?, self.local(from, flight)?);
-                self.move_piece(flight, source, target, source);
+                self.move_fragment(flight, source, target, source);
             }
             Work::Atomic(operation) => self.apply(from, to, flight, operation)?,
         }
@@ -169,7 +169,7 @@ impl State {
             Some(bytes) => bytes.as_ptr() as usize,
             None => self.local(from, flight)?,
         };
-        self.move_piece(flight, source, target, target);
+        self.move_fragment(flight, source, target, target);
         if let Some(immediate) = immediate.filter(|_| flight.left.is_empty()) {
             self.queues(to).push(PortEvent::Immediate(immediate));
         }
@@ -177,19 +177,19 @@ impl State {
     }
 
     /// Moves the head or the tail of what is left, cut between two words of `remote`, or all of it.
-    fn move_piece(&mut self, flight: &mut Flight, source: usize, target: usize, remote: usize) {
+    fn move_fragment(&mut self, flight: &mut Flight, source: usize, target: usize, remote: usize) {
         let Range { start, end } = flight.left;
         let cut = ((remote + self.random.usize(start..end)) & !7).saturating_sub(remote);
         let whole = self.faults.delay == 0 || cut <= start;
-        let piece;
-        (piece, flight.left) = match self.random.u8(..5) {
+        let fragment;
+        (fragment, flight.left) = match self.random.u8(..5) {
             0 if !whole => (start..cut, cut..end),
             1 | 2 if !whole => (cut..end, start..cut),
             _ => (start..end, 0..0),
         };
         // SAFETY: the caller has just found both ranges registered or owned by the flight, and
         // the lock keeps them so.
-        unsafe { copy(source + piece.start, target + piece.start, piece.len()) };
+        unsafe { copy(source + fragment.start, target + fragment.start, fragment.len()) };
     }
 
     fn apply(

@@ -1,7 +1,7 @@
 //! A seeded, simulated network for ranks that live in one process.
 //!
 //! It takes every liberty that its [`Capabilities`] leave to a device: it refuses posts, reads a
-//! source late, places a write in pieces and out of address order, and reorders whatever is not
+//! source late, places a write in fragments and out of address order, and reorders whatever is not
 //! promised to be ordered. Only an aligned 64-bit word is never torn. A post that breaks the
 //! contract of [`photon_core::backend`] panics; a breach that shows later is kept for
 //! [`Network::violations`].

@@ -56,7 +56,7 @@ fn cost(rank: &mut Rank, work: impl FnOnce(&mut Rank)) -> [u64; 3] {
     std::array::from_fn(|n| after[n] - before[n])
 }
 
-/// No gathering, as on a card, and so long a timeout that no sign of life is counted.
+/// No coalescing, as on a card, and so long a timeout that no heartbeat is counted.
 fn as_on_a_card(config: Config, _: usize) -> Config {
     config.set("PHOTON_VERBS_GATHER", "no").timeout(Duration::from_secs(3600))
 }

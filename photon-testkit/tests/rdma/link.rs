@@ -60,7 +60,7 @@ fn a_downed_port_is_an_event_and_ends_what_is_open() {
                 run("ip link set va down");
             }
             rank.barrier.wait();
-            // The post is refused if a sign of life has failed already.
+            // The post is refused if a heartbeat has failed already.
             let posted = rank.endpoint.get_with_completion(
                 rank.other,
                 &rank.region,

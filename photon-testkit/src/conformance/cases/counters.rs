@@ -16,11 +16,11 @@ fn operations_bytes_paths_refusals_and_sleeps_add_up(r: &mut Rank) {
     r.endpoint.atomic(next, place.offset(4096), AtomicOp::Add(1)).unwrap();
     (0..4).for_each(|_| drop(r.event()));
 
-    let (c, near) = (r.endpoint.counters(next), r.is_on_shared_memory());
+    let (c, shm) = (r.endpoint.counters(next), r.is_on_shared_memory());
     assert_eq!((c.puts, c.gets, c.atomics, c.messages), (3, 1, 1, 1), "{c}");
     assert_eq!((c.bytes_sent, c.bytes_fetched, c.refusals, c.failures), (4204, 50, 0, 0), "{c}");
     assert_eq!((c.packed, c.two_put, c.id_only), (1, 1, 1), "{c}");
-    assert_eq!((c.over_shared_memory, c.over_network), if near { (6, 0) } else { (0, 6) }, "{c}");
+    assert_eq!((c.over_shared_memory, c.over_network), if shm { (6, 0) } else { (0, 6) }, "{c}");
     assert_eq!(r.endpoint.counters(r.previous).received, 4);
     r.barrier();
 

@@ -65,7 +65,7 @@ impl Account {
 fn meet(seat: &Seat) -> (Rank, Vec<RemoteRegion>, Process) {
     let mut r = seat.join_with_short_timeout();
     let ((_, all), victim) = (r.expose(LEN), seat.processes().remove(VICTIM));
-    greet_all(&mut r);
+    wire_up_all(&mut r);
     if r.me == VICTIM {
         seat.retire();
     } else {

@@ -98,7 +98,7 @@ pub fn init_and_finalize_leave_a_thread_that_maps_memory_alone(seat: &Seat) {
     let before = code();
     for _ in 0..4 {
         let mut r = seat.join();
-        greet_all(&mut r);
+        wire_up_all(&mut r);
         assert_eq!(code(), before, "munmap is patched");
         r.photon.finalize().unwrap();
     }
@@ -247,7 +247,7 @@ pub fn nothing_is_freed_under_an_open_operation(seat: &Seat) {
     r.own_memory = true;
     let ((inbox, all), processes, data) = (r.expose(4 * LEN), seat.processes(), pattern(5, LEN));
     inbox.write(3 * LEN, &data).unwrap();
-    greet_all(r);
+    wire_up_all(r);
     if r.me == 0 {
         processes[1].stop();
         for way in 0..3 {

@@ -43,7 +43,7 @@ pub fn with_ptrace_a_get_reads_the_own_memory_of_a_stopped_rank(seat: &Seat) {
     r.own_memory = true;
     let ((inbox, all), data) = (r.expose(LEN), pattern(3, LEN));
     inbox.write(0, &data).unwrap();
-    greet_all(r);
+    wire_up_all(r);
     let processes = seat.processes();
     if r.me == 0 {
         let mut found = vec![0u8; LEN - 5];
@@ -87,7 +87,7 @@ pub fn limits_on_file_size_and_address_space_are_named(seat: &Seat) {
     process::limit(Resource::Fsize, None);
 
     let ((inbox, all), next, message) = (r.expose(LARGE), r.next, vec![0u8; LARGE]);
-    greet_all(r);
+    wire_up_all(r);
     process::limit(Resource::As, Some((process::status("VmSize") << 10) + LARGE as u64 / 2));
     let outcomes = [
         r.photon.alloc(LARGE).map(drop),

@@ -30,7 +30,7 @@ fn tear_down(seat: &Seat, job: usize, data: &[u8]) {
     let ((inbox, all), me, stayer) = (r.expose(3 * PUTS * SLOT), r.me, job % 3);
     // Over a network, first contact with a rank that has left takes the whole timeout.
     if job % 4 < 2 || !r.is_on_shared_memory() {
-        greet_all(r);
+        wire_up_all(r);
     }
     let (count, source) = (1 + job * 7 % PUTS, r.photon.buffer(data.to_vec()).unwrap());
     let bytes = |id: usize| id..id + [8, 100, 3000, SLOT][(id + job) % 4];
@@ -95,7 +95,7 @@ pub fn an_exit_without_finalize_is_a_death_after_its_ids(seat: &Seat) {
 /// Rank 2 makes no call. Rank 0's id fits its ledger, and rank 1's message does not.
 pub fn finalize_waits_for_no_rank_beyond_the_timeout(seat: &Seat) {
     let r = &mut seat.join_with_short_timeout();
-    greet_all(r);
+    wire_up_all(r);
     let (allgathers, start) = (seat.allgathers.load(Relaxed), Instant::now());
     if r.me == 0 {
         r.post(|e| e.notify(2, Notify::remote(5)));

@@ -246,6 +246,6 @@ mod prelude {
 
     pub use super::Seat;
     pub(super) use super::process::{self, Process};
-    pub(super) use super::seat::{assert_names, assert_says, greet_all, work_out};
+    pub(super) use super::seat::{assert_names, assert_says, wire_up_all, work_out};
     pub use crate::conformance::rank::{Rank, assert_holds, assert_same, pattern};
 }

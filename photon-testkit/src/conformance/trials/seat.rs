@@ -136,7 +136,7 @@ pub fn assert_names(error: &Error, kind: ErrorKind, rank: usize) {
 }
 
 /// Has every pair of ranks make contact. It is a barrier.
-pub fn greet_all(r: &mut Rank) {
+pub fn wire_up_all(r: &mut Rank) {
     let me = r.me;
     for peer in (0..r.size).filter(|&peer| peer != me) {
         r.post(|e| e.notify(peer, Notify::remote(0)));
