@@ -9,9 +9,9 @@ mod address;
 mod choice;
 mod connections;
 mod datagrams;
+mod domain_lock;
 mod ffi;
 mod interface;
-mod lane;
 mod library;
 mod memory;
 mod object;
@@ -44,7 +44,7 @@ use photon_core::{Result, error, make};
 use photon_sys::ForkGuard;
 
 use crate::choice::Choice;
-use crate::lane::Lane;
+use crate::domain_lock::DomainLock;
 use crate::memory::pinning_failure;
 use crate::object::Domain;
 use crate::port::FabricPort;
@@ -96,8 +96,8 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
         Ok(choice)
     })?;
     tracing::info!("libfabric: {} on {}", choice.provider.name, choice.place());
-    let lanes = (0..context.endpoints).map(|_| OnceLock::new()).collect();
-    Ok(Box::new(Fabric { choice, context: context.clone(), lanes }))
+    let locks = (0..context.endpoints).map(|_| OnceLock::new()).collect();
+    Ok(Box::new(Fabric { choice, context: context.clone(), locks }))
 }
 
 /// Loads libfabric and lists its usable providers, first the one that [`open`] would choose.
@@ -109,12 +109,12 @@ struct Fabric {
     choice: Choice,
     context: Context,
     /// By port.
-    lanes: Box<[OnceLock<Arc<Lane>>]>,
+    locks: Box<[OnceLock<Arc<DomainLock>>]>,
 }
 
 impl Fabric {
-    fn lanes(&self) -> impl Iterator<Item = &Arc<Lane>> {
-        self.lanes.iter().map_while(OnceLock::get)
+    fn locks(&self) -> impl Iterator<Item = &Arc<DomainLock>> {
+        self.locks.iter().map_while(OnceLock::get)
     }
 }
 
@@ -129,7 +129,7 @@ impl Backend for Fabric {
 
     fn open_port(&self, index: usize) -> Result<Box<dyn Port>> {
         let port = shielded(|| FabricPort::open(&self.choice, &self.context))?;
-        match self.lanes.get(index).map(|lane| lane.set(port.lane.clone())) {
+        match self.locks.get(index).map(|lock| lock.set(port.lock.clone())) {
             Some(Ok(())) => Ok(Box::new(port)),
             _ => Err(error!(InvalidArgument, "port {index} is open already, or beyond the last")),
         }
@@ -141,16 +141,16 @@ impl Backend for Fabric {
         len: usize,
         access: Access,
     ) -> Result<Box<dyn Registration>> {
-        let parts = Vec::with_capacity(self.lanes.len());
+        let parts = Vec::with_capacity(self.locks.len());
         let owner = ForkGuard::this_process();
         let mut registration = Box::new(FabricRegistration { parts, patience: None, owner });
-        for lane in self.lanes() {
+        for lock in self.locks() {
             // SAFETY: the caller vouches for the memory.
-            let enrolment = unsafe { lane.register(start, len, access) };
+            let enrolment = unsafe { lock.register(start, len, access) };
             let enrolment = enrolment.map_err(|code| {
                 pinning_failure(&self.choice, &format!("register {}", size_text(len as u64)), code)
             })?;
-            registration.parts.push((lane.clone(), enrolment));
+            registration.parts.push((lock.clone(), enrolment));
         }
         if access == Access::Remote && self.choice.provider.is_software() {
             registration.patience = Some(self.context.timeout);
@@ -159,8 +159,10 @@ impl Backend for Fabric {
     }
 
     fn attributes(&self) -> Vec<Attribute> {
-        let read = |lane: &Arc<Lane>| lane.visit().as_ref().map(|traffic| traffic.counters);
-        let counters: Vec<_> = self.lanes().filter_map(read).collect();
+        let read = |lock: &Arc<DomainLock>| {
+            lock.lock_with_priority().as_ref().map(|traffic| traffic.counters)
+        };
+        let counters: Vec<_> = self.locks().filter_map(read).collect();
         let sum = |name, field: fn(&Counters) -> u64| {
             make::fixed(name, counters.iter().map(field).sum::<u64>())
         };

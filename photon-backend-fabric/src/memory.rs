@@ -27,7 +27,7 @@ pub struct Registrar {
     software: bool,
 }
 
-/// Memory that one domain knows. Make and drop it under the lane's lock.
+/// Memory that one domain knows. Make and drop it under the domain's lock.
 #[derive(Clone)]
 pub struct Enrolment {
     region: Arc<OnceLock<Object<fid_mr>>>,

@@ -24,7 +24,7 @@ pub(crate) use call;
 /// An open object. `T` starts with a `fid`.
 pub struct Object<T>(NonNull<T>, ForkGuard);
 
-// SAFETY: libfabric's objects belong to no thread, and the lane's lock serializes their use.
+// SAFETY: libfabric's objects belong to no thread, and the domain's lock serializes their use.
 unsafe impl<T> Send for Object<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Object<T> {}

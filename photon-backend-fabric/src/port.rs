@@ -15,7 +15,7 @@ use photon_core::{Result, error};
 use photon_sys::{EventFd, ForkGuard};
 
 use crate::choice::Choice;
-use crate::lane::Lane;
+use crate::domain_lock::DomainLock;
 use crate::memory::pinning_failure;
 use crate::operations::Waiter;
 use crate::provider::Provider;
@@ -30,7 +30,7 @@ const LINGER: Duration = Duration::from_millis(250);
 const STACK_BYTES: usize = 1 << 20;
 
 pub struct FabricPort {
-    pub lane: Arc<Lane>,
+    pub lock: Arc<DomainLock>,
     address: Vec<u8>,
     descriptor: Option<OwnedFd>,
     provider: Provider,
@@ -65,7 +65,7 @@ impl FabricPort {
         let traffic = Traffic::new(wire, beacon, choice.clone(), context.timeout);
         Ok(Self {
             address: traffic.address(),
-            lane: Arc::new(Lane::new(traffic, registrar, bell)),
+            lock: Arc::new(DomainLock::new(traffic, registrar, bell)),
             descriptor,
             provider: choice.provider.clone(),
             connected: choice.provider.is_connected(),
@@ -80,7 +80,12 @@ impl FabricPort {
     #[inline(always)]
     fn with<T>(&self, work: impl FnOnce(&mut Traffic) -> T) -> T {
         corosensei::on_stack(&mut *self.stack.borrow_mut(), || {
-            work(self.lane.enter().as_mut().expect("only dropping the port takes its traffic"))
+            work(
+                self.lock
+                    .lock_for_port()
+                    .as_mut()
+                    .expect("only dropping the port takes its traffic"),
+            )
         })
     }
 
@@ -89,7 +94,7 @@ impl FabricPort {
     #[inline]
     fn disarm(&mut self) {
         if std::mem::take(&mut self.armed) {
-            self.lane.bell.raise();
+            self.lock.bell.raise();
         }
     }
 
@@ -118,13 +123,13 @@ impl Port for FabricPort {
 
     fn connect(&mut self, peer: usize) -> Result<()> {
         let result = self.with(|traffic| traffic.connect(peer));
-        self.lane.bell.raise();
+        self.lock.bell.raise();
         result
     }
 
     fn disconnect(&mut self, peer: usize) {
         self.with(|traffic| traffic.disconnect(peer));
-        self.lane.bell.raise();
+        self.lock.bell.raise();
     }
 
     unsafe fn write(&mut self, write: &Write) -> Result<(), Refusal> {
@@ -187,7 +192,7 @@ impl Port for FabricPort {
                 events.append(&mut traffic.news);
             });
         }
-        let mut guard = self.lane.enter();
+        let mut guard = self.lock.lock_for_port();
         let Some(traffic) = guard.as_mut() else { return };
         traffic.poll();
         match (traffic.news.is_empty(), events.is_empty()) {
@@ -198,7 +203,7 @@ impl Port for FabricPort {
     }
 
     fn slow_progress(&mut self, events: &mut Vec<PortEvent>) -> bool {
-        self.lane.bell.clear();
+        self.lock.bell.clear();
         self.with(|traffic| {
             traffic.slow_progress();
             let more = !traffic.read_queue() || traffic.is_waiting();
@@ -217,14 +222,14 @@ impl Port for FabricPort {
     }
 
     fn slow_descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.lane.bell.as_fd())
+        Some(self.lock.bell.as_fd())
     }
 }
 
 impl Drop for FabricPort {
     fn drop(&mut self) {
         if self.owner.is_inherited() {
-            return std::mem::forget(self.lane.clone());
+            return std::mem::forget(self.lock.clone());
         }
         let start = Instant::now();
         while self.with(|traffic| !traffic.poll() || traffic.operations.open() > 0)
@@ -232,6 +237,8 @@ impl Drop for FabricPort {
         {
             std::thread::yield_now();
         }
-        corosensei::on_stack(self.stack.get_mut(), || shielded(|| *self.lane.enter() = None));
+        corosensei::on_stack(self.stack.get_mut(), || {
+            shielded(|| *self.lock.lock_for_port() = None)
+        });
     }
 }

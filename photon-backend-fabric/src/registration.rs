@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use photon_core::backend::{DeviceKey, Registration, RemotePlace};
 use photon_sys::ForkGuard;
 
-use crate::lane::Lane;
+use crate::domain_lock::DomainLock;
 use crate::memory::Enrolment;
 use crate::operations::Waiter;
 use crate::traffic::Traffic;
@@ -24,7 +24,7 @@ const SPIN: Duration = Duration::from_micros(200);
 
 pub struct FabricRegistration {
     /// By port.
-    pub parts: Vec<(Arc<Lane>, Enrolment)>,
+    pub parts: Vec<(Arc<DomainLock>, Enrolment)>,
     /// How long the release waits for peers, if it has to.
     pub patience: Option<Duration>,
     pub owner: ForkGuard,
@@ -47,36 +47,36 @@ impl Drop for FabricRegistration {
         if self.owner.is_inherited() {
             return std::mem::forget(parts);
         }
-        let close = |(lane, enrolment): (Arc<Lane>, Enrolment)| {
-            lane.release(enrolment);
-            lane
+        let close = |(lock, enrolment): (Arc<DomainLock>, Enrolment)| {
+            lock.release(enrolment);
+            lock
         };
-        let lanes: Vec<_> = parts.into_iter().map(close).collect();
-        if let Some(patience) = self.patience.filter(|_| !Lane::is_interrupted()) {
-            outwait_transfers(&lanes, patience);
+        let locks: Vec<_> = parts.into_iter().map(close).collect();
+        if let Some(patience) = self.patience.filter(|_| !DomainLock::is_interrupted()) {
+            outwait_transfers(&locks, patience);
         }
     }
 }
 
 /// Returns when every transfer that peers had begun has ended, or its connection has.
-fn outwait_transfers(lanes: &[Arc<Lane>], patience: Duration) {
+fn outwait_transfers(locks: &[Arc<DomainLock>], patience: Duration) {
     static FENCES: AtomicU64 = AtomicU64::new(0);
     let (number, start) = (FENCES.fetch_add(1, Relaxed), Instant::now());
-    let fence = |lane: &Arc<Lane>| {
-        let unasked = lane.visit().as_ref().map(|traffic| traffic.peers.known.clone());
+    let fence = |lock: &Arc<DomainLock>| {
+        let unasked = lock.lock_with_priority().as_ref().map(|traffic| traffic.peers.known.clone());
         Fence { number, unasked: unasked.unwrap_or_default() }
     };
-    let mut fences: Vec<_> = lanes.iter().map(fence).collect();
+    let mut fences: Vec<_> = locks.iter().map(fence).collect();
     loop {
         let waited = start.elapsed();
         let mut passed = true;
         // Ports that have passed are polled too: a peer's own release may be waiting for them.
-        for (lane, fence) in lanes.iter().zip(&mut fences) {
-            let Some(traffic) = &mut *lane.visit() else { continue };
+        for (lock, fence) in locks.iter().zip(&mut fences) {
+            let Some(traffic) = &mut *lock.lock_with_priority() else { continue };
             passed &= fence.advance(traffic, waited >= patience);
             // The poll took what would have woken the port's own thread.
             if !traffic.read_queue() || !traffic.news.is_empty() || traffic.is_waiting() {
-                lane.bell.raise();
+                lock.bell.raise();
             }
         }
         if passed {

@@ -20,26 +20,26 @@ use crate::process::Process;
 use crate::socket::{Message, Name, Socket, Word};
 
 /// The epoll token of the listener, and of connections that have not said who they are.
-const DOOR: u64 = u64::MAX;
+const LISTENER: u64 = u64::MAX;
 /// How many such connections are kept waiting.
 const MAX_STRANGERS: usize = 1024;
 
 /// An endpoint's sockets. They exist before its name is published, so nobody else can take it.
-pub struct Door {
+pub struct Sockets {
     name: Name,
     listener: Socket,
     bell: Socket,
     poller: OwnedFd,
 }
 
-impl Door {
+impl Sockets {
     /// Opens the sockets of endpoint `index`.
     pub fn open(name: Name, index: usize) -> Result<Arc<Self>> {
         let open = || {
             let (listener, bell) = (Socket::listen(name, index)?, Socket::bell(name, index)?);
-            let door =
+            let sockets =
                 Self { name, listener, bell, poller: epoll::create(epoll::CreateFlags::CLOEXEC)? };
-            door.watch(&door.listener, DOOR).map(|()| door)
+            sockets.watch(&sockets.listener, LISTENER).map(|()| sockets)
         };
         open().map(Arc::new).map_err(|errno| os_error("listen for neighbours", errno))
     }
@@ -85,7 +85,7 @@ pub struct ShmPort {
     rank: usize,
     index: usize,
     job: u64,
-    door: Arc<Door>,
+    sockets: Arc<Sockets>,
     arena: Arc<Arena>,
     names: Arc<[Option<Name>]>,
     neighbours: HashMap<usize, Neighbour>,
@@ -112,7 +112,7 @@ impl ShmPort {
         rank: usize,
         index: usize,
         job: u64,
-        door: Arc<Door>,
+        sockets: Arc<Sockets>,
         arena: Arc<Arena>,
         names: Arc<[Option<Name>]>,
     ) -> Result<Self> {
@@ -122,7 +122,7 @@ impl ShmPort {
             rank,
             index,
             job,
-            door,
+            sockets,
             arena,
             names,
             neighbours,
@@ -153,12 +153,12 @@ impl ShmPort {
         self.restore_spare();
         let neighbour = self.neighbours.entry(peer).or_default();
         let hello = |socket: &Socket| {
-            self.door.watch(socket, peer as u64)?;
+            self.sockets.watch(socket, peer as u64)?;
             socket.send(
                 self.job,
                 self.rank,
                 Word::Hello,
-                Some((self.arena.file(), &self.door.name)),
+                Some((self.arena.file(), &self.sockets.name)),
             )
         };
         let sent = match &neighbour.socket {
@@ -207,13 +207,13 @@ impl ShmPort {
     }
 
     /// Accepts connections, and hears who they are.
-    fn answer_door(&mut self, events: &mut Vec<LinkEvent>) {
+    fn accept_callers(&mut self, events: &mut Vec<LinkEvent>) {
         for socket in std::mem::take(&mut self.strangers) {
             self.hear_stranger(socket, events);
         }
         let mut deaf = false;
         for _ in 0..4096 {
-            match self.door.listener.accept() {
+            match self.sockets.listener.accept() {
                 Ok(socket) => self.hear_stranger(socket, events),
                 Err(Errno::ACCESS | Errno::CONNABORTED) => {}
                 Err(Errno::MFILE | Errno::NFILE) if self.spare.take().is_some() => {}
@@ -226,8 +226,8 @@ impl ShmPort {
         self.restore_spare();
         if std::mem::replace(&mut self.deaf, deaf) != deaf {
             let flags = if deaf { epoll::EventFlags::empty() } else { epoll::EventFlags::IN };
-            let data = epoll::EventData::new_u64(DOOR);
-            let _ = epoll::modify(&self.door.poller, &self.door.listener, data, flags);
+            let data = epoll::EventData::new_u64(LISTENER);
+            let _ = epoll::modify(&self.sockets.poller, &self.sockets.listener, data, flags);
         }
     }
 
@@ -238,7 +238,7 @@ impl ShmPort {
                 (rank, file, name_address)
             }
             Ok(None) if self.strangers.len() < MAX_STRANGERS => {
-                if self.door.watch(&socket, DOOR).is_ok() {
+                if self.sockets.watch(&socket, LISTENER).is_ok() {
                     self.strangers.push(socket);
                 }
                 return;
@@ -303,7 +303,7 @@ impl ShmPort {
                 Err(_) => {
                     // A lower rank closes this connection in favour of its own, which is waiting.
                     neighbour.socket = None;
-                    self.answer_door(events);
+                    self.accept_callers(events);
                     if self.neighbours.get(&peer).is_some_and(|now| now.socket.is_none()) {
                         let error = match self.deaf {
                             true => os_error(&format!("answer rank {peer}"), Errno::MFILE),
@@ -373,7 +373,7 @@ impl SharedPort for ShmPort {
     }
 
     fn wake(&mut self, peer: usize) {
-        if self.name(peer).is_some_and(|name| self.door.bell.ring(name, self.index).is_err()) {
+        if self.name(peer).is_some_and(|name| self.sockets.bell.ring(name, self.index).is_err()) {
             self.tell(peer, Word::Wake);
         }
     }
@@ -395,15 +395,15 @@ impl SharedPort for ShmPort {
             }
         }
         if self.deaf {
-            self.answer_door(events);
+            self.accept_callers(events);
         }
         let mut ready = [MaybeUninit::uninit(); 64];
         if let Ok((ready, _)) =
-            epoll::wait(&self.door.poller, &mut ready, Some(&Timespec::default()))
+            epoll::wait(&self.sockets.poller, &mut ready, Some(&Timespec::default()))
         {
             for token in ready.iter().map(|event| { event.data }.u64()) {
                 match token {
-                    DOOR => self.answer_door(events),
+                    LISTENER => self.accept_callers(events),
                     peer => self.hear(peer as usize, events),
                 }
             }
@@ -414,8 +414,8 @@ impl SharedPort for ShmPort {
 
 impl Drop for ShmPort {
     fn drop(&mut self) {
-        // The door may outlive the port. From here on callers are refused, or hung up on.
-        let _ = rustix::net::shutdown(&self.door.listener, rustix::net::Shutdown::Both);
-        while matches!(self.door.listener.accept(), Ok(_) | Err(Errno::ACCESS)) {}
+        // The sockets may outlive the port. From here on callers are refused, or hung up on.
+        let _ = rustix::net::shutdown(&self.sockets.listener, rustix::net::Shutdown::Both);
+        while matches!(self.sockets.listener.accept(), Ok(_) | Err(Errno::ACCESS)) {}
     }
 }

@@ -27,7 +27,7 @@ impl Name {
         )
     }
 
-    pub(crate) fn door(self, index: usize) -> Result<SocketAddrUnix> {
+    pub(crate) fn listener(self, index: usize) -> Result<SocketAddrUnix> {
         self.address("door", index)
     }
 
@@ -94,7 +94,7 @@ impl Socket {
 
     pub fn listen(name: Name, index: usize) -> Result<Self> {
         let socket = Self::open(SocketType::SEQPACKET)?;
-        net::bind(&socket, &name.door(index)?)?;
+        net::bind(&socket, &name.listener(index)?)?;
         net::listen(&socket, i32::MAX)?;
         Ok(socket)
     }
@@ -108,7 +108,7 @@ impl Socket {
     /// Connects, and makes sure that the listener is this user's before anything is sent.
     pub fn connect(name: Name, index: usize) -> Result<Self> {
         let socket = Self::open(SocketType::SEQPACKET)?;
-        net::connect(&socket, &name.door(index)?)?;
+        net::connect(&socket, &name.listener(index)?)?;
         socket.of_this_user()
     }
 

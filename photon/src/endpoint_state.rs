@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 use std::sync::{Arc, Condvar, Mutex};
 
 use crossbeam_utils::CachePadded;
-use photon_backend_shm::Door;
+use photon_backend_shm::Sockets;
 use photon_core::engine::{Engine, Lookout, PostedQueue};
 use photon_core::{Filter, Result};
 use photon_sys::EventFd;
@@ -49,7 +49,7 @@ pub struct EndpointState {
     /// Whether an asynchronous runtime sleeps on the descriptor. Nobody else may then arm it.
     pub driven: AtomicBool,
     pub posted: Arc<PostedQueue>,
-    pub door: Option<Arc<Door>>,
+    pub sockets: Option<Arc<Sockets>>,
     pub sleepers: Mutex<Sleepers>,
     pub woken: Condvar,
     alarm: EventFd,
@@ -57,10 +57,15 @@ pub struct EndpointState {
 }
 
 impl EndpointState {
-    pub fn new(engine: Engine, door: Option<Arc<Door>>, system: &Arc<System>) -> Result<Self> {
+    pub fn new(
+        engine: Engine,
+        sockets: Option<Arc<Sockets>>,
+        system: &Arc<System>,
+    ) -> Result<Self> {
         let (alarm, poller) = (new_alarm()?, Poller::new()?);
         let network = engine.port().and_then(|port| port.descriptor());
-        let sources = [Some(alarm.as_fd()), door.as_ref().map(|door| door.bell()), network];
+        let sources =
+            [Some(alarm.as_fd()), sockets.as_ref().map(|sockets| sockets.bell()), network];
         sources
             .into_iter()
             .flatten()
@@ -78,7 +83,7 @@ impl EndpointState {
             claimed: AtomicBool::new(false),
             driven: AtomicBool::new(false),
             posted,
-            door,
+            sockets,
             sleepers: Mutex::default(),
             woken: Condvar::new(),
             alarm,
@@ -94,7 +99,7 @@ impl EndpointState {
     /// Clears earlier wake-ups. It comes before [`arm`](Self::arm).
     pub fn clear_wakeups(&self) {
         self.alarm.clear();
-        self.door.iter().for_each(|door| door.clear_wakeups());
+        self.sockets.iter().for_each(|sockets| sockets.clear_wakeups());
     }
 
     /// Asks for a wake-up. Returns false if there is something to do first.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use photon_backend_shm::{Arena, Door, Mapping, Name, ShmPort};
+use photon_backend_shm::{Arena, Mapping, Name, ShmPort, Sockets};
 use photon_core::backend::{Atomics, Backend, Capabilities, Context, Directory, Immediate, Port};
 use photon_core::bootstrap::Bootstrap;
 use photon_core::engine::{Engine, NetworkSetup, Setup};
@@ -35,7 +35,7 @@ pub fn start(
     let prepared = prepare(config);
     let hello = prepared.as_ref().map(|(_, hello, _)| hello.clone()).map_err(Clone::clone);
     let hellos = round(&mut *bootstrap, hello)?;
-    let (resolved, _, doors) = prepared?;
+    let (resolved, _, sockets) = prepared?;
     check_agreement(&resolved, &hellos)?;
 
     // A host's first rank stands for the host.
@@ -69,7 +69,7 @@ pub fn start(
     let asymmetric = local().all(|hello| hello.asymmetric);
     let oversubscribed = local().count() > count_cpus(local().map(|hello| &hello.cpus[..]));
     let neighbour = |other: usize| (hosts[other] == hosts[rank]).then(|| Name(hellos[other].name));
-    let neighbours = shares.then(|| (doors, (0..size).map(neighbour).collect()));
+    let neighbours = shares.then(|| (sockets, (0..size).map(neighbour).collect()));
 
     let has_network = network.is_some();
     let built = System::new(resolved.endpoints, asymmetric, oversubscribed)
@@ -92,15 +92,15 @@ pub fn start(
 }
 
 /// What a rank does before it meets the others.
-fn prepare(config: &Config) -> Result<(Resolved, Hello, Vec<Arc<Door>>)> {
+fn prepare(config: &Config) -> Result<(Resolved, Hello, Vec<Arc<Sockets>>)> {
     let resolved = config.resolve()?;
     crate::log::start(resolved.log);
     config.unknown().for_each(|name| tracing::warn!("{name} is not a setting of Photon"));
     let name = Name(random()?);
-    // First, so that it cannot lack a descriptor unless the doors do too.
+    // First, so that it cannot lack a descriptor unless the sockets do too.
     let hello = hello(&resolved, name)?;
-    let doors = (0..resolved.endpoints).map(|index| Door::open(name, index));
-    Ok((resolved, hello, doors.collect::<Result<_>>()?))
+    let sockets = (0..resolved.endpoints).map(|index| Sockets::open(name, index));
+    Ok((resolved, hello, sockets.collect::<Result<_>>()?))
 }
 
 fn random() -> Result<u64> {
@@ -240,7 +240,7 @@ impl Network {
 }
 
 struct Built {
-    engines: Vec<(Engine, Option<Arc<Door>>)>,
+    engines: Vec<(Engine, Option<Arc<Sockets>>)>,
     space: Space,
 }
 
@@ -257,18 +257,18 @@ impl Built {
     ) -> Result<(ProgressThread, Vec<Arc<EndpointState>>, Space)> {
         let Self { space, engines } = self;
         let mut states = Vec::new();
-        for (index, (mut engine, door)) in engines.into_iter().enumerate() {
+        for (index, (mut engine, sockets)) in engines.into_iter().enumerate() {
             let of_rank =
                 |all: &Vec<Vec<u8>>| all.get(index).map(|a| a[..].into()).unwrap_or_default();
             engine.start(&directories.iter().map(of_rank).collect::<Directory>())?;
-            states.push(Arc::new(EndpointState::new(engine, door, &space.system)?));
+            states.push(Arc::new(EndpointState::new(engine, sockets, &space.system)?));
         }
         Ok((ProgressThread::start(&states, &space.system)?, states, space))
     }
 }
 
-/// Each endpoint's door, and by rank the name of each neighbour.
-type Neighbours = (Vec<Arc<Door>>, Arc<[Option<Name>]>);
+/// Each endpoint's sockets, and by rank the name of each neighbour.
+type Neighbours = (Vec<Arc<Sockets>>, Arc<[Option<Name>]>);
 
 fn build(
     context: &Context,
@@ -292,9 +292,9 @@ fn build(
 
     let mut engines = Vec::new();
     for index in 0..endpoints {
-        let door = neighbours.as_ref().map(|(doors, _)| doors[index].clone());
-        let shared = neighbours.as_ref().zip(arena.clone()).map(|((doors, names), arena)| {
-            let port = ShmPort::new(rank, index, job, doors[index].clone(), arena, names.clone());
+        let own_sockets = neighbours.as_ref().map(|(sockets, _)| sockets[index].clone());
+        let shared = neighbours.as_ref().zip(arena.clone()).map(|((sockets, names), arena)| {
+            let port = ShmPort::new(rank, index, job, sockets[index].clone(), arena, names.clone());
             port.map(|port| Box::new(port) as Box<dyn SharedPort>)
         });
         let shared = shared.transpose()?;
@@ -315,7 +315,7 @@ fn build(
             shared,
             network,
         })?;
-        engines.push((engine, door));
+        engines.push((engine, own_sockets));
     }
     let space = Space { regions, registrar, arena, system, process: ForkGuard::this_process() };
     Ok(Built { engines, space })

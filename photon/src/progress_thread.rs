@@ -52,8 +52,8 @@ impl ProgressThread {
         for (state, token) in states.iter().zip((0..).step_by(2)) {
             let locked = state.lock.lock_unbiased();
             let port = locked.engine.port();
-            let door = state.door.as_ref().map(|door| door.slow_descriptor());
-            for own in [door, port.and_then(|port| port.slow_descriptor())].into_iter().flatten() {
+            let shm = state.sockets.as_ref().map(|sockets| sockets.slow_descriptor());
+            for own in [shm, port.and_then(|port| port.slow_descriptor())].into_iter().flatten() {
                 poller.add(own, token + 1, EventFlags::IN)?;
             }
             if let Some(network) = port.and_then(|port| port.descriptor()) {

@@ -30,7 +30,7 @@ pub(crate) struct Context {
 pub(crate) type PortFacts = ibv_port_attr;
 
 /// An asynchronous event.
-pub(crate) struct News {
+pub(crate) struct AsyncEvent {
     pub code: u32,
     /// The port that it is about.
     pub port: Option<i32>,
@@ -133,14 +133,14 @@ impl Context {
         unsafe { BorrowedFd::borrow_raw((*self.raw.get()).async_fd) }
     }
 
-    pub fn news(&self) -> Option<News> {
+    pub fn news(&self) -> Option<AsyncEvent> {
         let mut event = ibv_async_event::default();
         // SAFETY: the event's type says which member of the union is set, and the object that it
         // names cannot be freed before the event is acknowledged. The contexts are those that
         // `QueuePair::reliable` and `ReceiveQueue::new` set.
         unsafe {
             check(ibv_get_async_event(self.raw.get(), &mut event)).ok()?;
-            let mut news = News { code: event.event_type, port: None, peer: None };
+            let mut news = AsyncEvent { code: event.event_type, port: None, peer: None };
             match subject(news.code) {
                 Subject::Port => news.port = Some(event.element.port_num),
                 Subject::QueuePair => {

@@ -11,7 +11,7 @@ use std::ptr::NonNull;
 
 pub(crate) use chain::{Chain, Request};
 pub(crate) use datagram::{Datagrams, Route};
-pub(crate) use device::{Context, Domain, Memory, News, PortFacts};
+pub(crate) use device::{AsyncEvent, Context, Domain, Memory, PortFacts};
 use photon_sys::ForkGuard;
 pub(crate) use queue_pair::{Path, QueuePair, Timers};
 pub(crate) use queues::{CompletionQueue, ReceiveQueue};

@@ -21,7 +21,7 @@ use self::links::Link;
 use crate::backend::{Shared, failure};
 use crate::counters::{Count, Counters};
 use crate::handshake::Address;
-use crate::ibv::{Chain, CompletionQueue, Datagrams, News, ReceiveQueue, Request};
+use crate::ibv::{AsyncEvent, Chain, CompletionQueue, Datagrams, ReceiveQueue, Request};
 use crate::names::{FLUSHED, completion_error, device_event};
 
 /// The most completions that one poll takes.
@@ -181,7 +181,7 @@ impl VerbsPort {
         }
     }
 
-    fn report(&self, news: &News) -> PortEvent {
+    fn report(&self, news: &AsyncEvent) -> PortEvent {
         let device = &self.shared.domain.context.name;
         let place = match (news.port, news.peer) {
             (Some(port), _) => format!("{device}:{port}"),

@@ -76,7 +76,7 @@ fn round(world: &World, number: usize) -> Result<[Duration; 5]> {
         let (outcome, time) = timed(|| links.iter_mut().enumerate().try_for_each(one));
         world.agree(outcome).map(|_| time)
     };
-    let connect = phase(&|_, link| greet(world.rank, link, &partners))?;
+    let connect = phase(&|_, link| wire_up(world.rank, link, &partners))?;
     let round = Round { world, number, partners: &partners, region: &region, all: &all };
     let transfer = phase(&|index, link| round.transfer(index, link))?;
 
@@ -87,14 +87,12 @@ fn round(world: &World, number: usize) -> Result<[Duration; 5]> {
 }
 
 /// Both ends start at once, which is the hard case for a connection manager.
-fn greet(rank: usize, link: &mut Link, partners: &[usize]) -> Result<()> {
-    let greeting = |initiator, target| Operation { initiator, target, name: "connect", len: 0 };
+fn wire_up(rank: usize, link: &mut Link, partners: &[usize]) -> Result<()> {
+    let wireup = |initiator, target| Operation { initiator, target, name: "connect", len: 0 };
     for &peer in partners {
-        link.tell(greeting(rank, peer), 0)?;
+        link.tell(wireup(rank, peer), 0)?;
     }
-    partners
-        .iter()
-        .try_for_each(|&peer| link.expect(greeting(peer, rank), Side::Remote, 0).map(drop))
+    partners.iter().try_for_each(|&peer| link.expect(wireup(peer, rank), Side::Remote, 0).map(drop))
 }
 
 struct Round<'a> {

@@ -1,8 +1,8 @@
 //! A seeded mix of all operations, from several threads at once, with every byte checked.
 //!
-//! Each thread has an endpoint, and a few *lanes* to each partner. A lane has memory of its own at
-//! both ends, and one operation under way, which the target checks and then answers. What a lane
-//! does depends only on the seed, so both ends know it, and events may come in any order.
+//! Each thread has an endpoint, and a few *streams* to each partner. A stream has memory of its own
+//! at both ends, and one operation under way, which the target checks and then answers. What a
+//! stream does depends only on the seed, so both ends know it, and events may come in any order.
 
 use std::time::Instant;
 
@@ -18,15 +18,15 @@ use crate::units::figure;
 
 const THREADS: usize = 4;
 const PARTNERS: usize = 6;
-const LANES: usize = 4;
+const STREAMS: usize = 4;
 const LARGEST: usize = 128 << 10;
-/// Each lane runs at least this many operations, however short the time.
+/// Each stream runs at least this many operations, however short the time.
 const LEAST: u64 = 16;
 
-/// An id is `number * IDS + lane`, and for the target's answer `ANSWER` more.
-const IDS: u64 = 2 * LANES as u64;
-const ANSWER: u64 = LANES as u64;
-/// The id that says that the sender's lanes have all stopped.
+/// An id is `number * IDS + stream`, and for the target's answer `ANSWER` more.
+const IDS: u64 = 2 * STREAMS as u64;
+const ANSWER: u64 = STREAMS as u64;
+/// The id that says that the sender's streams have all stopped.
 const END: u64 = 1 << 62;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,7 +50,7 @@ const KINDS: [(Kind, &str); 7] = [
     (Kind::CompareSwap, "compare-swap"),
 ];
 
-/// One operation of a lane.
+/// One operation of a stream.
 struct Step {
     kind: Kind,
     operation: Operation,
@@ -58,13 +58,13 @@ struct Step {
     from: usize,
     to: usize,
     atomic: AtomicOp,
-    /// The lane's word before and after.
+    /// The stream's word before and after.
     word: [u64; 2],
     /// For the data, and the fragments of a vectored write.
     random: fastrand::Rng,
 }
 
-/// A thread's region: what peers read, and for each lane of each partner a word and three slots.
+/// A thread's region: what peers read, and for each stream of each partner a word and three slots.
 #[derive(Clone, Copy)]
 struct Layout {
     slot: usize,
@@ -73,27 +73,27 @@ struct Layout {
 impl Layout {
     const WORD: usize = 64;
 
-    fn word(self, partner: usize, lane: usize) -> usize {
-        self.slot + (partner * LANES + lane) * (Self::WORD + 3 * self.slot)
+    fn word(self, partner: usize, stream: usize) -> usize {
+        self.slot + (partner * STREAMS + stream) * (Self::WORD + 3 * self.slot)
     }
 
     /// Where the partner's writes arrive.
-    fn inbox(self, partner: usize, lane: usize) -> usize {
-        self.word(partner, lane) + Self::WORD
+    fn inbox(self, partner: usize, stream: usize) -> usize {
+        self.word(partner, stream) + Self::WORD
     }
 
     /// Where this rank's reads arrive.
-    fn fetched(self, partner: usize, lane: usize) -> usize {
-        self.inbox(partner, lane) + self.slot
+    fn fetched(self, partner: usize, stream: usize) -> usize {
+        self.inbox(partner, stream) + self.slot
     }
 
-    fn outbox(self, partner: usize, lane: usize) -> usize {
-        self.fetched(partner, lane) + self.slot
+    fn outbox(self, partner: usize, stream: usize) -> usize {
+        self.fetched(partner, stream) + self.slot
     }
 }
 
-/// One end's view of a lane.
-struct Lane<'a> {
+/// One end's view of a stream.
+struct Stream<'a> {
     /// The number of its current operation.
     number: u64,
     step: Step,
@@ -105,16 +105,16 @@ struct Lane<'a> {
 struct Partner<'a> {
     rank: usize,
     /// This rank's index among the partner's partners.
-    seat: usize,
+    own_index: usize,
     region: RemoteRegion,
     /// What the partner offers for reading.
     shelf: Vec<u8>,
-    outgoing: Vec<Lane<'a>>,
-    incoming: Vec<Lane<'a>>,
+    outgoing: Vec<Stream<'a>>,
+    incoming: Vec<Stream<'a>>,
     ended: bool,
 }
 
-/// What both ends of every lane know.
+/// What both ends of every stream know.
 #[derive(Clone, Copy)]
 struct Script<'a> {
     world: &'a World,
@@ -148,8 +148,8 @@ pub(super) fn run(world: &World) -> Result<Findings> {
         let region = photon.alloc(layout.word(count, 0))?;
         data::blank(&region, 0..region.len())?;
         region.write(0, &script(thread).shelf(world.rank))?;
-        for lane in 0..count * LANES {
-            region.store(layout.word(0, lane), 0u64)?;
+        for stream in 0..count * STREAMS {
+            region.store(layout.word(0, stream), 0u64)?;
         }
         memories.push((world.exchange(&region)?, region));
     }
@@ -193,9 +193,10 @@ impl Script<'_> {
         bytes
     }
 
-    /// The operation `number` of a lane whose word is `old`.
-    fn step(self, [initiator, target]: [usize; 2], lane: usize, number: u64, old: u64) -> Step {
-        let mut random = self.world.random([initiator, target, self.thread, lane, number as usize]);
+    /// The operation `number` of a stream whose word is `old`.
+    fn step(self, [initiator, target]: [usize; 2], stream: usize, number: u64, old: u64) -> Step {
+        let mut random =
+            self.world.random([initiator, target, self.thread, stream, number as usize]);
         let (kind, name) = KINDS[random.usize(..KINDS.len())];
         let bound = self.largest >> random.u32(..=self.largest.ilog2());
         let len = match kind {
@@ -219,11 +220,11 @@ impl Script<'_> {
         Step { kind, operation, from, to, atomic, word: [old, new], random }
     }
 
-    fn advance(self, lane: &mut Lane, index: usize) {
+    fn advance(self, stream: &mut Stream, index: usize) {
         let Step { operation: Operation { initiator, target, .. }, word: [_, word], .. } =
-            lane.step;
-        lane.number += 1;
-        lane.step = self.step([initiator, target], index, lane.number, word);
+            stream.step;
+        stream.number += 1;
+        stream.step = self.step([initiator, target], index, stream.number, word);
     }
 }
 
@@ -235,19 +236,19 @@ impl<'a> Worker<'a> {
         all: &[RemoteRegion],
     ) -> Self {
         let Script { world, layout, .. } = script;
-        let lanes = |ends, place: &dyn Fn(usize) -> usize| {
+        let streams = |ends, place: &dyn Fn(usize) -> usize| {
             let slot = |index| Slot::new(region, place(index));
             let step = |index| script.step(ends, index, 0, 0);
-            let lane = |i| Lane { number: 0, step: step(i), slot: slot(i), awaits: [false; 2] };
-            (0..LANES).map(lane).collect()
+            let stream = |i| Stream { number: 0, step: step(i), slot: slot(i), awaits: [false; 2] };
+            (0..STREAMS).map(stream).collect()
         };
         let partner = |(index, rank)| Partner {
             rank,
-            seat: world.partners(rank, PARTNERS).partition_point(|&other| other < world.rank),
+            own_index: world.partners(rank, PARTNERS).partition_point(|&other| other < world.rank),
             region: all[rank],
             shelf: script.shelf(rank),
-            outgoing: lanes([world.rank, rank], &|lane| layout.fetched(index, lane)),
-            incoming: lanes([rank, world.rank], &|lane| layout.inbox(index, lane)),
+            outgoing: streams([world.rank, rank], &|stream| layout.fetched(index, stream)),
+            incoming: streams([rank, world.rank], &|stream| layout.inbox(index, stream)),
             ended: false,
         };
         let partners = world.partners(world.rank, PARTNERS).into_iter().enumerate().map(partner);
@@ -257,48 +258,50 @@ impl<'a> Worker<'a> {
 
     fn run(mut self) -> Result<[u64; 2]> {
         for partner in 0..self.partners.len() {
-            (0..LANES).try_for_each(|lane| self.post(partner, lane))?;
+            (0..STREAMS).try_for_each(|stream| self.post(partner, stream))?;
         }
         while let Some(awaited) = self.awaited() {
             let arrival = self.link.next(awaited)?;
             let stray = || arrival.stray(self.script.world.rank);
             let partner = self.partners.iter().position(|partner| partner.rank == arrival.peer);
-            let (partner, lane) = (partner.ok_or_else(stray)?, arrival.id as usize % LANES);
+            let (partner, stream) = (partner.ok_or_else(stray)?, arrival.id as usize % STREAMS);
             let answered = arrival.id % IDS >= ANSWER;
             if arrival.side == Side::Local || answered {
-                let awaits = &mut self.partners[partner].outgoing[lane].awaits;
+                let awaits = &mut self.partners[partner].outgoing[stream].awaits;
                 if !std::mem::take(&mut awaits[usize::from(arrival.side != Side::Local)]) {
                     return Err(stray());
                 }
-                self.complete(partner, lane, &arrival)?;
+                self.complete(partner, stream, &arrival)?;
             } else if self.partners[partner].ended {
                 return Err(stray());
             } else if arrival.id == END {
                 self.partners[partner].ended = true;
             } else {
-                self.serve(partner, lane, &arrival)?;
+                self.serve(partner, stream, &arrival)?;
             }
         }
-        let lanes = self.partners.iter().flat_map(|p| p.outgoing.iter().chain(&p.incoming));
-        lanes.into_iter().try_for_each(|lane| lane.slot.expect_blank()).map(|()| self.done)
+        let streams = self.partners.iter().flat_map(|p| p.outgoing.iter().chain(&p.incoming));
+        streams.into_iter().try_for_each(|stream| stream.slot.expect_blank()).map(|()| self.done)
     }
 
     /// An operation that has not ended, if there is one.
     fn awaited(&self) -> Option<Operation> {
         let mut own = self.partners.iter().flat_map(|partner| &partner.outgoing);
         let theirs = || self.partners.iter().find(|p| !p.ended).map(|p| &p.incoming[0]);
-        own.find(|lane| lane.awaits != [false; 2]).or_else(theirs).map(|lane| lane.step.operation)
+        own.find(|stream| stream.awaits != [false; 2])
+            .or_else(theirs)
+            .map(|stream| stream.step.operation)
     }
 
-    fn post(&mut self, index: usize, lane: usize) -> Result<()> {
+    fn post(&mut self, index: usize, stream: usize) -> Result<()> {
         let (layout, region) = (self.script.layout, self.region);
-        let Partner { rank: peer, seat, region: remote, ref mut outgoing, .. } =
+        let Partner { rank: peer, own_index, region: remote, ref mut outgoing, .. } =
             self.partners[index];
-        let Lane { number, step, awaits, .. } = &mut outgoing[lane];
-        let (id, len) = (*number * IDS + lane as u64, step.operation.len);
+        let Stream { number, step, awaits, .. } = &mut outgoing[stream];
+        let (id, len) = (*number * IDS + stream as u64, step.operation.len);
         *awaits = [true; 2];
 
-        let outbox = layout.outbox(index, lane) + step.from;
+        let outbox = layout.outbox(index, stream) + step.from;
         let mut fragments = vec![Fragment { whole: 0..len, scattered: 0 }];
         if step.sends() {
             Pattern::Random.fill(&mut self.bytes, len, &mut step.random);
@@ -310,9 +313,10 @@ impl<'a> Worker<'a> {
             }
         }
         let parts: Vec<_> = fragments.iter().map(Fragment::to_write).collect();
-        let (from, to) = (region.source(outbox..outbox + len)?, layout.inbox(seat, lane) + step.to);
+        let (from, to) =
+            (region.source(outbox..outbox + len)?, layout.inbox(own_index, stream) + step.to);
         let (to, word, ids) =
-            (remote.at(to), remote.at(layout.word(seat, lane)), Notify::both(id, id));
+            (remote.at(to), remote.at(layout.word(own_index, stream)), Notify::both(id, id));
         self.link.post(step.operation, |endpoint| match step.kind {
             Kind::Write => endpoint.put_with_completion(peer, from, to, ids),
             Kind::VectoredWrite => endpoint.put_vectored(peer, from, to, &parts, ids),
@@ -321,7 +325,7 @@ impl<'a> Worker<'a> {
             }
             Kind::Message => endpoint.send_with_completion(peer, from, id, id),
             Kind::Read => {
-                let start = layout.fetched(index, lane) + step.to;
+                let start = layout.fetched(index, stream) + step.to;
                 let to = region.destination(start..start + len)?;
                 endpoint.get_with_completion(peer, to, remote.at(step.from), ids)
             }
@@ -331,35 +335,35 @@ impl<'a> Worker<'a> {
         })
     }
 
-    /// Takes the local id or the answer of an own operation. After both, the lane goes on.
+    /// Takes the local id or the answer of an own operation. After both, the stream goes on.
     fn complete(&mut self, partner: usize, index: usize, arrival: &Arrival) -> Result<()> {
         let Partner { shelf, outgoing, .. } = &mut self.partners[partner];
-        let lane = &mut outgoing[index];
-        let Step { kind, operation, from, to, word: [old, _], .. } = lane.step;
-        let id = lane.number * IDS + index as u64;
+        let stream = &mut outgoing[index];
+        let Step { kind, operation, from, to, word: [old, _], .. } = stream.step;
+        let id = stream.number * IDS + index as u64;
         if arrival.side == Side::Local {
             arrival.expect(operation, Side::Local, id)?;
             if let Kind::FetchAdd | Kind::CompareSwap | Kind::SignalledWrite = kind {
                 operation.compare_word("the old value", arrival.value, old)?;
             }
             if kind == Kind::Read {
-                lane.slot.take(operation, to, &shelf[from..from + operation.len])?;
-            } else if lane.step.sends() {
+                stream.slot.take(operation, to, &shelf[from..from + operation.len])?;
+            } else if stream.step.sends() {
                 let outbox = self.script.layout.outbox(partner, index) + from;
                 data::blank(self.region, outbox..outbox + operation.len)?;
             }
         } else {
             arrival.expect(operation.answer(), Side::Remote, id + ANSWER)?;
         }
-        if lane.awaits != [false; 2] {
+        if stream.awaits != [false; 2] {
             return Ok(());
         }
 
         self.done = [self.done[0] + 1, self.done[1] + operation.len as u64];
-        self.script.advance(lane, index);
-        if lane.number < LEAST || self.start.elapsed() < self.script.world.plan.time {
+        self.script.advance(stream, index);
+        if stream.number < LEAST || self.start.elapsed() < self.script.world.plan.time {
             self.post(partner, index)
-        } else if outgoing.iter().all(|lane| lane.awaits == [false; 2]) {
+        } else if outgoing.iter().all(|stream| stream.awaits == [false; 2]) {
             self.link.tell(operation, END)
         } else {
             Ok(())
@@ -368,22 +372,22 @@ impl<'a> Worker<'a> {
 
     /// Checks a partner's operation, and answers it.
     fn serve(&mut self, partner: usize, index: usize, arrival: &Arrival) -> Result<()> {
-        let lane = &mut self.partners[partner].incoming[index];
-        let Step { kind, operation, to, word: [_, new], .. } = lane.step;
-        let id = lane.number * IDS + index as u64;
+        let stream = &mut self.partners[partner].incoming[index];
+        let Step { kind, operation, to, word: [_, new], .. } = stream.step;
+        let id = stream.number * IDS + index as u64;
         let side = if kind == Kind::Message { Side::Message } else { Side::Remote };
         arrival.expect(operation, side, id)?;
-        if lane.step.sends() {
-            Pattern::Random.fill(&mut self.bytes, operation.len, &mut lane.step.random);
+        if stream.step.sends() {
+            Pattern::Random.fill(&mut self.bytes, operation.len, &mut stream.step.random);
         }
         match kind {
             Kind::Message => data::compare(operation, &arrival.data, &self.bytes)?,
-            _ if lane.step.sends() => lane.slot.take(operation, to, &self.bytes)?,
-            _ => lane.slot.expect_blank()?,
+            _ if stream.step.sends() => stream.slot.take(operation, to, &self.bytes)?,
+            _ => stream.slot.expect_blank()?,
         }
         let word = self.region.load(self.script.layout.word(partner, index))?;
         operation.compare_word("the target's word", word, new)?;
-        self.script.advance(lane, index);
+        self.script.advance(stream, index);
         self.link.tell(operation.answer(), id + ANSWER)
     }
 }

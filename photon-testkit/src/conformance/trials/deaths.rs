@@ -41,13 +41,13 @@ impl Account {
 
     /// Takes the remaining events, checks how long after the kill the news came, and has the
     /// survivors talk on and finalize. Only rank 0 knows when it `killed`.
-    fn settle(mut self, seat: &Seat, r: &mut Rank, killed: Duration, all: &[RemoteRegion]) {
+    fn settle(mut self, launch: &Launch, r: &mut Rank, killed: Duration, all: &[RemoteRegion]) {
         while self.noticed.is_none() || !self.open.is_empty() {
             self.enter(r.event());
         }
         assert_eq!((r.arrived(), r.endpoint.outstanding(None)), (vec![], 0));
         let killed = Duration::from_nanos(r.gather(killed.as_nanos() as u64)[0]);
-        let silence = if r.is_on_shared_memory() { Duration::ZERO } else { seat.short_timeout() };
+        let silence = if r.is_on_shared_memory() { Duration::ZERO } else { launch.short_timeout() };
         let delay = self.noticed.unwrap().checked_sub(killed).expect("it was lost while it lived");
         assert!(delay < silence + Duration::from_secs(2), "the news took {delay:?}");
 
@@ -62,12 +62,12 @@ impl Account {
     }
 }
 
-fn meet(seat: &Seat) -> (Rank, Vec<RemoteRegion>, Process) {
-    let mut r = seat.join_with_short_timeout();
-    let ((_, all), victim) = (r.expose(LEN), seat.processes().remove(VICTIM));
+fn meet(launch: &Launch) -> (Rank, Vec<RemoteRegion>, Process) {
+    let mut r = launch.join_with_short_timeout();
+    let ((_, all), victim) = (r.expose(LEN), launch.processes().remove(VICTIM));
     wire_up_all(&mut r);
     if r.me == VICTIM {
-        seat.retire();
+        launch.retire();
     } else {
         // It ends only once the victim has retired, which it cannot do when it is dead.
         r.barrier();
@@ -87,8 +87,8 @@ fn post_any(e: &mut Endpoint, local: &Region, to: (usize, RemoteRegion), id: u64
     }
 }
 
-pub fn a_death_mid_stream_ends_each_operation_once(seat: &Seat) {
-    let (mut r, all, victim) = meet(seat);
+pub fn a_death_mid_stream_ends_each_operation_once(launch: &Launch) {
+    let (mut r, all, victim) = meet(launch);
     if r.me == VICTIM {
         let mut sent = [0; 2];
         loop {
@@ -114,12 +114,12 @@ pub fn a_death_mid_stream_ends_each_operation_once(seat: &Seat) {
             r.arrived().into_iter().for_each(|event| account.enter(event));
         }
     }
-    account.settle(seat, &mut r, killed, &all);
+    account.settle(launch, &mut r, killed, &all);
 }
 
-pub fn a_death_mid_collective_fails_it_on_all_survivors(seat: &Seat) {
-    let (mut r, all, victim) = meet(seat);
-    let (len, mut victim, mut killer) = ([1, 50_000][seat.round], Some(victim), None);
+pub fn a_death_mid_collective_fails_it_on_all_survivors(launch: &Launch) {
+    let (mut r, all, victim) = meet(launch);
+    let (len, mut victim, mut killer) = ([1, 50_000][launch.round], Some(victim), None);
     let error = loop {
         let mut sums = vec![1u64; len];
         match r.endpoint.allreduce(&Group::ALL, &mut sums, Reduction::Sum) {
@@ -136,12 +136,12 @@ pub fn a_death_mid_collective_fails_it_on_all_survivors(seat: &Seat) {
     assert_names(&error, ErrorKind::PeerLost, VICTIM);
     assert_names(&r.endpoint.barrier(&Group::ALL).unwrap_err(), ErrorKind::PeerLost, VICTIM);
     let killed = killer.map(|killer| killer.join().unwrap()).unwrap_or_default();
-    Account::default().settle(seat, &mut r, killed, &all);
+    Account::default().settle(launch, &mut r, killed, &all);
 }
 
 /// Rank 0 sleeps until it has room again, and rank 1 in a flush behind a long message.
-pub fn a_death_behind_a_full_ledger_wakes_those_that_wait(seat: &Seat) {
-    let (mut r, all, victim) = meet(seat);
+pub fn a_death_behind_a_full_ledger_wakes_those_that_wait(launch: &Launch) {
+    let (mut r, all, victim) = meet(launch);
     let mut account = Account::default();
     match r.me {
         0 => _ = super::pressure::fill_ledger(&mut r, VICTIM),
@@ -164,11 +164,11 @@ pub fn a_death_behind_a_full_ledger_wakes_those_that_wait(seat: &Seat) {
     } else {
         assert_names(&r.endpoint.flush(VICTIM).unwrap_err(), ErrorKind::PeerLost, VICTIM);
     }
-    account.settle(seat, &mut r, killed, &all);
+    account.settle(launch, &mut r, killed, &all);
 }
 
-pub fn a_death_is_seen_though_a_forked_child_lives_on(seat: &Seat) {
-    let (mut r, all, victim) = meet(seat);
+pub fn a_death_is_seen_though_a_forked_child_lives_on(launch: &Launch) {
+    let (mut r, all, victim) = meet(launch);
     let mut account = Account::default();
     if r.me == VICTIM {
         // The input ends when the test does.
@@ -181,28 +181,28 @@ pub fn a_death_is_seen_though_a_forked_child_lives_on(seat: &Seat) {
         account.enter(r.event());
         killed = victim.kill();
     }
-    account.settle(seat, &mut r, killed, &all);
+    account.settle(launch, &mut r, killed, &all);
 }
 
 /// The moment is in init, in first contact, in traffic or in finalize, and the victim any rank.
-pub fn a_death_at_any_moment_hangs_nobody(seat: &Seat) {
-    let mut random = fastrand::Rng::with_seed(seat.round as u64);
-    let (victim, in_init) = (seat.round % 3, random.u8(..4) == 0);
+pub fn a_death_at_any_moment_hangs_nobody(launch: &Launch) {
+    let mut random = fastrand::Rng::with_seed(launch.round as u64);
+    let (victim, in_init) = (launch.round % 3, random.u8(..4) == 0);
     let delay = Duration::from_micros(random.u64(..2 << random.clone().u32(6..13)));
-    let process = seat.processes().remove(victim);
+    let process = launch.processes().remove(victim);
     std::thread::scope(|scope| {
         let light_fuse = || {
-            if seat.me == victim {
+            if launch.me == victim {
                 scope.spawn(|| {
                     std::thread::sleep(delay);
-                    seat.retire();
+                    launch.retire();
                     process.kill();
                 });
             }
         };
         in_init.then(light_fuse);
-        let timeout = format!("{}ms", seat.short_timeout().as_millis());
-        let joined = seat.try_join(&[("PHOTON_TIMEOUT", &timeout)]).and_then(|mut r| {
+        let timeout = format!("{}ms", launch.short_timeout().as_millis());
+        let joined = launch.try_join(&[("PHOTON_TIMEOUT", &timeout)]).and_then(|mut r| {
             let region = r.region(LEN);
             Ok((r.photon.exchange(&region)?, region, r))
         });
@@ -210,7 +210,7 @@ pub fn a_death_at_any_moment_hangs_nobody(seat: &Seat) {
             Ok((all, region, mut r)) => {
                 (!in_init).then(light_fuse);
                 talk_to_all(&mut r, &region, &all, victim);
-                seat.barrier();
+                launch.barrier();
                 drop(region);
             }
             // A rank that has gone cannot be told from one that is elsewhere.

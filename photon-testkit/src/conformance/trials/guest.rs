@@ -39,11 +39,11 @@ fn is_a_file(path: &str) -> bool {
     std::fs::metadata(path).is_ok_and(|found| found.is_file())
 }
 
-pub fn signals_files_and_listeners_are_as_a_guest_leaves_them(seat: &Seat) {
+pub fn signals_files_and_listeners_are_as_a_guest_leaves_them(launch: &Launch) {
     let own = rustix::thread::gettid().to_string();
     let state = || (handlers(), masks()[&own], std::env::vars_os().collect::<Vec<_>>());
     let (before, threads, descriptors) = (state(), masks(), process::descriptors());
-    let mut r = seat.join();
+    let mut r = launch.join();
     work_out(&mut r);
     assert_eq!(state(), before);
     for (thread, mask) in masks() {
@@ -80,7 +80,7 @@ pub fn signals_files_and_listeners_are_as_a_guest_leaves_them(seat: &Seat) {
 }
 
 /// A library that patches `munmap` as it opens or closes a device crashes a thread that is in there.
-pub fn init_and_finalize_leave_a_thread_that_maps_memory_alone(seat: &Seat) {
+pub fn init_and_finalize_leave_a_thread_that_maps_memory_alone(launch: &Launch) {
     static OVER: AtomicBool = AtomicBool::new(false);
     let mapper = std::thread::spawn(|| {
         let (len, flags) = (1 << 20, MapFlags::PRIVATE | MapFlags::POPULATE);
@@ -97,7 +97,7 @@ pub fn init_and_finalize_leave_a_thread_that_maps_memory_alone(seat: &Seat) {
     let code = || unsafe { (libc::munmap as *const [u8; 16]).read_volatile() };
     let before = code();
     for _ in 0..4 {
-        let mut r = seat.join();
+        let mut r = launch.join();
         wire_up_all(&mut r);
         assert_eq!(code(), before, "munmap is patched");
         r.photon.finalize().unwrap();
@@ -107,7 +107,7 @@ pub fn init_and_finalize_leave_a_thread_that_maps_memory_alone(seat: &Seat) {
 }
 
 /// A handler without `SA_RESTART` runs every 100 µs, from before init until after finalize.
-pub fn calls_survive_a_storm_of_signals(seat: &Seat) {
+pub fn calls_survive_a_storm_of_signals(launch: &Launch) {
     static HANDLED: AtomicUsize = AtomicUsize::new(0);
     static OVER: AtomicBool = AtomicBool::new(false);
     extern "C" fn count(_: i32) {
@@ -127,8 +127,8 @@ pub fn calls_survive_a_storm_of_signals(seat: &Seat) {
             std::thread::sleep(Duration::from_micros(100));
         }
     });
-    for job in 0..seat.count(10) {
-        let r = &mut seat.join();
+    for job in 0..launch.count(10) {
+        let r = &mut launch.join();
         r.own_memory = job % 2 == 1;
         work_out(r);
         let (start, pause, word) = (Instant::now(), Duration::from_millis(20), r.region(8));
@@ -144,8 +144,8 @@ pub fn calls_survive_a_storm_of_signals(seat: &Seat) {
     assert!(HANDLED.load(Relaxed) >= 10, "there was no storm");
 }
 
-pub fn a_forked_child_uses_the_memory_and_exits_without_harm(seat: &Seat) {
-    let mut r = seat.join();
+pub fn a_forked_child_uses_the_memory_and_exits_without_harm(launch: &Launch) {
+    let mut r = launch.join();
     let ((inbox, all), next, data) = (r.expose(10_000), r.next, pattern(4, 10_000));
     let buffer = r.photon.buffer(data.clone()).unwrap();
     r.post(|e| e.put_with_completion(next, &buffer, all[next].at(0), Notify::both(1, 2)));
@@ -200,9 +200,9 @@ fn stack_used(call: &mut dyn FnMut()) -> usize {
 }
 
 /// First contact, errors, a peer's death and finalize are among the calls.
-pub fn no_call_needs_16_kib_of_stack(seat: &Seat) {
-    let r = &mut seat.join_with_short_timeout();
-    let processes = seat.processes();
+pub fn no_call_needs_16_kib_of_stack(launch: &Launch) {
+    let r = &mut launch.join_with_short_timeout();
+    let processes = launch.processes();
     let mut check = |name: &str, call: &mut dyn FnMut(&mut Rank)| {
         let used = stack_used(&mut || call(r));
         assert!(used < 16 << 10, "{name} needs {used} bytes");
@@ -229,23 +229,23 @@ pub fn no_call_needs_16_kib_of_stack(seat: &Seat) {
         r.endpoint.arm(Filter::ANY);
     });
     check("questions", &mut |r| drop((r.photon.attributes(), r.endpoint.counters(None))));
-    seat.barrier();
-    if seat.me == 2 {
-        seat.retire();
+    launch.barrier();
+    if launch.me == 2 {
+        launch.retire();
         processes[2].kill();
     }
     check("a death", &mut |r| assert!(matches!(r.event(), Event::PeerLost { peer: 2, .. })));
-    seat.barrier();
+    launch.barrier();
     check("finalize", &mut |r| r.photon.finalize().unwrap());
 }
 
 /// Rank 1 is stopped, so that rank 0's operations stay open while their memory is dropped,
 /// forgotten, and unwound past. Memory that is freed early is unmapped, or given out again.
-pub fn nothing_is_freed_under_an_open_operation(seat: &Seat) {
+pub fn nothing_is_freed_under_an_open_operation(launch: &Launch) {
     const LEN: usize = 1 << 18;
-    let r = &mut seat.join();
+    let r = &mut launch.join();
     r.own_memory = true;
-    let ((inbox, all), processes, data) = (r.expose(4 * LEN), seat.processes(), pattern(5, LEN));
+    let ((inbox, all), processes, data) = (r.expose(4 * LEN), launch.processes(), pattern(5, LEN));
     inbox.write(3 * LEN, &data).unwrap();
     wire_up_all(r);
     if r.me == 0 {

@@ -10,13 +10,13 @@ use crate::scratch::Scratch;
 const LEN: usize = 64 << 10;
 
 /// A process that is not dumpable can be traced or read by no ordinary user, not even its own.
-pub fn an_ordinary_user_needs_no_locked_memory_and_no_ptrace(seat: &Seat) {
+pub fn an_ordinary_user_needs_no_locked_memory_and_no_ptrace(launch: &Launch) {
     process::limit(Resource::Memlock, Some(64 << 10));
     if geteuid().is_root() && !process::become_user(process::USERS[0]) {
         crate::missing("the right to change users");
     }
     set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
-    let r = &mut seat.join();
+    let r = &mut launch.join();
     for own_memory in [false, true] {
         r.own_memory = own_memory;
         work_out(r);
@@ -38,13 +38,13 @@ pub fn with_ptrace() -> bool {
     allowed
 }
 
-pub fn with_ptrace_a_get_reads_the_own_memory_of_a_stopped_rank(seat: &Seat) {
-    let r = &mut seat.join();
+pub fn with_ptrace_a_get_reads_the_own_memory_of_a_stopped_rank(launch: &Launch) {
+    let r = &mut launch.join();
     r.own_memory = true;
     let ((inbox, all), data) = (r.expose(LEN), pattern(3, LEN));
     inbox.write(0, &data).unwrap();
     wire_up_all(r);
-    let processes = seat.processes();
+    let processes = launch.processes();
     if r.me == 0 {
         let mut found = vec![0u8; LEN - 5];
         r.endpoint.flush(1).unwrap();
@@ -61,10 +61,10 @@ pub fn with_a_small_dev_shm() -> bool {
 }
 
 /// The 16 ranks touch 256 MiB together, or with `TRIALS_FULL` each.
-pub fn a_small_dev_shm_does_not_matter(seat: &Seat) {
+pub fn a_small_dev_shm_does_not_matter(launch: &Launch) {
     let room = rustix::fs::statvfs("/dev/shm").unwrap();
     assert_eq!(room.f_blocks * room.f_frsize, 64 << 20);
-    let (r, mebibytes) = (&mut seat.join(), if super::is_full() { 256 } else { 16 });
+    let (r, mebibytes) = (&mut launch.join(), if super::is_full() { 256 } else { 16 });
     let ((inbox, all), next, data) = (r.expose(mebibytes << 20), r.next, pattern(6, 1 << 20));
     for index in 0..mebibytes {
         r.endpoint.put(next, &data, all[next].at(index << 20)).unwrap();
@@ -76,13 +76,13 @@ pub fn a_small_dev_shm_does_not_matter(seat: &Seat) {
     r.barrier();
 }
 
-pub fn limits_on_file_size_and_address_space_are_named(seat: &Seat) {
+pub fn limits_on_file_size_and_address_space_are_named(launch: &Launch) {
     const LARGE: usize = 256 << 20;
     // Only one rank has the limit, and both hear of it.
-    process::limit(Resource::Fsize, (seat.me == 1).then_some(1 << 20));
-    assert_says(&seat.try_join(&[]).err().unwrap(), ErrorKind::Exhausted, "`ulimit -f");
+    process::limit(Resource::Fsize, (launch.me == 1).then_some(1 << 20));
+    assert_says(&launch.try_join(&[]).err().unwrap(), ErrorKind::Exhausted, "`ulimit -f");
     process::limit(Resource::Fsize, Some(LARGE as u64));
-    let r = &mut seat.try_join(&[("PHOTON_MAX_MESSAGE", "1G")]).unwrap();
+    let r = &mut launch.try_join(&[("PHOTON_MAX_MESSAGE", "1G")]).unwrap();
     assert_says(&r.photon.alloc(LARGE).unwrap_err(), ErrorKind::Exhausted, "`ulimit -f");
     process::limit(Resource::Fsize, None);
 
@@ -114,17 +114,17 @@ pub fn limits_on_file_size_and_address_space_are_named(seat: &Seat) {
 }
 
 /// Rank 1 gets one descriptor more each time, until the job starts.
-pub fn init_names_the_descriptor_limit_wherever_it_strikes(seat: &Seat) {
+pub fn init_names_the_descriptor_limit_wherever_it_strikes(launch: &Launch) {
     let held = process::descriptors();
     let limits = (0..).filter(|number| !held.contains(number));
     for (spare, limit) in (0..=SHARED_MEMORY_DESCRIPTORS).zip(limits) {
-        process::limit(Resource::Nofile, (seat.me == 1).then_some(limit as u64));
-        match seat.try_join(&[]) {
+        process::limit(Resource::Nofile, (launch.me == 1).then_some(limit as u64));
+        match launch.try_join(&[]) {
             Ok(_) => assert_eq!(spare, SHARED_MEMORY_DESCRIPTORS),
             Err(error) => assert_names_the_descriptor_limit(&error),
         }
         assert_eq!(process::descriptors(), held);
     }
     process::limit(Resource::Nofile, None);
-    work_out(&mut seat.join());
+    work_out(&mut launch.join());
 }

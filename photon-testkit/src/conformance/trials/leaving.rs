@@ -11,10 +11,10 @@ const SLOT: usize = 20_000;
 
 /// In each of 200 jobs two ranks post to both others and finalize at once. The third makes no call
 /// until they have, apart from posts of its own that race with their leaving.
-pub fn finalizing_with_traffic_in_flight_loses_and_leaks_nothing(seat: &Seat) {
+pub fn finalizing_with_traffic_in_flight_loses_and_leaks_nothing(launch: &Launch) {
     let (data, mut first) = (pattern(1, SLOT + PUTS), None);
-    for job in 0..seat.count(200) {
-        tear_down(seat, job, &data);
+    for job in 0..launch.count(200) {
+        tear_down(launch, job, &data);
         // The first job may load a library, which stays.
         let held = process::descriptors();
         let most = *first.get_or_insert(held.len());
@@ -24,8 +24,8 @@ pub fn finalizing_with_traffic_in_flight_loses_and_leaks_nothing(seat: &Seat) {
     }
 }
 
-fn tear_down(seat: &Seat, job: usize, data: &[u8]) {
-    let r = &mut seat.join();
+fn tear_down(launch: &Launch, job: usize, data: &[u8]) {
+    let r = &mut launch.join();
     r.own_memory = job % 2 == 1;
     let ((inbox, all), me, stayer) = (r.expose(3 * PUTS * SLOT), r.me, job % 3);
     // Over a network, first contact with a rank that has left takes the whole timeout.
@@ -69,9 +69,9 @@ fn tear_down(seat: &Seat, job: usize, data: &[u8]) {
     r.photon.finalize().unwrap();
 }
 
-pub fn an_exit_without_finalize_is_a_death_after_its_ids(seat: &Seat) {
-    let r = &mut seat.join_with_short_timeout();
-    let ((inbox, all), processes) = (r.expose(800), seat.processes());
+pub fn an_exit_without_finalize_is_a_death_after_its_ids(launch: &Launch) {
+    let r = &mut launch.join_with_short_timeout();
+    let ((inbox, all), processes) = (r.expose(800), launch.processes());
     if r.me == 1 {
         for id in 0..100 {
             let to = all[0].at(8 * id as usize);
@@ -79,7 +79,7 @@ pub fn an_exit_without_finalize_is_a_death_after_its_ids(seat: &Seat) {
         }
         r.endpoint.flush(0).unwrap();
         r.post(|e| e.send(0, &vec![1u8; 1 << 20], 0));
-        seat.retire();
+        launch.retire();
         std::process::exit(0);
     }
     processes[1].await_end();
@@ -93,17 +93,17 @@ pub fn an_exit_without_finalize_is_a_death_after_its_ids(seat: &Seat) {
 }
 
 /// Rank 2 makes no call. Rank 0's id fits its ledger, and rank 1's message does not.
-pub fn finalize_waits_for_no_rank_beyond_the_timeout(seat: &Seat) {
-    let r = &mut seat.join_with_short_timeout();
+pub fn finalize_waits_for_no_rank_beyond_the_timeout(launch: &Launch) {
+    let r = &mut launch.join_with_short_timeout();
     wire_up_all(r);
-    let (allgathers, start) = (seat.allgathers.load(Relaxed), Instant::now());
+    let (allgathers, start) = (launch.allgathers.load(Relaxed), Instant::now());
     if r.me == 0 {
         r.post(|e| e.notify(2, Notify::remote(5)));
         r.photon.finalize().unwrap();
     } else if r.me == 1 {
         r.post(|e| e.send(2, &vec![1u8; 1 << 20], 6));
         assert_names(&r.photon.finalize().unwrap_err(), ErrorKind::Timeout, 2);
-        let timeout = seat.short_timeout();
+        let timeout = launch.short_timeout();
         assert!((timeout..3 * timeout).contains(&start.elapsed()), "{:?}", start.elapsed());
     }
     r.barrier();
@@ -112,5 +112,5 @@ pub fn finalize_waits_for_no_rank_beyond_the_timeout(seat: &Seat) {
         assert!(matches!(event, Some(Event::Remote { id: 5, .. })), "{event:?}");
     }
     r.photon.finalize().unwrap();
-    assert_eq!(seat.allgathers.load(Relaxed), allgathers, "finalize used the bootstrap");
+    assert_eq!(launch.allgathers.load(Relaxed), allgathers, "finalize used the bootstrap");
 }

@@ -30,7 +30,7 @@ pub(super) fn assert_names_the_descriptor_limit(error: &Error) {
 }
 
 /// Under `ulimit -n 256`, as a ring in round 0 and all to all in round 1.
-pub fn descriptors_follow_the_formula_up_to_the_limit(seat: &Seat) {
+pub fn descriptors_follow_the_formula_up_to_the_limit(launch: &Launch) {
     const LIMIT: usize = 256;
     process::limit(Resource::Nofile, Some(LIMIT as u64));
     if std::env::var("PHOTON_BACKEND").is_ok_and(|backend| backend == "shm") {
@@ -38,8 +38,8 @@ pub fn descriptors_follow_the_formula_up_to_the_limit(seat: &Seat) {
         process::become_user(process::USERS[0]);
     }
     let before = process::descriptors().len();
-    let r = &mut seat.join();
-    let ((inbox, all), me, backend) = (r.expose(8 * seat.size), r.me, r.photon.backend());
+    let r = &mut launch.join();
+    let ((inbox, all), me, backend) = (r.expose(8 * launch.size), r.me, r.photon.backend());
     let base = match backend {
         "shm" => before + SHARED_MEMORY_DESCRIPTORS,
         _ => process::descriptors().len(),
@@ -47,7 +47,7 @@ pub fn descriptors_follow_the_formula_up_to_the_limit(seat: &Seat) {
     r.spin(|_| (process::descriptors().len() == base).then_some(()));
     r.barrier();
 
-    let peers: Vec<_> = match seat.round {
+    let peers: Vec<_> = match launch.round {
         0 => vec![r.next, r.previous],
         _ => (1..r.size).map(|step| (me + step) % r.size).collect(),
     };
@@ -71,7 +71,7 @@ pub fn descriptors_follow_the_formula_up_to_the_limit(seat: &Seat) {
     }
     errors.extend(r.endpoint.flush_all().err());
     errors.iter().for_each(assert_names_the_descriptor_limit);
-    for (sender, reached) in seat.gather(&reached).iter().enumerate() {
+    for (sender, reached) in launch.gather(&reached).iter().enumerate() {
         assert!(reached[me] == 0 || inbox.load(8 * sender) == Ok(!sender), "from rank {sender}");
     }
     let formula = base + peers.len() * descriptors_per_peer(&r.photon);
@@ -84,8 +84,8 @@ pub fn descriptors_follow_the_formula_up_to_the_limit(seat: &Seat) {
 
 /// Rank 0's program has taken every descriptor. It turns to rank 1, and rank 2 turns to it. A
 /// backend that needs none for a peer just works.
-pub fn running_out_of_descriptors_is_an_error_that_names_the_limit(seat: &Seat) {
-    let r = &mut seat.join_with_short_timeout();
+pub fn running_out_of_descriptors_is_an_error_that_names_the_limit(launch: &Launch) {
+    let r = &mut launch.join_with_short_timeout();
     let ((_, all), backend) = (r.expose(8), r.photon.backend());
     let add =
         |r: &mut Rank, peer: usize| r.endpoint.atomic(peer, all[peer].at(0), AtomicOp::Add(1));
@@ -122,7 +122,7 @@ pub fn running_out_of_descriptors_is_an_error_that_names_the_limit(seat: &Seat) 
     r.barrier();
 }
 
-pub fn absurd_requests_are_refused_and_the_library_works_on(seat: &Seat) {
+pub fn absurd_requests_are_refused_and_the_library_works_on(launch: &Launch) {
     use ErrorKind::{Exhausted, InvalidArgument, InvalidKey, OutOfBounds, Setting};
     let kind = |outcome: Result<()>| outcome.unwrap_err().kind();
     for (rank, size) in [(0, 1_000_000), (0, MAX_RANKS + 1), (usize::MAX, 2), (0, 0)] {
@@ -133,11 +133,11 @@ pub fn absurd_requests_are_refused_and_the_library_works_on(seat: &Seat) {
     for name in ["ENDPOINTS", "QUEUE_DEPTH", "LEDGER_SIZE", "MAX_ID", "MAX_MESSAGE", "TIMEOUT"] {
         let name = &format!("PHOTON_{name}");
         for value in [most, "-1"] {
-            assert_says(&seat.try_join(&[(name, value)]).err().expect(name), Setting, name);
+            assert_says(&launch.try_join(&[(name, value)]).err().expect(name), Setting, name);
         }
     }
 
-    let r = &mut seat.join();
+    let r = &mut launch.join();
     let ((inbox, all), peer) = (r.expose(64), r.next);
     for len in [usize::MAX, usize::MAX / 2, 1 << 50] {
         assert_eq!(kind(r.photon.alloc(len).map(drop)), Exhausted);
@@ -180,10 +180,10 @@ pub fn absurd_requests_are_refused_and_the_library_works_on(seat: &Seat) {
     work_out(r);
 }
 
-pub fn each_limit_can_be_reached_and_not_passed(seat: &Seat) {
+pub fn each_limit_can_be_reached_and_not_passed(launch: &Launch) {
     const PARTS: usize = 1 << 16;
     let settings = [("PHOTON_MAX_ID", "1024"), ("PHOTON_MAX_MESSAGE", "300000")];
-    let r = &mut seat.try_join(&settings).unwrap();
+    let r = &mut launch.try_join(&settings).unwrap();
     let ((inbox, all), peer, data) = (r.expose(PARTS), r.next, pattern(3, 300_001));
     let to = all[peer].at(0);
     let refused = |outcome: Result<()>, limit: &str| {

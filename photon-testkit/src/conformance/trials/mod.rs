@@ -16,6 +16,7 @@ pub mod deaths;
 pub mod guest;
 #[doc(hidden)]
 pub mod host;
+mod launch;
 #[doc(hidden)]
 pub mod leaving;
 #[doc(hidden)]
@@ -23,7 +24,6 @@ pub mod limits;
 #[doc(hidden)]
 pub mod pressure;
 mod process;
-mod seat;
 #[doc(hidden)]
 pub mod starting;
 #[doc(hidden)]
@@ -39,7 +39,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
 
-pub use self::seat::Seat;
+pub use self::launch::Launch;
 use super::job::{Ranks, relay};
 use super::line::{Line, ORDERS};
 use super::orders::Orders;
@@ -141,7 +141,7 @@ pub struct Trial {
     /// The full path of its test.
     pub test: &'static str,
     /// What each rank does.
-    pub rank: fn(&Seat),
+    pub rank: fn(&Launch),
     /// It is run as a job of each of these sizes,
     pub sizes: &'static [usize],
     /// this many times.
@@ -153,7 +153,7 @@ pub struct Trial {
 impl Trial {
     pub fn run(&self, target: impl FnOnce() -> Option<Target>) {
         if std::env::var_os(CHILD).is_some() {
-            Seat::take(self.rank);
+            Launch::take(self.rank);
         }
         let Some(mut target) = target() else { return };
         assert!(target.simulated.is_none(), "the ranks of a trial are processes");
@@ -244,8 +244,8 @@ mod prelude {
 
     pub use photon::{AtomicOp, ErrorKind, Event, Filter, Group, Notify, Reduction};
 
-    pub use super::Seat;
+    pub use super::Launch;
+    pub(super) use super::launch::{assert_names, assert_says, wire_up_all, work_out};
     pub(super) use super::process::{self, Process};
-    pub(super) use super::seat::{assert_names, assert_says, wire_up_all, work_out};
     pub use crate::conformance::rank::{Rank, assert_holds, assert_same, pattern};
 }

@@ -25,16 +25,16 @@ pub(super) fn fill_ledger(r: &mut Rank, peer: usize) -> u64 {
 }
 
 /// Rank 0 is in full flow when rank 2 stops for 5 s, and rank 1 makes first contact only then.
-pub fn a_stopped_receiver_holds_senders_back_and_loses_nothing(seat: &Seat) {
+pub fn a_stopped_receiver_holds_senders_back_and_loses_nothing(launch: &Launch) {
     const PAUSE: Duration = Duration::from_secs(5);
-    let r = &mut seat.join();
+    let r = &mut launch.join();
     r.own_memory = true;
     // More than a ledger and a queue hold together, at any scale.
     let count = 2500 + r.count(100_000) as u64;
-    let ((inbox, all), processes) = (r.expose(16 * count as usize), seat.processes());
+    let ((inbox, all), processes) = (r.expose(16 * count as usize), launch.processes());
     let offset = |sender: usize, id: u64| 16 * id as usize + 8 * sender;
     if r.me == 2 {
-        seat.retire();
+        launch.retire();
         let mut next = [0; 2];
         while next != [count; 2] {
             let (sender, id, _) = r.remote().brief();
@@ -75,13 +75,13 @@ pub fn a_stopped_receiver_holds_senders_back_and_loses_nothing(seat: &Seat) {
 }
 
 /// Rank 0 fills every queue that it has for six stopped ranks, and then turns to rank 1.
-pub fn a_flood_to_stopped_peers_does_not_hold_up_a_healthy_one(seat: &Seat) {
+pub fn a_flood_to_stopped_peers_does_not_hold_up_a_healthy_one(launch: &Launch) {
     const LEN: usize = 1 << 18;
-    let r = &mut seat.try_join(&[("PHOTON_QUEUE_DEPTH", "300")]).unwrap();
+    let r = &mut launch.try_join(&[("PHOTON_QUEUE_DEPTH", "300")]).unwrap();
     r.own_memory = true;
-    let ((inbox, all), processes, data) = (r.expose(LEN), seat.processes(), pattern(4, LEN));
+    let ((inbox, all), processes, data) = (r.expose(LEN), launch.processes(), pattern(4, LEN));
     if r.me > 1 {
-        seat.retire();
+        launch.retire();
         return assert_eq!(r.remote().brief(), (0, 9, 0));
     }
     r.barrier();
@@ -114,8 +114,8 @@ pub fn a_flood_to_stopped_peers_does_not_hold_up_a_healthy_one(seat: &Seat) {
     }
 }
 
-pub fn ranks_that_fill_each_others_ledgers_do_not_deadlock(seat: &Seat) {
-    let r = &mut seat.join();
+pub fn ranks_that_fill_each_others_ledgers_do_not_deadlock(launch: &Launch) {
+    let r = &mut launch.join();
     let ((inbox, all), other, data) = (r.expose(1 << 20), r.next, pattern(2, 1 << 20));
     let blocking_calls: [&dyn Fn(&mut Rank); 5] = [
         &|r| r.endpoint.barrier(&Group::ALL).unwrap(),
@@ -147,11 +147,11 @@ pub fn ranks_that_fill_each_others_ledgers_do_not_deadlock(seat: &Seat) {
 }
 
 /// The token goes round by blocking waits in even laps, and by spinning on a probe in odd ones.
-pub fn eight_ranks_on_two_cpus_keep_moving(seat: &Seat) {
+pub fn eight_ranks_on_two_cpus_keep_moving(launch: &Launch) {
     let (allowed, mut two) = (sched_getaffinity(None).unwrap(), CpuSet::new());
     (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).take(2).for_each(|cpu| two.set(cpu));
     sched_setaffinity(None, &two).unwrap();
-    let r = &mut seat.join();
+    let r = &mut launch.join();
     let ((inbox, all), next) = (r.expose(8), r.next);
     for lap in 0..r.count(10_000) as u64 {
         let pass = |r: &mut Rank| {
@@ -178,8 +178,8 @@ pub fn eight_ranks_on_two_cpus_keep_moving(seat: &Seat) {
 }
 
 /// Each rank posts a million, and probes only when it is refused.
-pub fn a_queue_of_8_carries_a_million_puts_once_each(seat: &Seat) {
-    let r = &mut seat.try_join(&[("PHOTON_QUEUE_DEPTH", "8")]).unwrap();
+pub fn a_queue_of_8_carries_a_million_puts_once_each(launch: &Launch) {
+    let r = &mut launch.try_join(&[("PHOTON_QUEUE_DEPTH", "8")]).unwrap();
     let ((_, all), other, count) = (r.expose(8), r.next, r.count(1_000_000) as u64);
     let (mut sent, mut received, mut ended) = (0, 0, vec![false; count as usize]);
     while sent < count || received < count || r.endpoint.outstanding(None) > 0 {
@@ -208,9 +208,9 @@ pub fn a_queue_of_8_carries_a_million_puts_once_each(seat: &Seat) {
     r.barrier();
 }
 
-pub fn no_wake_up_is_lost_and_an_idle_rank_sleeps(seat: &Seat) {
+pub fn no_wake_up_is_lost_and_an_idle_rank_sleeps(launch: &Launch) {
     const IDLE: Duration = Duration::from_secs(5);
-    let r = &mut seat.join();
+    let r = &mut launch.join();
     let (other, mut random) = (r.next, fastrand::Rng::with_seed(r.me as u64));
     for id in 0..r.count(100_000) as u64 {
         if r.me == 1 {

@@ -5,10 +5,10 @@ use photon::{Config, Photon};
 use super::prelude::*;
 
 /// Late to init, and then again to its first call.
-pub fn a_rank_that_starts_2_s_late_is_reached(seat: &Seat) {
-    let dawdle = |seconds| std::thread::sleep(Duration::from_secs_f64(seconds) * seat.me as u32);
+pub fn a_rank_that_starts_2_s_late_is_reached(launch: &Launch) {
+    let dawdle = |seconds| std::thread::sleep(Duration::from_secs_f64(seconds) * launch.me as u32);
     dawdle(2.0);
-    let r = &mut seat.join();
+    let r = &mut launch.join();
     let (inbox, all) = r.expose(8);
     if r.me == 0 {
         r.post(|e| e.put_with_completion(1, "early", all[1].at(0), Notify::both(1, 2)));
@@ -22,14 +22,14 @@ pub fn a_rank_that_starts_2_s_late_is_reached(seat: &Seat) {
 }
 
 /// Rank 1 finalizes and rank 2 is killed, before rank 0 says its first word to them.
-pub fn first_contact_with_a_rank_that_has_ended_names_it(seat: &Seat) {
-    let r = &mut seat.join_with_short_timeout();
-    let ((_, all), processes) = (r.expose(8), seat.processes());
+pub fn first_contact_with_a_rank_that_has_ended_names_it(launch: &Launch) {
+    let r = &mut launch.join_with_short_timeout();
+    let ((_, all), processes) = (r.expose(8), launch.processes());
     match r.me {
         0 => {}
         1 => return r.photon.finalize().unwrap(),
         2 => {
-            seat.retire();
+            launch.retire();
             processes[2].kill();
         }
         _ => return assert_eq!(r.remote().brief(), (0, 2, 2)),
@@ -49,23 +49,23 @@ pub fn first_contact_with_a_rank_that_has_ended_names_it(seat: &Seat) {
     r.photon.finalize().unwrap();
 }
 
-pub fn another_version_fails_init_on_every_rank(seat: &Seat) {
+pub fn another_version_fails_init_on_every_rank(launch: &Launch) {
     let from_another_release = |message: &mut [u8]| {
         if let Some([b'P', b'H', b'T', b'N', version @ ..]) = message.first_chunk_mut::<8>() {
             *version = 9999u32.to_ne_bytes();
         }
     };
-    let bootstrap = seat.bootstrap(from_another_release);
+    let bootstrap = launch.bootstrap(from_another_release);
     let error = Photon::init_with(Config::from_env().unwrap(), bootstrap).unwrap_err();
-    assert_names(&error, ErrorKind::Bootstrap, 1 - seat.me);
+    assert_names(&error, ErrorKind::Bootstrap, 1 - launch.me);
     assert_says(&error, ErrorKind::Bootstrap, "speaks version 9999 of Photon's protocol");
-    work_out(&mut seat.join());
+    work_out(&mut launch.join());
 }
 
-pub fn settings_that_disagree_fail_init_on_every_rank(seat: &Seat) {
+pub fn settings_that_disagree_fail_init_on_every_rank(launch: &Launch) {
     let refusal = |name, value| {
         let settings = [(name, value)];
-        seat.try_join(if seat.me == 2 { &settings } else { &[] }).err().expect(name)
+        launch.try_join(if launch.me == 2 { &settings } else { &[] }).err().expect(name)
     };
     for (name, value, shown) in [
         ("PHOTON_ENDPOINTS", "2", "2"),
@@ -81,10 +81,10 @@ pub fn settings_that_disagree_fail_init_on_every_rank(seat: &Seat) {
     // The others hear of one rank's wrong value.
     let error = refusal("PHOTON_QUEUE_DEPTH", "many");
     assert_says(&error, ErrorKind::Setting, "PHOTON_QUEUE_DEPTH is \"many\"");
-    assert!(seat.me == 2 || error.peer() == Some(2), "{error:?}");
+    assert!(launch.me == 2 || error.peer() == Some(2), "{error:?}");
 
     // Ranks need not agree on every setting, nor on how a value is spelt.
-    let (depth, size) = [("4", "64K"), ("64", "65536"), ("1024", " 64KiB")][seat.me];
+    let (depth, size) = [("4", "64K"), ("64", "65536"), ("1024", " 64KiB")][launch.me];
     let settings = [("PHOTON_QUEUE_DEPTH", depth), ("PHOTON_LEDGER_SIZE", size)];
-    work_out(&mut seat.try_join(&settings).unwrap());
+    work_out(&mut launch.try_join(&settings).unwrap());
 }

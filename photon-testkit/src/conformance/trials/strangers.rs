@@ -34,9 +34,9 @@ fn call(kind: SocketType, address: &SocketAddrAny) -> OwnedFd {
 }
 
 /// Each rank calls its own sockets, before first contact and after. Some callers stay silent.
-pub fn stray_bytes_on_a_ranks_sockets_do_no_harm(seat: &Seat) {
+pub fn stray_bytes_on_a_ranks_sockets_do_no_harm(launch: &Launch) {
     let before = process::descriptors();
-    let r = &mut seat.join();
+    let r = &mut launch.join();
     let (listeners, mut callers) = (listeners(&before), Vec::new());
     assert!(!listeners.is_empty() || !r.is_on_shared_memory());
     for turn in 0..2 {
@@ -65,26 +65,27 @@ pub fn with_other_users() -> bool {
 }
 
 /// Rank 2 turns into another user after init, and so knows all that an intruder could.
-pub fn another_user_cannot_attach(seat: &Seat) {
-    assert!(seat.me == 2 || process::become_user(process::USERS[0]));
-    assert_says(&seat.try_join(&[]).err().unwrap(), ErrorKind::Unavailable, "or user");
+pub fn another_user_cannot_attach(launch: &Launch) {
+    assert!(launch.me == 2 || process::become_user(process::USERS[0]));
+    assert_says(&launch.try_join(&[]).err().unwrap(), ErrorKind::Unavailable, "or user");
 
     // SAFETY: it takes a plain number. Root stays the real user, so the change can be undone.
     let borrow_user = |user| assert_eq!(unsafe { libc::seteuid(user) }, 0);
-    if seat.me == 2 {
+    if launch.me == 2 {
         borrow_user(process::USERS[0]);
     }
     let before = process::descriptors();
-    let r = &mut seat.join();
+    let r = &mut launch.join();
     let (inbox, all) = r.expose(8);
-    let (_, door) = listeners(&before).into_iter().find(|l| l.0 != SocketType::DGRAM).unwrap();
-    let doors = seat.gather(net::SocketAddrUnix::try_from(door).unwrap().abstract_name().unwrap());
+    let (_, address) = listeners(&before).into_iter().find(|l| l.0 != SocketType::DGRAM).unwrap();
+    let names =
+        launch.gather(net::SocketAddrUnix::try_from(address).unwrap().abstract_name().unwrap());
     if r.me == 2 {
         borrow_user(0);
         assert!(process::become_user(process::USERS[1]));
         // It is hung up on before it has said anything, and is given nothing.
-        let door = net::SocketAddrUnix::new_abstract_name(&doors[0]).unwrap();
-        let caller = call(SocketType::SEQPACKET, &door.into());
+        let address = net::SocketAddrUnix::new_abstract_name(&names[0]).unwrap();
+        let caller = call(SocketType::SEQPACKET, &address.into());
         sockopt::set_socket_timeout(&caller, sockopt::Timeout::Recv, Some(r.patience)).unwrap();
         assert_eq!(net::recv(&caller, &mut [0; 64], RecvFlags::empty()), Ok((0, 0)));
         let error = r.endpoint.put(0, "intruder", all[0].at(0)).unwrap_err();
@@ -119,12 +120,12 @@ fn shared_mappings() -> Vec<(String, usize, usize, usize)> {
 
 /// Rank 2 overwrites its rings in rank 0's memory with what looks like records, and names a real
 /// region in them.
-pub fn stray_bytes_in_a_ledger_change_nothing_outside_a_region(seat: &Seat) {
+pub fn stray_bytes_in_a_ledger_change_nothing_outside_a_region(launch: &Launch) {
     const GUARD: usize = 1 << 14;
     let mut given_up = 0;
-    for job in 0..seat.count(60) {
+    for job in 0..launch.count(60) {
         let mut memory = vec![0u64; 2 * GUARD + 512];
-        let r = &mut seat.join();
+        let r = &mut launch.join();
         let own_file = shared_mappings().remove(0).0;
         // SAFETY: the memory outlives the region, and is read only once that has gone.
         let region = unsafe { r.photon.register(memory[GUARD..].as_mut_ptr().cast(), 4096) };
@@ -133,7 +134,7 @@ pub fn stray_bytes_in_a_ledger_change_nothing_outside_a_region(seat: &Seat) {
         if r.me == 2 {
             r.endpoint.barrier(&Group::new([0, 2]).unwrap()).unwrap();
             scribble(outbound_ring_area(&own_file), handle, job as u64);
-            // Its own record spoils one cell, and rings the doorbell.
+            // Its own record spoils one cell, and rings the addressbell.
             let _ = r.endpoint.notify(0, Notify::remote(0));
         } else if r.me == 0 {
             let _ = r.endpoint.barrier(&Group::new([0, 2]).unwrap());
@@ -151,7 +152,7 @@ pub fn stray_bytes_in_a_ledger_change_nothing_outside_a_region(seat: &Seat) {
         drop(region);
         assert!(memory[..GUARD].iter().chain(&memory[GUARD + 512..]).all(|&word| word == 0));
     }
-    assert!(seat.me != 0 || given_up > 0, "the bytes were never looked at");
+    assert!(launch.me != 0 || given_up > 0, "the bytes were never looked at");
 }
 
 fn scribble((start, len): (usize, usize), handle: u64, seed: u64) {

@@ -16,11 +16,11 @@ use crate::memory::{Enrolment, Registrar};
 use crate::traffic::Traffic;
 
 thread_local! {
-    /// The lane whose lock this thread holds.
-    static HELD: Cell<*const Lane> = const { Cell::new(std::ptr::null()) };
+    /// The lock that this thread holds.
+    static HELD: Cell<*const DomainLock> = const { Cell::new(std::ptr::null()) };
 }
 
-/// Held by the one thread that may use parked lanes.
+/// Held by the one thread that may use parked locks.
 static INTERRUPTION: Mutex<()> = Mutex::new(());
 
 /// What an allocator's hook leaves for the lock's next holder. The hook may have interrupted the
@@ -40,7 +40,7 @@ struct Inside {
 }
 
 /// One port's share of the backend.
-pub struct Lane {
+pub struct DomainLock {
     inside: Mutex<Inside>,
     chores: Sender<Chore>,
     has_chores: AtomicBool,
@@ -48,16 +48,16 @@ pub struct Lane {
     /// Readable while there is news that the provider will not signal.
     pub bell: EventFd,
     /// How many threads want the lock to register or release. A polling port gives way to them.
-    guests: AtomicUsize,
+    waiters: AtomicUsize,
     /// Whether the lock's holder was interrupted by an allocator's hook, and waits for or holds
     /// [`INTERRUPTION`].
     parked: AtomicBool,
 }
 
-/// A held lane.
+/// A held lock.
 pub struct Guard<'a>(MutexGuard<'a, Inside>);
 
-impl Lane {
+impl DomainLock {
     pub fn new(traffic: Traffic, registrar: Registrar, bell: EventFd) -> Self {
         let (sender, chores) = channel();
         Self {
@@ -66,7 +66,7 @@ impl Lane {
             has_chores: AtomicBool::new(false),
             registrar,
             bell,
-            guests: AtomicUsize::new(0),
+            waiters: AtomicUsize::new(0),
             parked: AtomicBool::new(false),
         }
     }
@@ -78,19 +78,19 @@ impl Lane {
 
     /// Takes the lock for the port.
     #[inline(always)]
-    pub fn enter(&self) -> Guard<'_> {
+    pub fn lock_for_port(&self) -> Guard<'_> {
         // Relaxed: only a hint. The mutex is unfair, and a poller would keep it for ever.
-        while self.guests.load(Relaxed) != 0 {
+        while self.waiters.load(Relaxed) != 0 {
             std::thread::yield_now();
         }
         self.hold()
     }
 
     /// Takes the lock for anybody else. The thread must not be interrupted.
-    pub fn visit(&self) -> Guard<'_> {
-        self.guests.fetch_add(1, Relaxed);
+    pub fn lock_with_priority(&self) -> Guard<'_> {
+        self.waiters.fetch_add(1, Relaxed);
         let guard = self.hold();
-        self.guests.fetch_sub(1, Relaxed);
+        self.waiters.fetch_sub(1, Relaxed);
         guard
     }
 
@@ -162,17 +162,18 @@ impl Lane {
     /// Runs `work`, which registers or releases, while no other thread runs in the domain.
     ///
     /// An interrupted thread cannot wait for a lock: it may be its own, or that of a thread that is
-    /// interrupted too and wants this one's. So it lends out its lane, and borrows what others lend.
+    /// interrupted too and wants this one's. So it lends out its lock, and borrows what others
+    /// lend.
     fn with_domain<T>(&self, work: impl FnOnce() -> T) -> T {
-        // SAFETY: the guard that set the pointer borrows the lane, and is further up this stack.
+        // SAFETY: the guard that set the pointer borrows the lock, and is further up this stack.
         let Some(own) = (unsafe { HELD.get().as_ref() }) else {
-            let _guard = self.visit();
+            let _guard = self.lock_with_priority();
             return work();
         };
         // Release: pairs with the Acquire below, so a borrower sees the domain as it was left.
         let again = own.parked.swap(true, Release);
         let turn = (!again).then(|| lock(&INTERRUPTION));
-        self.guests.fetch_add(1, Relaxed);
+        self.waiters.fetch_add(1, Relaxed);
         let _guard = loop {
             match self.inside.try_lock() {
                 Ok(guard) => break Some(guard),
@@ -182,7 +183,7 @@ impl Lane {
                 Err(TryLockError::WouldBlock) => std::thread::yield_now(),
             }
         };
-        self.guests.fetch_sub(1, Relaxed);
+        self.waiters.fetch_sub(1, Relaxed);
         let was_parked = self.parked.swap(true, Relaxed);
         let result = work();
         // Relaxed: the mutexes order these.

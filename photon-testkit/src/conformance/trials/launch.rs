@@ -13,7 +13,7 @@ use crate::conformance::line::{BYE, FAILED, Line};
 use crate::conformance::orders::Orders;
 
 /// One process of a trial.
-pub struct Seat {
+pub struct Launch {
     pub(super) me: usize,
     pub(super) size: usize,
     /// Which of the trial's jobs this is. In odd ones, regions are the caller's own memory.
@@ -25,7 +25,7 @@ pub struct Seat {
     retired: AtomicBool,
 }
 
-impl Seat {
+impl Launch {
     /// Is a rank of the test at the other end of standard input.
     pub(super) fn take(trial: fn(&Self)) -> ! {
         process::end_with_parent();
@@ -44,9 +44,9 @@ impl Seat {
             eprintln!("rank {me} {panic}");
             let _ = reporter.send(FAILED, b"it failed");
         }));
-        let seat = Self { me, size, round, allgathers, line, orders, retired };
-        let outcome = catch_unwind(AssertUnwindSafe(|| trial(&seat)));
-        seat.retire();
+        let launch = Self { me, size, round, allgathers, line, orders, retired };
+        let outcome = catch_unwind(AssertUnwindSafe(|| trial(&launch)));
+        launch.retire();
         std::process::exit(outcome.is_err().into())
     }
 
