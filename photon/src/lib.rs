@@ -33,6 +33,8 @@
 
 // Some private items serve only the module `internal`.
 #![cfg_attr(not(feature = "__internal"), allow(dead_code))]
+// On docs.rs, this marks each item with the feature that it needs.
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 #[cfg(feature = "tokio")]
 mod asynchronous;
