@@ -3,7 +3,8 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::time::Duration;
 
-use photon_core::{Filter, RemoteAddress, RemoteRegion, Result, error};
+use api::internal::c::error;
+use api::{Filter, RemoteAddress, RemoteRegion, Result};
 
 pub const OK: c_int = 0;
 pub const ERROR_NOINIT: c_int = 1;

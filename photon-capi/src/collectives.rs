@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 
-use api::internal::{self, Collective, NumberType};
-use api::{Group, Reduction};
-use photon_core::{Event, Result, error, make};
+use api::internal::c::{self, Collective, NumberType, error};
+use api::{Event, Group, Reduction, Result};
 
 use crate::abi::{Array, Cid, Out, rank, required};
+use crate::endpoint::CEndpoint;
 use crate::errors::guard;
 use crate::ids::Marked;
-use crate::lane::Lane;
-use crate::library::{Library, lane, library};
+use crate::library::{self, Library, library};
 
 /// The values of `photon_collective_kind`.
 const BARRIER: c_int = 1;
@@ -81,7 +80,7 @@ impl Collectives {
 
 fn local_id(own: usize, id: Marked, result: Result<usize>) -> Event {
     let peer = result.as_ref().err().and_then(|error| error.peer()).unwrap_or(own);
-    make::ending(peer, Some((id.value, id.bytes)), result)
+    c::ending(peer, Some((id.value, id.bytes)), result)
 }
 
 fn number_type(datatype: c_int) -> Result<NumberType> {
@@ -137,20 +136,26 @@ impl Call<'_> {
     }
 
     /// Returns the number of bytes stored. The outer error is a refusal, which starts nothing.
-    fn run(&self, lane: &Lane) -> Result<Result<usize>> {
+    fn run(&self, endpoint: &CEndpoint) -> Result<Result<usize>> {
         let result = self.start(|group, collective, own| {
-            Ok(internal::collective(&lane.endpoint, group, collective, own))
+            Ok(c::collective(&endpoint.shared, (group, collective, own), None))
         })?;
-        Ok(result.and_then(|data| self.output.set_all(&data, "out").map(|()| data.len())))
+        Ok(result.and_then(|data| {
+            self.output.set_all(data.as_ref(), "out").map(|()| data.as_ref().len())
+        }))
     }
 
-    fn post(&self, lane: &Lane, ending: Ending) -> Result<()> {
+    fn post(&self, endpoint: &CEndpoint, ending: Ending) -> Result<()> {
         self.start(|group, collective, own| {
-            lane.visit(|desk, engine| {
-                let handle = desk.requests.take_handle();
-                engine.post_collective(group, collective, own, handle)?;
-                desk.collectives.posted.insert(handle, (self.output, ending));
-                Ok(())
+            // It is noted first, since another thread may take its event at once.
+            let handle = endpoint.edit(|deferred| {
+                let handle = deferred.requests.take_handle();
+                deferred.collectives.posted.insert(handle, (self.output, ending));
+                handle
+            });
+            let posted = c::collective(&endpoint.shared, (group, collective, own), Some(handle));
+            posted.map(drop).inspect_err(|_| {
+                _ = endpoint.edit(|deferred| deferred.collectives.posted.remove(&handle))
             })
         })
     }
@@ -189,9 +194,9 @@ fn prepare(
         .ok_or_else(|| error!(InvalidArgument, "ctype is {ctype}, which is not a PHOTON_COLL_"))?;
     let (group, id) = (group(library)?, Marked::new(id, library.longest_id)?);
     let prepared = Prepared { kind, blocks: index.is_multiple_of(2), group, id };
-    library.first.visit(|desk, _| {
-        let handle = desk.requests.take_handle();
-        desk.collectives.prepared.insert(handle, prepared);
+    library.first.edit(|deferred| {
+        let handle = deferred.requests.take_handle();
+        deferred.collectives.prepared.insert(handle, prepared);
         request.set(handle);
     });
     Ok(())
@@ -231,8 +236,8 @@ extern "C" fn photon_collective_join(
 ) -> c_int {
     guard(|| {
         let library = library()?;
-        let (lane, own) = (&library.first, library.photon.rank());
-        let prepared = lane.visit(|desk, _| desk.collectives.prepared.remove(&request));
+        let (endpoint, own) = (&library.first, library.photon.rank());
+        let prepared = endpoint.edit(|deferred| deferred.collectives.prepared.remove(&request));
         let prepared = prepared.ok_or_else(|| {
             error!(InvalidArgument, "request {request} is no collective that waits to be joined")
         })?;
@@ -242,15 +247,15 @@ extern "C" fn photon_collective_join(
             let (group, count) = (Some(group), count as u64);
             let call = Call { kind, group, root: 0, input, output, count, datatype, op };
             if !blocks {
-                return call.post(lane, Ending::Local(own, id)).map(Ok);
+                return call.post(endpoint, Ending::Local(own, id)).map(Ok);
             }
-            Ok(call.run(lane)?.map(|len| {
-                lane.post(|engine| lane.file(engine, local_id(own, id, Ok(len))));
+            Ok(call.run(endpoint)?.map(|len| {
+                endpoint.edit(|deferred| deferred.add(local_id(own, id, Ok(len))));
             }))
         };
         // After a refusal the request can be joined again.
         join().inspect_err(|_| {
-            lane.visit(|desk, _| desk.collectives.prepared.insert(request, prepared));
+            endpoint.edit(|deferred| deferred.collectives.prepared.insert(request, prepared));
         })?
     })
 }
@@ -280,15 +285,15 @@ extern "C" fn photon_collective_comm_free(group: Option<Box<Group>>) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn photon_collective_run(endpoint: c_int, call: Option<&Call<'_>>) -> c_int {
     guard(|| {
-        let lane = lane(endpoint)?;
-        required(call, "call")?.run(lane)?.map(drop)
+        let endpoint = library::endpoint(endpoint)?;
+        required(call, "call")?.run(endpoint)?.map(drop)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn photon_collective_post(endpoint: c_int, call: Option<&Call<'_>>, id: u64) -> c_int {
     guard(|| {
-        let lane = lane(endpoint)?;
-        required(call, "call")?.post(lane, Ending::Event(id))
+        let endpoint = library::endpoint(endpoint)?;
+        required(call, "call")?.post(endpoint, Ending::Event(id))
     })
 }

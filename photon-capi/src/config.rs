@@ -4,12 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
-use api::{Bootstrap, Config, Photon, internal};
-use photon_core::record::MAX_ID;
-use photon_core::record::ledger::GENERAL_HEAD;
-use photon_core::ring::{CELL, cells};
-use photon_core::settings::Settings;
-use photon_core::{Result, error};
+use api::internal::c::{self, MAX_ID, Settings, error};
+use api::{Bootstrap, Config, Photon, Result};
 
 use crate::abi::{Text, required};
 
@@ -95,7 +91,7 @@ fn set_if_unset(settings: &mut Settings, name: &str, value: impl ToString) {
 
 /// A setting's number, or its default.
 fn number(settings: &Settings, name: &str) -> Option<usize> {
-    let setting = internal::all_settings().find(|setting| setting.name == name)?;
+    let setting = c::all_settings().find(|setting| setting.name == name)?;
     Some(settings.number(setting).ok()?? as usize)
 }
 
@@ -109,8 +105,8 @@ impl CConfig {
             return Err(error!(Setting, "comp_order is {}, not a PHOTON_ORDER_", self.comp_order));
         }
         // A wrong variable is left for init, which tells every rank of it.
-        let mut config = internal::config_from_env();
-        let settings = internal::settings(&mut config);
+        let mut config = c::config_from_env();
+        let settings = c::settings(&mut config);
         self.choose_backend(settings)?;
         let Some(default) = number(settings, "PHOTON_MAX_ID") else { return Ok((config, 0)) };
         // One byte of each id is the library's.
@@ -130,8 +126,7 @@ impl CConfig {
     /// The ledger bytes that `ledger_entries` ids of the longest kind take.
     pub fn room_for_ids(&self, longest: usize) -> usize {
         let entries = usize::try_from(self.cap.ledger_entries).ok().filter(|&entries| entries > 0);
-        let entry = cells(GENERAL_HEAD + 1 + longest) as usize * CELL;
-        entries.unwrap_or(DEFAULT_ENTRIES) * entry
+        entries.unwrap_or(DEFAULT_ENTRIES) * c::room_for_id(1 + longest)
     }
 
     /// Tells the caller its rank and the job's size, unless they came from the caller.
@@ -232,7 +227,7 @@ fn check(function: &str, code: c_int) -> Result<()> {
 fn from_mpi(comm: *const c_void) -> Result<Bootstrap<'static>> {
     // SAFETY: the header asks for null, or a pointer to a communicator.
     let join = move |timeout| unsafe { photon_bootstrap::from_mpi_raw(comm, timeout) };
-    Ok(internal::bootstrap_from(join))
+    Ok(c::bootstrap_from(join))
 }
 
 #[cfg(not(feature = "mpi"))]

@@ -6,8 +6,8 @@ use std::fmt;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use photon_core::sync::rarely;
-use photon_core::{Error, ErrorKind, Result, error};
+use api::internal::c::error;
+use api::{Error, ErrorKind, Result};
 
 use crate::abi::{Cid, ERROR, ERROR_NOINIT, ERROR_RESOURCE, OK, Out};
 use crate::ids::{Id, IdBytes};
@@ -96,19 +96,6 @@ pub fn guard(call: impl FnOnce() -> Result<()>) -> c_int {
         #[inline(always)]
         || call().map(|()| OK),
     )
-}
-
-/// Runs a fast path, and gives the result code unless it has left the call to a slower one.
-#[inline(always)]
-pub fn attempt(path: impl FnOnce() -> Option<()>) -> Option<c_int> {
-    match catch_unwind(AssertUnwindSafe(path)) {
-        Ok(Some(())) => Some(OK),
-        Ok(None) => {
-            rarely();
-            None
-        }
-        Err(payload) => Some(panicked(payload)),
-    }
 }
 
 #[cold]

@@ -4,17 +4,15 @@ use std::ffi::{CString, c_char, c_int};
 use std::ptr::{null_mut, slice_from_raw_parts_mut};
 use std::time::Duration;
 
-use api::{DeviceEventKind, internal};
-use photon_core::engine::Engine;
-use photon_core::memory::Span;
-use photon_core::{Error, Event, Filter, Result};
+use api::internal::c::{self, Exclusive};
+use api::{DeviceEventKind, Error, Event, Filter, Result};
 
 use crate::abi::{self, Array, Cid, Out, rank, required};
-use crate::desk::is_internal;
+use crate::deferred::is_internal;
+use crate::endpoint::CEndpoint;
 use crate::errors::{cause, guard};
 use crate::ids::Id;
-use crate::lane::Lane;
-use crate::library::lane;
+use crate::library;
 
 /// `struct photon_event_t`. It owns `data`, `text` and the bytes of `id`.
 #[derive(Clone, Copy)]
@@ -136,17 +134,17 @@ fn device_kind(kind: DeviceEventKind) -> u64 {
 }
 
 #[inline]
-fn next(lane: &Lane, engine: &mut Engine, filter: Filter) -> Result<Option<Event>> {
-    let filed = |engine: &mut Engine| {
-        lane.has(!0).then(|| lane.at_desk(engine, |desk, _| desk.take_event(filter))).flatten()
+fn next(endpoint: &CEndpoint, inside: &mut Exclusive<'_>, filter: Filter) -> Result<Option<Event>> {
+    let deferred = |inside: &mut Exclusive<'_>| {
+        endpoint.has(!0).then(|| endpoint.with_deferred(inside, |all, _| all.take_event(filter)))?
     };
-    if let Some(event) = filed(engine) {
+    if let Some(event) = deferred(inside) {
         return Ok(Some(event));
     }
-    Ok(match engine.probe(filter)? {
+    Ok(match inside.probe(filter)? {
         Some(event) if is_internal(&event) => {
-            lane.file(engine, event);
-            filed(engine)
+            endpoint.defer(inside, event);
+            deferred(inside)
         }
         event => event,
     })
@@ -161,12 +159,12 @@ extern "C" fn photon_wait_event(
 ) -> c_int {
     guard(|| {
         event.set(CEvent::NONE);
-        let (lane, filter) = (lane(endpoint)?, abi::checked_filter(flags)?);
+        let (endpoint, filter) = (library::endpoint(endpoint)?, abi::checked_filter(flags)?);
         event.require("event")?;
-        let attempt = |engine: &mut Engine| next(lane, engine, filter);
+        let attempt = |inside: &mut Exclusive<'_>| next(endpoint, inside, filter);
         let found = match abi::timeout(timeout) {
-            Some(Duration::ZERO) => internal::probe(&lane.endpoint, attempt)?,
-            timeout => internal::block(&lane.endpoint, filter, timeout, attempt)?,
+            Some(Duration::ZERO) => c::probe_by(&endpoint.shared, || None, attempt)?,
+            timeout => c::wait_by(&endpoint.shared, (filter, timeout), attempt)?,
         };
         found.into_iter().for_each(|found| event.set(CEvent::new(found)));
         Ok(())
@@ -180,7 +178,7 @@ extern "C" fn photon_release_event(event: Option<&mut CEvent>) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn photon_post_event(endpoint: c_int, id: u64, words: Option<&[u64; 4]>) -> c_int {
-    guard(|| lane(endpoint)?.poster.post(id, words.copied().unwrap_or_default()))
+    guard(|| library::endpoint(endpoint)?.poster.post(id, words.copied().unwrap_or_default()))
 }
 
 #[unsafe(no_mangle)]
@@ -191,11 +189,5 @@ extern "C" fn photon_send_message(
     size: u64,
     id: u64,
 ) -> c_int {
-    guard(|| {
-        let (lane, from) = (lane(endpoint)?, Span::of_slice(data.get(size, "data")?));
-        lane.post(|engine| match engine.try_send(rank(proc), from, id, None) {
-            Some(()) => Ok(()),
-            None => engine.send(rank(proc), from, id, None),
-        })
-    })
+    guard(|| library::endpoint(endpoint)?.shared.send(rank(proc), data.get(size, "data")?, id))
 }

@@ -3,8 +3,8 @@
 //! A value is the same on both sides. A byte string gains a first byte, which tells the caller's
 //! ids from the notes of the rendezvous calls, so no id is reserved.
 
-use photon_core::record::MAX_ID;
-use photon_core::{Notify, Result, error};
+use api::internal::c::{MAX_ID, error};
+use api::{Notify, Result};
 
 use crate::abi::{Cid, NO_LCE, NO_RCE, required};
 
@@ -98,10 +98,11 @@ impl Ids {
         ((flags & NO_LCE == 0).then_some(local), (flags & NO_RCE == 0).then_some(remote))
     }
 
-    /// The same with flags that the compiler knows, if they ask for the local id alone.
+    /// A copy for a function that is out of line, so that the original can stay in registers.
     #[inline(always)]
-    pub fn only_local(self) -> Option<Self> {
-        (self.flags & (NO_LCE | NO_RCE) == NO_RCE).then_some(Self { flags: NO_RCE, ..self })
+    pub fn copied(self) -> Self {
+        let copy = |Cid { word, size }| Cid { word, size };
+        Self { local: copy(self.local), remote: copy(self.remote), flags: self.flags }
     }
 
     /// The ids, unless one that is wanted is a byte string.

@@ -8,7 +8,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use photon_core::regions::SLOTS;
+use api::internal::c::SLOTS;
 
 const CHAIN_BITS: u32 = 16;
 
@@ -73,12 +73,6 @@ pub struct Found {
 #[inline(always)]
 pub fn holds(key: [u64; 2], address: usize, len: u64) -> bool {
     record(key[0]).holds(address as u64, len)
-}
-
-/// Whether the range is registered. The right `key` spares the search.
-#[inline(always)]
-pub fn is_registered(key: [u64; 2], address: usize, len: u64) -> bool {
-    holds(key, address, len) || find(address, len).is_some()
 }
 
 /// A region around the range; of several, one of the lowest level.

@@ -3,13 +3,13 @@
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::sync::LazyLock;
 
-use api::Photon;
+use api::internal::c::error;
+use api::{Counters, PeerState, Photon};
 use photon_bootstrap::MAX_BLOCK;
-use photon_core::{Counters, PeerState, error};
 
 use crate::abi::{Array, Out, Text, rank, rank_or_any, required};
 use crate::errors::guard;
-use crate::library::{lane, library, running};
+use crate::library::{self, library, running};
 
 fn number(of: fn(&Photon) -> usize) -> c_int {
     running().map_or(-1, |library| of(&library.photon) as c_int)
@@ -64,7 +64,7 @@ extern "C" fn photon_get_dev_name(name: Out<*const c_char>) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn photon_get_peer_state(endpoint: c_int, proc: c_int, state: Out<c_int>) -> c_int {
     guard(|| {
-        let value = match lane(endpoint)?.endpoint.peer_state(rank(proc))? {
+        let value = match library::endpoint(endpoint)?.shared.peer_state(rank(proc))? {
             PeerState::Untouched => 0,
             PeerState::Active => 1,
             PeerState::Left => 2,
@@ -82,7 +82,7 @@ extern "C" fn photon_get_counter(
     value: Out<u64>,
 ) -> c_int {
     guard(|| {
-        let (endpoint, peer) = (&lane(endpoint)?.endpoint, rank_or_any(proc));
+        let (endpoint, peer) = (&library::endpoint(endpoint)?.shared, rank_or_any(proc));
         let name = required(name.get(), "name")?;
         peer.map(|peer| endpoint.peer_state(peer)).transpose()?;
         let counters = endpoint.counters(peer);

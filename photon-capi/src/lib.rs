@@ -1,18 +1,20 @@
 //! `libphoton`: the C interface. The headers in `include/` say what each call does.
 //!
+//! It is a layer over the Rust API. All that it needs beyond that is in `photon::internal::c`.
+//!
 //! Every pointer that C passes is null or valid as its header says. The types of [`abi`] that wrap
 //! one can be made only by a C caller, so their methods are safe.
 
 mod abi;
 mod collectives;
 mod config;
-mod desk;
+mod deferred;
+mod endpoint;
 mod errors;
 mod events;
 mod ids;
 mod index;
 mod inquiry;
-mod lane;
 mod library;
 mod memory;
 mod pgas;

@@ -6,19 +6,19 @@ use std::sync::Once;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use api::{Photon, internal};
-use photon_core::{Error, Result, error};
+use api::internal::c::{self, error};
+use api::{Error, Photon, Result};
 
 use crate::abi::required;
 use crate::config::CConfig;
+use crate::endpoint::CEndpoint;
 use crate::errors::guard;
-use crate::lane::Lane;
 use crate::memory;
 
 pub struct Library {
     /// Endpoint 0, which the classic calls use.
-    pub first: Lane,
-    others: Box<[Lane]>,
+    pub first: CEndpoint,
+    others: Box<[CEndpoint]>,
     pub photon: Photon,
     /// The longest byte-string id.
     pub longest_id: usize,
@@ -45,9 +45,9 @@ fn not_initialized() -> Error {
 }
 
 #[inline]
-pub fn lane(endpoint: c_int) -> Result<&'static Lane> {
+pub fn endpoint(endpoint: c_int) -> Result<&'static CEndpoint> {
     let library = library()?;
-    library.lane(endpoint).ok_or_else(|| {
+    library.endpoint(endpoint).ok_or_else(|| {
         let count = library.photon.endpoints();
         error!(InvalidArgument, "there is no endpoint {endpoint}: PHOTON_ENDPOINTS is {count}")
     })
@@ -55,7 +55,7 @@ pub fn lane(endpoint: c_int) -> Result<&'static Lane> {
 
 impl Library {
     #[inline(always)]
-    pub fn lane(&self, endpoint: c_int) -> Option<&Lane> {
+    pub fn endpoint(&self, endpoint: c_int) -> Option<&CEndpoint> {
         if endpoint == 0 {
             Some(&self.first)
         } else {
@@ -70,8 +70,8 @@ fn start(c_config: &mut CConfig) -> Result<()> {
     let spare = c_config.room_for_ids(longest_id);
     let photon = Photon::init_with(config, c_config.bootstrap()?)?;
     c_config.meet()?;
-    let lane = |index| Ok(Lane::new(photon.endpoint(index)?, c_config.backlog(), spare));
-    let (first, others) = (lane(0)?, (1..photon.endpoints()).map(lane).collect::<Result<_>>()?);
+    let open = |index| Ok(CEndpoint::new(photon.endpoint(index)?, c_config.backlog(), spare));
+    let (first, others) = (open(0)?, (1..photon.endpoints()).map(open).collect::<Result<_>>()?);
     c_config.write_back(&photon);
 
     let mut attributes = photon.attributes().into_iter();
@@ -95,7 +95,7 @@ fn finalize() -> Result<()> {
 
 /// HPX-5 never finalizes.
 extern "C" fn at_exit() {
-    guard(|| library().map(|library| internal::at_exit(&library.photon)));
+    guard(|| library().map(|library| c::at_exit(&library.photon)));
 }
 
 #[unsafe(no_mangle)]

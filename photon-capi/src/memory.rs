@@ -8,9 +8,8 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
-use api::{Region, internal};
-use photon_core::memory::{Memory, Span};
-use photon_core::{Error, ErrorKind, Result, error};
+use api::internal::c::{self, Memory, error};
+use api::{Destination, Error, ErrorKind, Region, Result, Source};
 use photon_sys::lock;
 
 use crate::abi::{Descriptor, OK, Out};
@@ -194,10 +193,10 @@ fn this_thread() -> libc::pthread_t {
     unsafe { libc::pthread_self() }
 }
 
-/// Registered bytes of this rank, which an operation can hold on to.
+/// Registered bytes of this rank, whose memory stays for as long as this does.
 pub struct Held {
     memory: Arc<Memory>,
-    offset: usize,
+    address: usize,
     len: usize,
 }
 
@@ -205,10 +204,10 @@ impl Held {
     /// The `len` bytes at the start of `local`, whose key may be missing or stale.
     pub fn new(library: &Library, local: &Descriptor, len: u64) -> Result<Self> {
         let within = |key: [u64; 2]| {
-            let memory = internal::memory(&library.photon, key[0])?;
-            let offset = local.address.checked_sub(memory.start().addr().get())?;
-            let len = len as usize;
-            (len <= memory.size().checked_sub(offset)?).then_some(Self { memory, offset, len })
+            let (memory, address) = (c::memory(&library.photon, key[0])?, local.address);
+            let room =
+                memory.size().checked_sub(address.checked_sub(memory.start().addr().get())?)?;
+            (len <= room as u64).then_some(Self { memory, address, len: len as usize })
         };
         within(local.key)
             .or_else(|| within(index::find(local.address, len)?.key))
@@ -216,8 +215,21 @@ impl Held {
             .ok_or_else(|| unregistered(local.address, len))
     }
 
-    pub fn span(&self) -> Result<Span<'_>> {
-        Span::of_memory(&self.memory).part(self.offset, self.len)
+    pub fn local(&self) -> (Source<'_>, Destination<'_>) {
+        // SAFETY: they lie in the memory, which C keeps until their operation has ended.
+        unsafe { c::local(self.address as *mut u8, self.len, Some(self)) }
+    }
+}
+
+impl c::Registry for Held {
+    fn find(&self, _: usize) -> Result<Arc<Memory>> {
+        Ok(self.memory.clone())
+    }
+}
+
+impl c::Registry for Descriptor {
+    fn find(&self, len: usize) -> Result<Arc<Memory>> {
+        Ok(Held::new(library()?, self, len as u64)?.memory)
     }
 }
 

@@ -3,14 +3,13 @@
 use std::ffi::c_int;
 use std::sync::atomic::AtomicU64;
 
-use api::internal;
-use photon_core::engine::{Told, check_parts};
-use photon_core::{AtomicOp, Result, error};
+use api::internal::c::{self, check_parts, error};
+use api::{AtomicOp, Result};
 
 use crate::abi::{self, Array, Cid, Descriptor, Out, rank, rank_or_any, required};
 use crate::errors::guard;
 use crate::ids::Ids;
-use crate::library::{lane, library};
+use crate::library::{self, library};
 use crate::memory::Held;
 use crate::transfer::{Direction, Place, atomic, submit, with_part};
 
@@ -25,7 +24,7 @@ struct Stride {
 
 fn vectored(
     direction: Direction,
-    (endpoint, proc): (c_int, c_int),
+    call: (c_int, c_int),
     count: u64,
     (locals, remotes): (Array<Descriptor>, Array<Descriptor>),
     ids: Ids,
@@ -37,14 +36,14 @@ fn vectored(
         .filter(|(local, _)| local.size > 0)
         .map(|(local, remote)| Ok((Held::new(library, local, local.size)?, remote.place())));
     let held = held.collect::<Result<Vec<_>>>()?;
-    let parts = held.iter().map(|(local, place)| Ok((local.span()?, *place)));
-    let parts = parts.collect::<Result<Vec<_>>>()?;
-    submit(endpoint, proc, ids, |engine, notify| direction.post(engine, rank(proc), &parts, notify))
+    submit(call, ids, |endpoint, notify| {
+        direction.post_parts(endpoint, rank(call.1), &held, notify)
+    })
 }
 
 fn strided(
     direction: Direction,
-    (endpoint, proc): (c_int, c_int),
+    call: (c_int, c_int),
     stride: Option<&Stride>,
     (local, remote): (Place<'_>, Place<'_>),
     ids: Ids,
@@ -55,12 +54,13 @@ fn strided(
     let last = stride.count.saturating_sub(1).saturating_mul(stride.local);
     let extent = if stride.count == 0 { 0 } else { last.saturating_add(stride.size) };
     let held = Held::new(library, local, extent as u64)?;
-    let part = |index: usize| {
-        let span = held.span()?.part(index * stride.local, stride.size)?;
-        Ok((span, place.offset(index.saturating_mul(stride.remote))))
-    };
-    let parts = (0..stride.count).map(part).collect::<Result<Vec<_>>>()?;
-    submit(endpoint, proc, ids, |engine, notify| direction.post(engine, rank(proc), &parts, notify))
+    let &Stride { count, size: len, local, remote } = stride;
+    let (peer, stride, (from, to)) =
+        (rank(call.1), api::Stride { count, len, local, remote }, held.local());
+    submit(call, ids, |endpoint, notify| match direction {
+        Direction::Get if count > 0 => endpoint.get_strided(peer, to, place, stride, notify),
+        _ => endpoint.put_strided(peer, from, place, stride, notify),
+    })
 }
 
 /// Defines a put and a get that differ from the plain ones in how they name their parts.
@@ -115,7 +115,7 @@ extern "C" fn photon_fetch_op(
 ) -> c_int {
     guard(|| {
         let (word, op) = (required(word, "rbuf")?.place(), word_op(op, operand)?);
-        atomic((endpoint, proc), result, word, op, Ids { local, remote, flags })
+        atomic((endpoint, proc), (result, word), || Ok(op), Ids { local, remote, flags })
     })
 }
 
@@ -133,7 +133,7 @@ extern "C" fn photon_compare_swap(
 ) -> c_int {
     guard(|| {
         let (word, op) = (required(word, "rbuf")?.place(), AtomicOp::CompareSwap { expected, new });
-        atomic((endpoint, proc), result, word, op, Ids { local, remote, flags })
+        atomic((endpoint, proc), (result, word), || Ok(op), Ids { local, remote, flags })
     })
 }
 
@@ -152,11 +152,11 @@ extern "C" fn photon_put_with_signal(
     flags: c_int,
 ) -> c_int {
     guard(|| {
-        with_part(Direction::Put, len, (lbuf, rbuf), |parts| {
-            let signal = (required(signal, "signal")?.place(), word_op(op, operand)?);
-            // SAFETY: without a waiter, plain slices are copied.
-            submit(endpoint, proc, Ids { local, remote, flags }, |engine, notify| unsafe {
-                engine.put(rank(proc), parts, Some(signal), Told::Ids(notify))
+        with_part(Direction::Put, len, (lbuf, rbuf), |part| {
+            let (signal, op) = (required(signal, "signal")?.place(), word_op(op, operand)?);
+            let (from, to) = part.map_or(("".into(), signal), |((from, _), to)| (from, to));
+            submit((endpoint, proc), Ids { local, remote, flags }, |endpoint, notify| {
+                endpoint.put_with_signal(rank(proc), from, to, signal, op, notify)
             })
         })
     })
@@ -164,13 +164,13 @@ extern "C" fn photon_put_with_signal(
 
 #[unsafe(no_mangle)]
 extern "C" fn photon_fence(endpoint: c_int, proc: c_int) -> c_int {
-    guard(|| lane(endpoint)?.endpoint.fence(rank(proc)))
+    guard(|| library::endpoint(endpoint)?.shared.fence(rank(proc)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn photon_flush(endpoint: c_int, proc: c_int) -> c_int {
     guard(|| {
-        let endpoint = &lane(endpoint)?.endpoint;
+        let endpoint = &library::endpoint(endpoint)?.shared;
         rank_or_any(proc).map_or_else(|| endpoint.flush_all(), |peer| endpoint.flush(peer))
     })
 }
@@ -185,7 +185,7 @@ extern "C" fn photon_wait_until(
     seen: Out<u64>,
 ) -> c_int {
     guard(|| {
-        let lane = lane(endpoint)?;
+        let endpoint = &library::endpoint(endpoint)?.shared;
         let holds = [u64::eq, u64::ne, u64::lt, u64::le, u64::gt, u64::ge];
         let holds = holds.get((comparison as usize).wrapping_sub(1)).ok_or_else(|| {
             error!(InvalidArgument, "cmp is {comparison}, which is not a PHOTON_CMP_")
@@ -201,6 +201,6 @@ extern "C" fn photon_wait_until(
             seen.set(now);
             holds(&now, &value)
         };
-        internal::wait_until(&lane.endpoint, word, condition, abi::timeout(timeout)).map(drop)
+        c::wait_until(endpoint, word, condition, abi::timeout(timeout)).map(drop)
     })
 }

@@ -3,15 +3,14 @@
 use std::cell::RefCell;
 use std::ffi::c_int;
 
-use api::internal;
-use photon_core::engine::{Engine, Glance};
-use photon_core::{Event, Filter, Result, error};
+use api::internal::c::{self, Exclusive, error, rarely};
+use api::{Event, Filter, Result};
 
 use crate::abi::{self, ANY_SOURCE, Cid, OK, Out, PROBE_EVQ, PROBE_LEDGER};
-use crate::desk::{Desk, FULL};
-use crate::errors::{attempt, guard_code, report_operation};
+use crate::deferred::{Deferred, FULL};
+use crate::endpoint::CEndpoint;
+use crate::errors::{guard_code, report_operation};
 use crate::ids::{Id, IdBytes};
-use crate::lane::Lane;
 use crate::library::{self, running};
 
 /// How many events that are no ids one probe passes over.
@@ -41,112 +40,82 @@ impl Results {
         self.id.set(id);
         self.source.set(source);
     }
-
-    /// Gives the value and the source that a plain probe found, if it found any.
-    #[inline(always)]
-    fn set_value(self, found: Option<(u64, c_int)>, lane: &Lane, engine: &Engine) {
-        let (id, source) = found.unwrap_or((0, ANY_SOURCE));
-        self.set(found.is_some(), Cid::value(id), source);
-        if self.remaining.is_given() {
-            self.set_remaining(lane.remaining(engine));
-        }
-    }
-
-    #[inline(always)]
-    fn set_remaining(self, count: usize) {
-        self.remaining.set(count.try_into().unwrap_or(c_int::MAX));
-    }
-}
-
-/// The lane and the filter of a probe that has no reason to go to the desk.
-#[inline(always)]
-fn plain(
-    endpoint: c_int,
-    proc: c_int,
-    results: Results,
-    flags: c_int,
-) -> Option<(&'static Lane, Filter)> {
-    let given = results.flag.is_given() && results.id.is_given() && results.source.is_given();
-    (given && proc == ANY_SOURCE && results.callback.is_none()).then_some(())?;
-    Some((running()?.lane(endpoint)?, abi::filter(flags)?))
 }
 
 #[inline(always)]
-fn desk_comes_first(lane: &Lane, flags: c_int) -> bool {
-    lane.has(flags & (PROBE_EVQ | PROBE_LEDGER) | FULL)
+fn has_deferred(endpoint: &CEndpoint, flags: c_int) -> bool {
+    endpoint.has(flags & (PROBE_EVQ | PROBE_LEDGER) | FULL)
 }
 
-/// The fastest of the three tiers: no lock and no call.
+/// A probe with the usual arguments, which finds a value or nothing. It defers whatever else it
+/// meets, and then leaves the call to [`probe_deferred`].
 #[inline(always)]
-fn glance(endpoint: c_int, proc: c_int, results: Results, flags: c_int) -> Option<()> {
-    let (lane, filter) = plain(endpoint, proc, results, flags)?;
-    internal::try_probe(
-        &lane.endpoint,
+fn probe_value(index: c_int, proc: c_int, results: Results, flags: c_int) -> Option<()> {
+    let Results { flag, remaining, id, source, callback } = results;
+    (flag.is_given() && id.is_given() && source.is_given()).then_some(())?;
+    (proc == ANY_SOURCE && callback.is_none()).then_some(())?;
+    let (endpoint, filter) = (running()?.endpoint(index)?, abi::filter(flags)?);
+    let found = c::probe_by(
+        &endpoint.shared,
+        move || (!remaining.is_given() && !has_deferred(endpoint, flags)).then_some(filter),
         #[inline(always)]
-        |engine| {
-            (!desk_comes_first(lane, flags)).then_some(())?;
-            let found = match engine.glance(filter) {
-                Glance::Nothing => None,
-                Glance::Local(local) => Some((local.id, ANY_SOURCE)),
-                Glance::Remote(remote) => Some((remote.id, remote.peer as c_int)),
-                Glance::Unsure => return None,
+        move |inside| {
+            if has_deferred(endpoint, flags) {
+                return Ok(Some(None));
+            }
+            let found = match inside.probe(filter)? {
+                None => None,
+                Some(Event::Local { id, id_bytes: None, .. }) => Some(Some((id, ANY_SOURCE))),
+                Some(Event::Remote { peer, id, id_bytes: None, .. }) => {
+                    Some(Some((id, peer as c_int)))
+                }
+                Some(event) => {
+                    endpoint.defer(inside, event);
+                    return Ok(Some(None));
+                }
             };
-            results.set_value(found, lane, engine);
-            Some(())
+            if remaining.is_given() {
+                remaining.set(count(endpoint.remaining(inside)));
+            }
+            Ok(found)
         },
-    )
-}
-
-/// A probe that finds a value or nothing. Whatever else it meets is left on the desk.
-#[inline(always)]
-fn try_probe(endpoint: c_int, proc: c_int, results: Results, flags: c_int) -> Option<()> {
-    let (lane, filter) = plain(endpoint, proc, results, flags)?;
-    if !results.remaining.is_given()
-        && !desk_comes_first(lane, flags)
-        && internal::is_still(&lane.endpoint, filter)
-    {
-        results.set(false, Cid::default(), ANY_SOURCE);
-        return Some(());
+    );
+    match found.ok()? {
+        None => results.set(false, Cid::default(), ANY_SOURCE),
+        Some(found) => found.map(|(id, source)| results.set(true, Cid::value(id), source))?,
     }
-    let answered = internal::probe(&lane.endpoint, |engine| {
-        if desk_comes_first(lane, flags) {
-            return Ok(Some(false));
-        }
-        let found = match engine.probe_fully(filter)? {
-            None => {
-                internal::raise_lookout(&lane.endpoint, engine);
-                None
-            }
-            Some(Event::Local { id, id_bytes: None, .. }) => Some((id, ANY_SOURCE)),
-            Some(Event::Remote { peer, id, id_bytes: None, .. }) => Some((id, peer as c_int)),
-            Some(event) => {
-                lane.file(engine, event);
-                return Ok(Some(false));
-            }
-        };
-        results.set_value(found, lane, engine);
-        Ok(found.map(|_| true))
-    });
-    answered.ok()?.unwrap_or(true).then_some(())
+    Some(())
 }
 
+#[inline(always)]
+fn count(operations: usize) -> c_int {
+    operations.try_into().unwrap_or(c_int::MAX)
+}
+
+/// Any probe. Every event passes through those that are deferred.
 #[inline(never)]
-fn probe_fully(endpoint: c_int, proc: c_int, results: Results, flags: c_int) -> Result<c_int> {
+fn probe_deferred(index: c_int, proc: c_int, results: Results, flags: c_int) -> Result<c_int> {
     results.set(false, Cid::default(), proc);
-    results.set_remaining(0);
-    let (lane, peer) = (library::lane(endpoint)?, abi::rank_or_any(proc));
+    results.remaining.set(0);
+    let (endpoint, peer) = (library::endpoint(index)?, abi::rank_or_any(proc));
     results.flag.require("flag")?;
     results.id.require("comp")?;
     results.source.require("src")?;
-    let event = internal::probe(&lane.endpoint, |engine| {
-        lane.at_desk(engine, |desk, engine| {
-            let event = take(desk, engine, peer, flags);
-            if results.remaining.is_given() {
-                results.set_remaining(engine.outstanding(peer) + desk.unretired(peer));
-            }
-            event
-        })
-    })?;
+    let event = c::probe_by(
+        &endpoint.shared,
+        || None,
+        |inside| {
+            endpoint.with_deferred(inside, |deferred, inside| {
+                let event = take(deferred, inside, peer, flags);
+                if results.remaining.is_given() {
+                    results
+                        .remaining
+                        .set(count(inside.outstanding(peer) + deferred.unretired(peer)));
+                }
+                event
+            })
+        },
+    )?;
     match &event {
         Some(Event::Local { id, id_bytes, .. }) => give(Id::of(*id, id_bytes), None, proc, results),
         Some(Event::Remote { peer, id, id_bytes, .. }) => {
@@ -168,13 +137,13 @@ fn probe_fully(endpoint: c_int, proc: c_int, results: Results, flags: c_int) -> 
 }
 
 fn take(
-    desk: &mut Desk,
-    engine: &mut Engine,
+    deferred: &mut Deferred,
+    inside: &mut Exclusive<'_>,
     peer: Option<usize>,
     flags: c_int,
 ) -> Result<Option<Event>> {
     let filter = abi::checked_filter(flags)?;
-    peer.map(|peer| engine.peer_state(peer)).transpose()?;
+    peer.map(|peer| inside.peer_state(peer)).transpose()?;
     // A rank selects among remote ids only.
     let filters = match peer {
         None => [Some(filter), None],
@@ -184,19 +153,19 @@ fn take(
         ],
     };
     for _ in 0..PATIENCE {
-        if let Some(event) = desk.take_id(flags, peer) {
+        if let Some(event) = deferred.take_id(flags, peer) {
             return Ok(Some(event));
-        } else if desk.waiting() & FULL != 0 {
+        } else if deferred.waiting() & FULL != 0 {
             return Err(error!(
                 Busy,
                 "too many messages and posted events wait: take them with photon_wait_event"
             ));
         }
-        let mut events = filters.iter().flatten().map(|&filter| engine.probe(filter));
+        let mut events = filters.iter().flatten().map(|&filter| inside.probe(filter));
         let Some(event) = events.find_map(Result::transpose) else { break };
-        desk.file(event?);
+        deferred.add(event?);
     }
-    Ok(desk.take_id(flags, peer))
+    Ok(deferred.take_id(flags, peer))
 }
 
 fn give(id: Id<'_>, sender: Option<usize>, proc: c_int, results: Results) {
@@ -220,51 +189,30 @@ fn keep(id: Id<'_>) -> Cid {
     ID_BYTES.with_borrow_mut(|room| id.copy_into(room))
 }
 
-/// Defines the classic call and its twin that takes an endpoint. Each tier is a function of the
-/// same signature, so the next is only a jump away. A probe for local ids has a first tier of its
-/// own, which is half as long.
+/// Defines the classic call and its twin that takes an endpoint.
 macro_rules! probe {
-    ($name:ident($($parameter:ident: $type:ty),*) on $lane:expr, $proc:expr, $results:expr, $flags:expr) => {
+    ($($name:ident($($endpoint:ident)?) on $index:expr;)*) => {$(
         #[unsafe(no_mangle)]
-        extern "C" fn $name($($parameter: $type),*) -> c_int {
-            #[inline(never)]
-            extern "C" fn first<const LOCAL: bool>($($parameter: $type),*) -> c_int {
-                let flags = if LOCAL { PROBE_EVQ } else { $flags };
-                match attempt(#[inline(always)] || glance($lane, $proc, $results, flags)) {
-                    Some(code) => code,
-                    None => further($($parameter),*),
+        extern "C" fn $name(
+            $($endpoint: c_int,)?
+            proc: c_int,
+            flag: Out<c_int>,
+            remaining: Out<c_int>,
+            id: Out<Cid>,
+            source: Out<c_int>,
+            callback: Callback,
+            flags: c_int,
+        ) -> c_int {
+            let results = move || Results { flag, remaining, id, source, callback };
+            guard_code(#[inline(always)] || match probe_value($index, proc, results(), flags) {
+                Some(()) => Ok(OK),
+                None => {
+                    rarely();
+                    probe_deferred($index, proc, results(), flags)
                 }
-            }
-
-            #[inline(never)]
-            extern "C" fn further($($parameter: $type),*) -> c_int {
-                guard_code(|| match try_probe($lane, $proc, $results, $flags) {
-                    Some(()) => Ok(OK),
-                    None => probe_fully($lane, $proc, $results, $flags),
-                })
-            }
-
-            match $flags {
-                PROBE_EVQ => first::<true>($($parameter),*),
-                _ => first::<false>($($parameter),*),
-            }
+            })
         }
-    };
-    ($name:ident($($endpoint:ident)?) on $lane:expr) => {
-        probe!(
-            $name(
-                $($endpoint: c_int,)?
-                proc: c_int,
-                flag: Out<c_int>,
-                remaining: Out<c_int>,
-                id: Out<Cid>,
-                source: Out<c_int>,
-                callback: Callback,
-                flags: c_int
-            ) on $lane, proc, Results { flag, remaining, id, source, callback }, flags
-        );
-    };
+    )*};
 }
 
-probe!(photon_probe_completion() on 0);
-probe!(photon_endpoint_probe(endpoint) on endpoint);
+probe!(photon_probe_completion() on 0; photon_endpoint_probe(endpoint) on endpoint;);

@@ -1,17 +1,20 @@
 //! Offers, FINs, direct transfers, and the calls that test requests.
+//!
+//! A request knows of an operation before that is posted, since another thread may take its event at
+//! once. A refusal undoes this.
 
 use std::ffi::{c_int, c_void};
 
-use photon_core::engine::{Engine, Part, check_parts};
-use photon_core::{Notify, PeerState, Result, error};
+use api::internal::c::{check_parts, error};
+use api::{Error, Notify, PeerState, RemoteAddress, Result};
 
 use crate::abi::{
     ANY_SOURCE, Array, Descriptor, ERROR, OK, Out, REQ_COMPLETED, Status, rank, rank_or_any,
     required,
 };
+use crate::endpoint::CEndpoint;
 use crate::errors::{guard, guard_code, report};
 use crate::index;
-use crate::lane::Lane;
 use crate::library::{Library, library};
 use crate::memory::{Held, unregistered};
 use crate::requests::{ANNOUNCEMENT, DONE, FIN, Note, Request, Requests, Role, TO_READ, TO_WRITE};
@@ -31,13 +34,13 @@ fn begin(request: Handle) -> Result<&'static Library> {
 }
 
 /// Reports `error` with a code of the classic interface's own.
-fn with_code(code: c_int, error: &photon_core::Error) -> Result<c_int> {
+fn with_code(code: c_int, error: &Error) -> Result<c_int> {
     report(error);
     Ok(code)
 }
 
-fn tell(engine: &mut Engine, peer: usize, note: &Note) -> Result<()> {
-    Direction::Put.post(engine, peer, &[], Notify::NONE.with_remote_bytes(note.bytes()))
+fn tell(endpoint: &CEndpoint, peer: usize, note: &Note) -> Result<()> {
+    endpoint.shared.notify(peer, Notify::NONE.with_remote_bytes(note.bytes()))
 }
 
 fn offer(
@@ -48,57 +51,58 @@ fn offer(
     tag: c_int,
     request: Handle,
 ) -> Result<()> {
-    let lane = &begin(request)?.first;
+    let endpoint = &begin(request)?.first;
     let found = index::find(start, size).map(|found| found.key);
     let key = found.or((size == 0).then_some([0; 2])).ok_or_else(|| unregistered(start, size))?;
     let peer = match (kind, proc) {
-        (TO_WRITE, ANY_SOURCE) => take(lane, ANNOUNCEMENT, proc, None, tag)?.0,
+        (TO_WRITE, ANY_SOURCE) => take(endpoint, ANNOUNCEMENT, proc, None, tag)?.0,
         _ => rank(proc),
     };
-    lane.visit(|desk, engine| {
-        let note = Note::new(kind, desk.requests.next_handle());
-        tell(engine, peer, &Note { tag, address: start as u64, size, key, ..note })?;
-        request.set(desk.requests.insert(Request::new(Role::Offer, peer, tag, size)));
-        Ok(())
-    })
+    let handle = endpoint
+        .edit(|deferred| deferred.requests.insert(Request::new(Role::Offer, peer, tag, size)));
+    let note = Note { tag, address: start as u64, size, key, ..Note::new(kind, handle) };
+    tell(endpoint, peer, &note)
+        .inspect_err(|_| endpoint.edit(|deferred| deferred.requests.remove(handle)))?;
+    request.set(handle);
+    Ok(())
 }
 
 /// Waits for the oldest note that matches.
 fn take(
-    lane: &Lane,
+    endpoint: &CEndpoint,
     kind: u8,
     proc: c_int,
     size: Option<u64>,
     tag: c_int,
 ) -> Result<(usize, Note)> {
     let from = rank_or_any(proc);
-    lane.post(|engine| from.map_or(Ok(()), |peer| watch(engine, peer)))?;
+    from.map_or(Ok(()), |peer| watch(endpoint, peer))?;
     let wanted = |peer, note: &Note| {
         note.kind == kind
             && from.is_none_or(|from| from == peer)
             && size.is_none_or(|size| size == note.size)
             && (tag < 0 || note.tag < 0 || tag == note.tag)
     };
-    lane.wait_for(|desk| match (desk.requests.take(wanted), from) {
-        (None, Some(peer)) => desk.check_present(peer).map(|()| None),
+    endpoint.wait_for(|deferred| match (deferred.requests.take(wanted), from) {
+        (None, Some(peer)) => deferred.check_present(peer).map(|()| None),
         (found, _) => Ok(found),
     })
 }
 
 /// Contacts `peer`, since only then does its death come to light.
-fn watch(engine: &mut Engine, peer: usize) -> Result<()> {
-    if engine.peer_state(peer)? == PeerState::Untouched {
+fn watch(endpoint: &CEndpoint, peer: usize) -> Result<()> {
+    if endpoint.shared.peer_state(peer)? == PeerState::Untouched {
         // If it has gone already, the offers that it left still count.
-        let _ = start(engine, Direction::Put, peer, &[], 0, Notify::NONE);
+        let _ = start(endpoint, Direction::Put, peer, &[], 0, Notify::NONE);
     }
     Ok(())
 }
 
 fn take_offer(kind: u8, proc: c_int, size: Option<u64>, tag: c_int, request: Handle) -> Result<()> {
-    let lane = &begin(request)?.first;
-    let (peer, note) = take(lane, kind, proc, size, tag)?;
+    let endpoint = &begin(request)?.first;
+    let (peer, note) = take(endpoint, kind, proc, size, tag)?;
     let taken = Request::new(Role::Taken(note), peer, note.tag, note.size);
-    request.set(lane.visit(|desk, _| desk.requests.insert(taken)));
+    request.set(endpoint.edit(|deferred| deferred.requests.insert(taken)));
     Ok(())
 }
 
@@ -129,30 +133,31 @@ fn descriptor(note: &Note, offset: u64) -> Descriptor {
 
 /// Posts an operation whose end the request `handle` is told of.
 fn start(
-    engine: &mut Engine,
+    endpoint: &CEndpoint,
     direction: Direction,
     peer: usize,
-    parts: &[Part<'_>],
+    parts: &[(Held, RemoteAddress)],
     handle: u64,
     notify: Notify<'_>,
 ) -> Result<()> {
-    direction.post(engine, peer, parts, notify.with_local_bytes(Note::new(DONE, handle).bytes()))
+    let done = Note::new(DONE, handle);
+    direction.post_parts(&endpoint.shared, peer, parts, notify.with_local_bytes(done.bytes()))
 }
 
 /// Posts an operation as a request of its own.
 fn start_plain(
-    lane: &Lane,
+    endpoint: &CEndpoint,
     direction: Direction,
     request: Request,
-    parts: &[Part<'_>],
+    parts: &[(Held, RemoteAddress)],
     notify: Notify<'_>,
 ) -> Result<u64> {
-    lane.visit(|desk, engine| {
-        start(engine, direction, request.peer, parts, desk.requests.next_handle(), notify)?;
-        let handle = desk.requests.insert(request);
-        desk.requests.add_operation(handle);
-        Ok(handle)
-    })
+    let peer = request.peer;
+    let handle = endpoint.edit(|deferred| deferred.requests.insert_started(request));
+    let started = start(endpoint, direction, peer, parts, handle, notify);
+    started
+        .inspect_err(|_| endpoint.edit(|deferred| deferred.requests.remove(handle)))
+        .map(|()| handle)
 }
 
 fn hold(library: &Library, start: usize, size: u64) -> Result<Option<Held>> {
@@ -172,23 +177,21 @@ fn transfer_offered(
         Ok(held) => held,
         Err(error) => return with_code(code(UNREGISTERED), &error),
     };
-    let span = held.as_ref().map(Held::span).transpose()?;
-    library.first.visit(|desk, engine| {
-        let (peer, note) = taken(&mut desk.requests, handle, proc)?;
-        if offset.checked_add(size).is_none_or(|end| end > note.size) {
-            let error = error!(
-                OutOfBounds,
-                "{size} bytes at offset {offset} do not fit the {} that rank {peer} offered",
-                note.size
-            );
-            return with_code(code(OUT_OF_BOUNDS), &error.with_peer(peer));
-        }
-        let part = span.map(|span| (span, descriptor(&note, offset).place()));
-        start(engine, direction, peer, part.as_slice(), handle, Notify::NONE)?;
-        desk.requests.get(handle)?.size = size;
-        desk.requests.add_operation(handle);
-        Ok(OK)
-    })
+    let endpoint = &library.first;
+    let (peer, note) = endpoint.edit(|deferred| taken(&mut deferred.requests, handle, proc))?;
+    if offset.checked_add(size).is_none_or(|end| end > note.size) {
+        let error = error!(
+            OutOfBounds,
+            "{size} bytes at offset {offset} do not fit the {} that rank {peer} offered", note.size
+        );
+        return with_code(code(OUT_OF_BOUNDS), &error.with_peer(peer));
+    }
+    let part = held.map(|held| (held, descriptor(&note, offset).place()));
+    let before = endpoint.edit(|deferred| deferred.requests.add_operation(handle, size));
+    let started = start(endpoint, direction, peer, part.as_slice(), handle, Notify::NONE);
+    started
+        .inspect_err(|_| endpoint.edit(|deferred| deferred.requests.undo_operation(handle, before)))
+        .map(|()| OK)
 }
 
 fn transfer_direct(
@@ -206,10 +209,8 @@ fn transfer_direct(
             Err(error) => return with_code(UNREGISTERED, &error),
         }
     }
-    let parts = held.iter().map(|(local, place)| Ok((local.span()?, *place)));
-    let parts = parts.collect::<Result<Vec<_>>>()?;
     let plain = Request::new(Role::Plain, rank(proc), 0, sizes.iter().sum());
-    request.set(start_plain(&library.first, direction, plain, &parts, Notify::NONE)?);
+    request.set(start_plain(&library.first, direction, plain, &held, Notify::NONE)?);
     Ok(OK)
 }
 
@@ -308,11 +309,11 @@ extern "C" fn photon_post_send_request_rdma(
     request: Handle,
 ) -> c_int {
     guard(|| {
-        let lane = &begin(request)?.first;
+        let endpoint = &begin(request)?.first;
         let note = Note { tag, size, ..Note::new(ANNOUNCEMENT, 0) };
         let plain = Request::new(Role::Plain, rank(proc), tag, size);
         let notify = Notify::NONE.with_remote_bytes(note.bytes());
-        start_plain(lane, Direction::Put, plain, &[], notify).map(|handle| request.set(handle))
+        start_plain(endpoint, Direction::Put, plain, &[], notify).map(|handle| request.set(handle))
     })
 }
 
@@ -324,9 +325,10 @@ extern "C" fn photon_wait_send_request_rdma(tag: c_int) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn photon_get_buffer_remote(request: u64, buffer: Out<Descriptor>) -> c_int {
     guard(|| {
-        let lane = &library()?.first;
+        let endpoint = &library()?.first;
         buffer.require("ret_buf")?;
-        let (_, note) = lane.visit(|desk, _| taken(&mut desk.requests, request, ANY_SOURCE))?;
+        let (_, note) =
+            endpoint.edit(|deferred| taken(&mut deferred.requests, request, ANY_SOURCE))?;
         buffer.set(descriptor(&note, 0));
         Ok(())
     })
@@ -335,17 +337,21 @@ extern "C" fn photon_get_buffer_remote(request: u64, buffer: Out<Descriptor>) ->
 #[unsafe(no_mangle)]
 extern "C" fn photon_send_FIN(request: u64, proc: c_int, flags: c_int) -> c_int {
     guard(|| {
-        library()?.first.visit(|desk, engine| {
-            let (peer, note) = taken(&mut desk.requests, request, proc)?;
-            let fin = Note::new(FIN, note.request);
-            match engine.fence(peer).and_then(|()| tell(engine, peer, &fin)) {
-                Err(error) if error.is_busy() => Err(error),
-                sent => {
-                    desk.requests.fin_sent(request, sent.is_err() || flags & REQ_COMPLETED != 0);
-                    sent
-                }
+        let endpoint = &library()?.first;
+        let (peer, note) =
+            endpoint.edit(|deferred| taken(&mut deferred.requests, request, proc))?;
+        match endpoint
+            .shared
+            .fence(peer)
+            .and_then(|()| tell(endpoint, peer, &Note::new(FIN, note.request)))
+        {
+            Err(error) if error.is_busy() => Err(error),
+            sent => {
+                let free = sent.is_err() || flags & REQ_COMPLETED != 0;
+                endpoint.edit(|deferred| deferred.requests.fin_sent(request, free));
+                sent
             }
-        })
+        }
     })
 }
 
@@ -358,13 +364,13 @@ extern "C" fn photon_test(
 ) -> c_int {
     guard_code(|| {
         flag.set(0);
-        let lane = &library()?.first;
+        let endpoint = &library()?.first;
         if let Err(error) = flag.require("flag") {
             return with_code(TEST_FAILED, &error);
         }
-        let ended = lane.try_for(|desk| {
-            kind.set(desk.requests.get(request)?.ends_with_fin().into());
-            desk.requests.report(request)
+        let ended = endpoint.try_for(|deferred| {
+            kind.set(deferred.requests.get(request)?.ends_with_fin().into());
+            deferred.requests.report(request)
         });
         match ended {
             Ok(None) => Ok(OK),
@@ -384,11 +390,12 @@ extern "C" fn photon_test(
 
 #[unsafe(no_mangle)]
 extern "C" fn photon_wait(request: u64) -> c_int {
-    guard(|| library()?.first.wait_for(|desk| desk.requests.report(request))?.result)
+    guard(|| library()?.first.wait_for(|deferred| deferred.requests.report(request))?.result)
 }
 
 fn wait_any(ends_with_fin: bool, peer: Out<c_int>, request: Handle) -> Result<()> {
-    let ended = begin(request)?.first.wait_for(|desk| desk.requests.report_any(ends_with_fin))?;
+    let ended =
+        begin(request)?.first.wait_for(|deferred| deferred.requests.report_any(ends_with_fin))?;
     peer.set(ended.peer as c_int);
     request.set(ended.handle);
     ended.result
@@ -413,9 +420,9 @@ extern "C" fn photon_probe_ledger(
 ) -> c_int {
     guard(|| {
         flag.set(0);
-        let (lane, from) = (&library()?.first, rank_or_any(proc));
+        let (endpoint, from) = (&library()?.first, rank_or_any(proc));
         flag.require("flag")?;
-        from.map(|peer| lane.endpoint.peer_state(peer)).transpose()?;
+        from.map(|peer| endpoint.shared.peer_state(peer)).transpose()?;
         let kind = *[TO_READ, TO_WRITE].get(ledger as usize).ok_or_else(|| {
             error!(
                 InvalidArgument,
@@ -423,7 +430,9 @@ extern "C" fn photon_probe_ledger(
             )
         })?;
         let wanted = |peer, note: &Note| note.kind == kind && from.is_none_or(|from| from == peer);
-        if let Some((peer, note)) = lane.try_for(|desk| Ok(desk.requests.peek(wanted)))? {
+        if let Some((peer, note)) =
+            endpoint.try_for(|deferred| Ok(deferred.requests.peek(wanted)))?
+        {
             status.set(Status::new(peer, note.request, note.size, note.tag));
             flag.set(1);
         }

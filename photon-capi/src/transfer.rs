@@ -1,22 +1,21 @@
 //! Put, get and atomics with completion.
 //!
-//! Each first tries to finish on the spot, which needs no hold on the local memory. Whatever that
-//! leaves, errors included, takes the general path.
+//! Each call turns the usual arguments into those of the Rust API in line. Byte-string ids, memory
+//! whose key is not at hand and wrong arguments are dealt with out of line.
 
 use std::ffi::c_int;
 
-use photon_core::engine::{Engine, Part, Told};
-use photon_core::memory::Span;
-use photon_core::record::MAX_PAYLOAD;
-use photon_core::{AtomicOp, ErrorKind, Notify, RemoteAddress, Result, error, make};
+use api::internal::c::{self, MAX_PAYLOAD, error, rarely};
+use api::{
+    AtomicOp, Destination, Error, ErrorKind, Notify, RemoteAddress, Result, SharedEndpoint, Source,
+};
 
-use crate::abi::{Cid, Descriptor, INT64, UINT64, rank, required};
-use crate::errors::{attempt, guard};
+use crate::abi::{Cid, Descriptor, INT64, OK, UINT64, rank, required};
+use crate::errors::{guard, guard_code};
 use crate::ids::Ids;
-use crate::index::{find, holds, is_registered};
-use crate::lane::Lane;
+use crate::index::holds;
 use crate::library::{self, library, running};
-use crate::memory::{Held, unregistered};
+use crate::memory::Held;
 
 /// The longest put whose source need not be registered, because it is copied.
 const COPIED: u64 = MAX_PAYLOAD as u64;
@@ -27,6 +26,8 @@ const MAX: c_int = 2;
 const SUM: c_int = 3;
 
 pub type Place<'a> = Option<&'a Descriptor>;
+/// The caller's bytes, as either side of a transfer.
+pub type Local<'a> = (Source<'a>, Destination<'a>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -35,170 +36,138 @@ pub enum Direction {
 }
 
 impl Direction {
-    /// Posts `parts`. Those of a get are registered, and a put copies those that are not.
+    /// Posts a plain transfer, or only its ids if it has no bytes.
+    #[inline(always)]
     pub fn post(
         self,
-        engine: &mut Engine,
+        endpoint: &SharedEndpoint,
         peer: usize,
-        parts: &[Part<'_>],
+        part: Option<(Local<'_>, RemoteAddress)>,
         notify: Notify<'_>,
     ) -> Result<()> {
-        debug_assert!(self == Self::Put || parts.iter().all(|(span, _)| span.is_registered()));
-        // SAFETY: no plain slice outlives the post, and registered memory may be written.
-        unsafe {
-            match self {
-                Self::Get if !parts.is_empty() => engine.get(peer, parts, Told::Ids(notify)),
-                _ => engine.put(peer, parts, None, Told::Ids(notify)),
+        match (self, part) {
+            (_, None) => endpoint.notify(peer, notify),
+            (Self::Put, Some(((from, _), to))) => {
+                endpoint.put_with_completion(peer, from, to, notify)
+            }
+            (Self::Get, Some(((_, to), from))) => {
+                endpoint.get_with_completion(peer, to, from, notify)
             }
         }
     }
+
+    /// Posts parts that may lie in any regions.
+    pub fn post_parts(
+        self,
+        endpoint: &SharedEndpoint,
+        peer: usize,
+        parts: &[(Held, RemoteAddress)],
+        notify: Notify<'_>,
+    ) -> Result<()> {
+        let parts = parts.iter().map(|(held, place)| (held.local().1, *place));
+        c::transfer_parts(endpoint, (peer, self == Self::Put), parts, notify)
+    }
+
+    /// The caller's bytes, if they are copied or the index has them under their key.
+    #[inline(always)]
+    fn local(self, local: &Descriptor, len: u64) -> Option<Local<'_>> {
+        let copied = self == Self::Put && len <= COPIED && local.address != 0;
+        (copied || holds(local.key, local.address, len)).then(|| {
+            // SAFETY: C passed them as the local side of a transfer, and keeps registered ones.
+            unsafe { c::local(local.address as *mut u8, len as usize, (!copied).then_some(local)) }
+        })
+    }
 }
 
-/// Runs a post on the general path.
-///
+/// Runs a post with any ids.
+pub fn submit(
+    (endpoint, proc): (c_int, c_int),
+    ids: Ids,
+    post: impl FnOnce(&SharedEndpoint, Notify<'_>) -> Result<()>,
+) -> Result<()> {
+    let (shared, marked) = (&library::endpoint(endpoint)?.shared, ids.mark(library()?.longest_id)?);
+    post(shared, marked.notify()).or_else(|error| refused(error, (endpoint, proc), ids))
+}
+
 /// A wrong key or range of the peer's is reported by a probe, since over a network only a probe
 /// could: a program sees the same on every backend.
-pub fn submit(
-    endpoint: c_int,
-    proc: c_int,
-    ids: Ids,
-    post: impl FnOnce(&mut Engine, Notify<'_>) -> Result<()>,
-) -> Result<()> {
-    let (lane, ids) = (library::lane(endpoint)?, ids.mark(library()?.longest_id)?);
-    lane.post(|engine| match post(engine, ids.notify()) {
-        Err(error) if matches!(error.kind(), ErrorKind::InvalidKey | ErrorKind::OutOfBounds) => {
+#[cold]
+fn refused(error: Error, (endpoint, proc): (c_int, c_int), ids: Ids) -> Result<()> {
+    match error.kind() {
+        ErrorKind::InvalidKey | ErrorKind::OutOfBounds => {
+            let ids = ids.mark(library()?.longest_id)?;
             let id = ids.local.or(ids.remote).map(|id| (id.value, id.bytes));
-            lane.file(engine, make::ending(rank(proc), id, Err(error)));
+            library::endpoint(endpoint)?
+                .edit(|deferred| deferred.add(c::ending(rank(proc), id, Err(error))));
             Ok(())
         }
-        Err(error) if error.is_busy() => Err(error!(
+        ErrorKind::Busy => Err(error!(
             Exhausted,
             "the backlog for rank {proc} is full: probe on both ranks, or raise max_rd"
         )
         .with_peer(rank(proc))),
-        result => result,
-    })
-}
-
-/// The lane and the ids, if a post may try to finish on the spot.
-#[inline(always)]
-fn quick(endpoint: c_int, ids: Ids) -> Option<(&'static Lane, Notify<'static>)> {
-    Some((running()?.lane(endpoint)?, ids.as_values()?))
-}
-
-/// The caller's bytes, for the time of a post.
-#[inline(always)]
-fn lend(local: &Descriptor, len: u64) -> Span<'_> {
-    // SAFETY: C passed them as the local side of a transfer, and they have been found to be
-    // registered or, for a short put, not at address 0.
-    unsafe { Span::of_raw(local.address as *mut u8, len as usize) }
-}
-
-#[inline(always)]
-fn is_copied(local: &Descriptor, len: u64) -> bool {
-    len <= COPIED && local.address != 0
-}
-
-/// Finishes a transfer on the spot, or makes a get a lone request. With `WORD` it only finishes the
-/// commonest kind: 8 bytes, from a thread that needs no lock, as a put with a remote id or a get
-/// with only a local one.
-#[inline(always)]
-fn try_transfer<const WORD: bool>(
-    direction: Direction,
-    (endpoint, proc, len): (c_int, c_int, u64),
-    (local, remote): (Place<'_>, Place<'_>),
-    mut ids: Ids,
-) -> Option<()> {
-    if WORD {
-        (len == 8).then_some(())?;
-        if direction == Direction::Get {
-            ids = ids.only_local()?;
-        }
+        _ => Err(error),
     }
-    let (lane, notify) = quick(endpoint, ids)?;
-    if len == 0 {
-        return lane.post(|engine| engine.try_notify(rank(proc), notify));
-    }
-    let (local, place) = (local?, remote?.place());
-    let copied = direction == Direction::Put && is_copied(local, len);
-    let found = || !WORD && find(local.address, len).is_some();
-    (copied || holds(local.key, local.address, len) || found()).then_some(())?;
-    let span = lend(local, if WORD { 8 } else { len });
-    lane.try_post::<WORD>(
-        #[inline(always)]
-        |engine| match direction {
-            Direction::Put if WORD => engine.try_put_word(rank(proc), span, &place, notify),
-            Direction::Put => engine.try_put(rank(proc), span, &place, notify),
-            // SAFETY: registered memory may be written, and C keeps it until the get has ended.
-            Direction::Get if WORD => unsafe { engine.try_get(rank(proc), span, &place, notify) },
-            // SAFETY: as above.
-            Direction::Get => unsafe {
-                engine.try_any_get(rank(proc), span, &place, notify).or_else(|| {
-                    engine.try_lone(rank(proc), (Some(span), &place), None, Told::Ids(notify))
-                })
-            },
-        },
-    )
-}
-
-/// What the first attempt leaves.
-#[inline(never)]
-#[expect(clippy::too_many_arguments, reason = "they are C's")]
-fn transfer_further<const PUT: bool>(
-    proc: c_int,
-    len: u64,
-    lbuf: Place<'_>,
-    rbuf: Place<'_>,
-    local: Cid,
-    remote: Cid,
-    flags: c_int,
-    endpoint: c_int,
-) -> c_int {
-    let direction = if PUT { Direction::Put } else { Direction::Get };
-    let (call, ids) = ((endpoint, proc, len), Ids { local, remote, flags });
-    guard(
-        #[inline(always)]
-        || match try_transfer::<false>(direction, call, (lbuf, rbuf), ids) {
-            Some(()) => Ok(()),
-            None => transfer_fully(direction, call, (lbuf, rbuf), ids),
-        },
-    )
-}
-
-#[inline(never)]
-fn transfer_fully(
-    direction: Direction,
-    (endpoint, proc, len): (c_int, c_int, u64),
-    (local, remote): (Place<'_>, Place<'_>),
-    ids: Ids,
-) -> Result<()> {
-    with_part(direction, len, (local, remote), |parts| {
-        submit(endpoint, proc, ids, |e, notify| direction.post(e, rank(proc), parts, notify))
-    })
 }
 
 /// Gives `post` the one part of a plain transfer, or none if it has no bytes.
-#[inline]
 pub fn with_part(
     direction: Direction,
     len: u64,
     (local, remote): (Place<'_>, Place<'_>),
-    post: impl FnOnce(&[Part<'_>]) -> Result<()>,
+    post: impl FnOnce(Option<(Local<'_>, RemoteAddress)>) -> Result<()>,
 ) -> Result<()> {
     let library = library()?;
     if len == 0 {
-        return post(&[]);
+        return post(None);
     }
     let (local, place) = (required(local, "lbuf")?, required(remote, "rbuf")?.place());
-    if direction == Direction::Put && is_copied(local, len) {
-        return post(&[(lend(local, len), place)]);
+    match direction.local(local, len) {
+        Some(local) => post(Some((local, place))),
+        None => post(Some((Held::new(library, local, len)?.local(), place))),
     }
-    post(&[(Held::new(library, local, len)?.span()?, place)])
+}
+
+#[inline(always)]
+fn transfer(
+    direction: Direction,
+    call: (c_int, c_int),
+    len: u64,
+    (lbuf, rbuf): (Place<'_>, Place<'_>),
+    ids: Ids,
+) -> Result<c_int> {
+    if let Some(endpoint) = running().and_then(|library| library.endpoint(call.0))
+        && let (Some(lbuf), Some(rbuf), 1..) = (lbuf, rbuf, len)
+        && let (Some(local), Some(notify)) = (direction.local(lbuf, len), ids.as_values())
+    {
+        let posted =
+            direction.post(&endpoint.shared, rank(call.1), Some((local, rbuf.place())), notify);
+        return posted.or_else(|error| refused(error, call, ids.copied())).map(|()| OK);
+    }
+    rarely();
+    Ok(any_transfer(direction, call, len, (lbuf, rbuf), ids.copied()))
+}
+
+#[inline(never)]
+fn any_transfer(
+    direction: Direction,
+    call: (c_int, c_int),
+    len: u64,
+    places: (Place<'_>, Place<'_>),
+    ids: Ids,
+) -> c_int {
+    guard(|| {
+        with_part(direction, len, places, |part| {
+            submit(call, ids, |endpoint, notify| {
+                direction.post(endpoint, rank(call.1), part, notify)
+            })
+        })
+    })
 }
 
 /// Defines a classic call and its twin that takes an endpoint.
 macro_rules! transfer {
-    ($direction:ident: $($name:ident($($endpoint:ident)?) on $lane:expr;)*) => {$(
+    ($direction:ident: $($name:ident($($endpoint:ident)?) on $index:expr;)*) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name(
             $($endpoint: c_int,)?
@@ -210,15 +179,10 @@ macro_rules! transfer {
             remote: Cid,
             flags: c_int,
         ) -> c_int {
-            let (call, ids) = (($lane, proc, len), Ids { local, remote, flags });
-            match attempt(#[inline(always)] || {
-                try_transfer::<true>(Direction::$direction, call, (lbuf, rbuf), ids)
-            }) {
-                Some(code) => code,
-                None => transfer_further::<{ matches!(Direction::$direction, Direction::Put) }>(
-                    proc, len, lbuf, rbuf, local, remote, flags, $lane,
-                ),
-            }
+            guard_code(#[inline(always)] || {
+                let ids = Ids { local, remote, flags };
+                transfer(Direction::$direction, ($index, proc), len, (lbuf, rbuf), ids)
+            })
         }
     )*};
 }
@@ -226,73 +190,40 @@ macro_rules! transfer {
 transfer!(Put: photon_put_with_completion() on 0; photon_endpoint_put(endpoint) on endpoint;);
 transfer!(Get: photon_get_with_completion() on 0; photon_endpoint_get(endpoint) on endpoint;);
 
-/// Finishes an atomic on the spot, or makes it a lone request. With `OWNER` it tries only the first,
-/// and only if that takes no lock.
-///
-/// # Safety
-/// `result` is null, or 8 registered bytes that stay until the atomic has ended.
-#[inline(always)]
-unsafe fn try_atomic<const OWNER: bool>(
-    (endpoint, proc): (c_int, c_int),
-    result: *mut u64,
-    word: RemoteAddress,
-    op: AtomicOp,
-    ids: Ids,
-) -> Option<()> {
-    let (lane, notify) = quick(endpoint, ids)?;
-    lane.try_post::<OWNER>(
-        #[inline(always)]
-        |engine| {
-            let Some(old) = engine.try_atomic(rank(proc), &word, op, notify) else {
-                (!OWNER).then_some(())?;
-                // SAFETY: the caller's.
-                return unsafe {
-                    let to = (!result.is_null()).then(|| Span::of_raw(result.cast(), 8));
-                    engine.try_lone(rank(proc), (to, &word), Some(op), Told::Ids(notify))
-                };
-            };
-            if !result.is_null() {
-                // SAFETY: the caller's. No probe can give the id before this.
-                unsafe { result.write_unaligned(old) };
-            }
-            Some(())
-        },
-    )
-}
-
-/// An atomic whose old value goes to `result`, if that is given.
+/// An atomic whose old value goes to `result`, if that is given. It is made once that is checked.
 #[inline(always)]
 pub fn atomic(
     call: (c_int, c_int),
-    result: Place<'_>,
-    word: RemoteAddress,
-    op: AtomicOp,
+    (result, word): (Place<'_>, RemoteAddress),
+    op: impl FnOnce() -> Result<AtomicOp>,
     ids: Ids,
 ) -> Result<()> {
-    if result.is_none_or(|result| is_registered(result.key, result.address, 8)) {
-        let result = result.map_or(0, |result| result.address) as *mut u64;
-        // SAFETY: that was just checked, and C keeps them.
-        if unsafe { try_atomic::<false>(call, result, word, op, ids) }.is_some() {
-            return Ok(());
-        }
+    let local = result.map(|result| Direction::Get.local(result, 8));
+    if let Some(endpoint) = running().and_then(|library| library.endpoint(call.0))
+        && let (None | Some(Some(_)), Some(notify)) = (&local, ids.as_values())
+    {
+        let (target, result) = ((rank(call.1), word), local.flatten().map(|(_, result)| result));
+        // SAFETY: a get's local bytes are registered.
+        let posted = unsafe { c::atomic_into(&endpoint.shared, target, op()?, result, notify) };
+        return posted.or_else(|error| refused(error, call, ids.copied()));
     }
-    atomic_fully(call, result, word, op, ids)
+    rarely();
+    let library = library()?;
+    let held = result.map(|result| Held::new(library, result, 8)).transpose()?;
+    any_atomic(call, (held, word.offset(0)), op()?, ids.copied())
 }
 
 #[inline(never)]
-fn atomic_fully(
-    (endpoint, proc): (c_int, c_int),
-    result: Place<'_>,
-    word: RemoteAddress,
+fn any_atomic(
+    call: (c_int, c_int),
+    (held, word): (Option<Held>, RemoteAddress),
     op: AtomicOp,
     ids: Ids,
 ) -> Result<()> {
-    let library = library()?;
-    let held = result.map(|result| Held::new(library, result, 8)).transpose()?;
-    let result = held.as_ref().map(Held::span).transpose()?;
-    // SAFETY: registered memory may be written, and the operation holds it.
-    submit(endpoint, proc, ids, |engine, notify| unsafe {
-        engine.atomic(rank(proc), word, op, result, Told::Ids(notify))
+    let result = held.as_ref().map(|held| held.local().1);
+    // SAFETY: what is held is registered.
+    submit(call, ids, |endpoint, notify| unsafe {
+        c::atomic_into(endpoint, (rank(call.1), word), op, result, notify)
     })
 }
 
@@ -307,57 +238,42 @@ extern "C" fn photon_atomic(
     remote: u64,
     flags: c_int,
 ) -> c_int {
-    let ids = Ids { local: Cid::value(local), remote: Cid::value(remote), flags };
-    let fetch_add = attempt(
+    guard(
         #[inline(always)]
         || {
-            matches!((datatype, op), (INT64 | UINT64, SUM)).then_some(())?;
-            let (lbuf, word) = (lbuf.filter(|l| holds(l.key, l.address, 8))?, rbuf?.place());
-            let result = lbuf.address as *mut u64;
-            // SAFETY: the bytes are registered.
-            unsafe {
-                let op = AtomicOp::Add(result.read_unaligned());
-                try_atomic::<true>((0, proc), result, word, op, ids.only_local()?)
-            }
+            library()?;
+            let (lbuf, rbuf) = (required(lbuf, "lbuf")?, required(rbuf, "rbuf")?);
+            let ids = Ids { local: Cid::value(local), remote: Cid::value(remote), flags };
+            // SAFETY: it is called only once the bytes are known to be registered.
+            let operand = || unsafe { (lbuf.address as *const u64).read_unaligned() };
+            atomic(
+                (0, proc),
+                (Some(lbuf), rbuf.place()),
+                #[inline(always)]
+                || classic_op(datatype, op, operand()),
+                ids,
+            )
         },
-    );
-    match fetch_add {
-        Some(code) => code,
-        None => any_atomic(proc, (lbuf, rbuf), (datatype, op), (local, remote), flags),
+    )
+}
+
+#[inline(always)]
+fn classic_op(datatype: c_int, op: c_int, operand: u64) -> Result<AtomicOp> {
+    if let (INT64 | UINT64, SUM) = (datatype, op) {
+        return Ok(AtomicOp::Add(operand));
+    }
+    rarely();
+    match (datatype, op) {
+        (INT64, MIN) => Ok(AtomicOp::SignedMin(operand as i64)),
+        (INT64, MAX) => Ok(AtomicOp::SignedMax(operand as i64)),
+        (UINT64, MIN) => Ok(AtomicOp::Min(operand)),
+        (UINT64, MAX) => Ok(AtomicOp::Max(operand)),
+        _ => Err(no_such_atomic(datatype, op)),
     }
 }
 
-#[inline(never)]
-fn any_atomic(
-    proc: c_int,
-    (lbuf, rbuf): (Place<'_>, Place<'_>),
-    (datatype, op): (c_int, c_int),
-    (local, remote): (u64, u64),
-    flags: c_int,
-) -> c_int {
-    guard(|| {
-        library()?;
-        let (lbuf, rbuf) = (required(lbuf, "lbuf")?, required(rbuf, "rbuf")?);
-        if !is_registered(lbuf.key, lbuf.address, 8) {
-            return Err(unregistered(lbuf.address, 8));
-        }
-        // SAFETY: the bytes are registered.
-        let operand = unsafe { (lbuf.address as *const u64).read_unaligned() };
-        let ids = Ids { local: Cid::value(local), remote: Cid::value(remote), flags };
-        let op = match (datatype, op) {
-            (INT64 | UINT64, SUM) => AtomicOp::Add(operand),
-            (INT64, MIN) => AtomicOp::SignedMin(operand as i64),
-            (INT64, MAX) => AtomicOp::SignedMax(operand as i64),
-            (UINT64, MIN) => AtomicOp::Min(operand),
-            (UINT64, MAX) => AtomicOp::Max(operand),
-            _ => return Err(no_such_atomic(datatype, op)),
-        };
-        atomic((0, proc), Some(lbuf), rbuf.place(), op, ids)
-    })
-}
-
 #[cold]
-fn no_such_atomic(datatype: c_int, op: c_int) -> photon_core::Error {
+fn no_such_atomic(datatype: c_int, op: c_int) -> Error {
     error!(
         InvalidArgument,
         "photon_atomic takes PHOTON_INT64 or PHOTON_UINT64 with PHOTON_ATOMIC_MIN, _MAX or _SUM, \

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use photon_core::error;
+use api::internal::c::error;
 
 use crate::abi::Out;
 use crate::errors::guard;

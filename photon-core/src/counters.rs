@@ -27,7 +27,7 @@ pub enum PeerState {
 }
 
 macro_rules! counters {
-    ($($(#[$doc:meta])* $name:ident,)*) => {
+    ($($(#[$doc:meta])* $name:ident: $stat:ident,)*) => {
         /// An endpoint's traffic, with one peer or with all. Only accepted posts are counted.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         #[non_exhaustive]
@@ -44,51 +44,93 @@ macro_rules! counters {
             pub(crate) fn add(&mut self, other: &Self) {
                 $(self.$name = self.$name.wrapping_add(other.$name);)*
             }
+
+            fn of(stats: &Stats) -> Self {
+                Self { $($name: stats.0[Stat::$stat as usize],)* }
+            }
+        }
+
+        #[derive(Clone, Copy)]
+        pub(crate) enum Stat {
+            $($stat,)*
         }
     };
 }
 
 counters! {
     /// Puts, of any form.
-    puts,
+    puts: Puts,
     /// Gets, of any form.
-    gets,
+    gets: Gets,
     /// Atomics.
-    atomics,
+    atomics: Atomics,
     /// Messages sent.
-    messages,
+    messages: Messages,
     /// The bytes of puts and messages.
-    bytes_sent,
+    bytes_sent: BytesSent,
     /// The bytes of gets.
-    bytes_fetched,
+    bytes_fetched: BytesFetched,
     /// Remote ids and messages received.
-    received,
+    received: Received,
     /// Puts that travelled inside their ledger record.
-    packed,
+    packed: Eager,
     /// Puts whose payload went to its place first, followed by a record.
-    two_put,
+    two_put: TwoPut,
     /// Records that carried only an id: empty puts, and the remote ids of gets and atomics.
-    id_only,
+    id_only: IdOnly,
     /// Operations that the target's CPU carried out, on request.
-    served,
+    served: Software,
     /// Puts, gets, atomics and messages that took shared memory.
-    over_shared_memory,
+    over_shared_memory: OverSharedMemory,
     /// Puts, gets, atomics and messages that took the network.
-    over_network,
+    over_network: OverNetwork,
     /// Network writes that carried ledger records.
-    ledger_writes,
+    ledger_writes: LedgerWrites,
     /// Network writes that carried only credit, arrival marks or a heartbeat.
-    credit_writes,
+    credit_writes: CreditWrites,
     /// Bytes of network memory registered for ledgers and control rings.
-    registered_bytes,
+    registered_bytes: RegisteredBytes,
     /// Posts refused with `Busy`.
-    refusals,
+    refusals: Refusals,
     /// Operations that ended in an error.
-    failures,
+    failures: Failures,
     /// Times that a peer's progress thread was woken because its program did not answer.
-    nudges,
+    nudges: RemoteWakeUps,
     /// Times that the endpoint was armed for sleep. It is 0 for a single peer.
-    sleeps,
+    sleeps: Sleeps,
+}
+
+/// The counters as the engine has them. It can only add to them, so they decide nothing.
+#[derive(Default)]
+pub(crate) struct Stats([u64; size_of::<Counters>() / 8]);
+
+impl Stats {
+    #[inline(always)]
+    pub fn add(&mut self, stat: Stat, count: usize) {
+        self.0[stat as usize] += count as u64;
+    }
+
+    #[inline(always)]
+    pub fn count(&mut self, stat: Stat) {
+        self.add(stat, 1);
+    }
+
+    /// Counts a put, a get or a message of `len` bytes.
+    #[inline(always)]
+    pub fn transfer(&mut self, kind: Stat, len: usize) {
+        self.count(kind);
+        self.add(if let Stat::Gets = kind { Stat::BytesFetched } else { Stat::BytesSent }, len);
+    }
+
+    /// For the program: the counters of a peer that is so reached.
+    pub fn read(&self, route: Route) -> Counters {
+        let all = Counters::of(self);
+        let posts = all.puts + all.gets + all.atomics + all.messages;
+        match route {
+            Route::SharedMemory => Counters { over_shared_memory: posts, ..all },
+            Route::Network => Counters { over_network: posts, ..all },
+        }
+    }
 }
 
 /// The counters that are not 0, as `name=value`.

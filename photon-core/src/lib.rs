@@ -16,6 +16,7 @@ pub mod bootstrap;
 pub mod collective;
 mod copier;
 mod counters;
+pub mod coverage;
 pub mod doorbell;
 // Under loom only the ring and the doorbell are modelled.
 #[cfg(not(loom))]
@@ -29,11 +30,11 @@ pub mod memory;
 mod notify;
 mod payload;
 pub mod rcq;
-pub mod record;
 pub mod regions;
 pub mod ring;
 pub mod settings;
 pub mod sync;
+pub mod wire;
 
 pub use address::{RemoteAddress, RemoteRegion};
 pub use atomic::AtomicOp;

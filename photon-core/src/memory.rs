@@ -99,13 +99,25 @@ impl Memory {
     }
 }
 
-/// The local bytes of a transfer: part of some [`Memory`], or a borrowed slice.
+/// Knows where some bytes are registered. It is asked only if an operation has to hold them.
+pub trait Registry: Sync {
+    /// The memory around `len` of them, or why there is none.
+    fn find(&self, len: usize) -> Result<Arc<Memory>>;
+}
+
+#[derive(Clone, Copy)]
+enum Keeper<'a> {
+    Borrow,
+    Memory(&'a Arc<Memory>),
+    Registry(&'a dyn Registry),
+}
+
+/// The local bytes of a transfer: registered memory, or a borrowed slice.
 #[derive(Clone, Copy)]
 pub struct Span<'a> {
     pub(crate) start: *mut u8,
     pub(crate) len: usize,
-    pub(crate) memory: Option<&'a Arc<Memory>>,
-    borrow: PhantomData<&'a [u8]>,
+    keeper: Keeper<'a>,
 }
 
 // SAFETY: a span is a borrow of bytes, or of memory that is `Sync`.
@@ -117,30 +129,49 @@ impl<'a> Span<'a> {
     /// Bytes that will only be read.
     #[inline(always)]
     pub fn of_slice(bytes: &'a [u8]) -> Self {
-        let start = bytes.as_ptr().cast_mut();
-        Self { start, len: bytes.len(), memory: None, borrow: PhantomData }
+        Self { start: bytes.as_ptr().cast_mut(), len: bytes.len(), keeper: Keeper::Borrow }
     }
 
     /// Bytes that may be written.
     #[inline(always)]
     pub fn of_mut_slice(bytes: &'a mut [u8]) -> Self {
-        Self { start: bytes.as_mut_ptr(), len: bytes.len(), memory: None, borrow: PhantomData }
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), keeper: Keeper::Borrow }
     }
 
-    /// Bytes that others may be writing, of which no slice can be made.
+    /// Bytes that others may be writing, and that are registered if there is a `registry`.
     ///
     /// # Safety
-    /// They stay valid for `'a`.
+    /// They stay valid for `'a`. Registered ones stay so until their operation has ended, and lie in
+    /// the memory that the registry finds.
     #[inline(always)]
-    pub unsafe fn of_raw(start: *mut u8, len: usize) -> Self {
-        Self { start, len, memory: None, borrow: PhantomData }
+    pub unsafe fn of_raw(start: *mut u8, len: usize, registry: Option<&'a dyn Registry>) -> Self {
+        Self { start, len, keeper: registry.map_or(Keeper::Borrow, Keeper::Registry) }
     }
 
     /// All of `memory`.
     #[inline(always)]
     pub fn of_memory(memory: &'a Arc<Memory>) -> Self {
-        let start = memory.start.as_ptr();
-        Self { start, len: memory.len, memory: Some(memory), borrow: PhantomData }
+        Self { start: memory.start.as_ptr(), len: memory.len, keeper: Keeper::Memory(memory) }
+    }
+
+    /// The memory that has to be held to keep the bytes alive beyond the borrow.
+    #[inline(always)]
+    pub(crate) fn memory(&self) -> Option<&'a Arc<Memory>> {
+        if let Keeper::Memory(memory) = self.keeper { Some(memory) } else { None }
+    }
+
+    /// Its registered memory, unless it is a plain slice.
+    #[inline(always)]
+    pub(crate) fn hold(&self) -> Result<Option<Arc<Memory>>> {
+        match self.keeper {
+            Keeper::Registry(registry) => registry.find(self.len).map(Some),
+            _ => Ok(self.memory().cloned()),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn bytes(&self) -> Bytes<'a> {
+        Bytes { start: self.start, len: self.len, borrow: PhantomData }
     }
 
     /// The first byte.
@@ -158,7 +189,7 @@ impl<'a> Span<'a> {
     /// Whether an operation can hold it beyond its post.
     #[inline(always)]
     pub fn is_registered(&self) -> bool {
-        self.memory.is_some()
+        !matches!(self.keeper, Keeper::Borrow)
     }
 
     /// The `len` bytes at `offset`.
@@ -180,6 +211,59 @@ fn outside(offset: usize, len: usize, size: usize) -> crate::Error {
     )
 }
 
+/// Bytes that may be read, though others may be writing them.
+#[derive(Clone, Copy)]
+pub(crate) struct Bytes<'a> {
+    start: *const u8,
+    len: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Bytes<'a> {
+    /// # Safety
+    /// They stay readable for `'a`.
+    #[inline(always)]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self { start, len, borrow: PhantomData }
+    }
+
+    #[inline(always)]
+    pub fn of(bytes: &'a [u8]) -> Self {
+        Span::of_slice(bytes).bytes()
+    }
+
+    #[inline(always)]
+    pub fn start(self) -> *const u8 {
+        self.start
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Up to `len` of the first, and the rest.
+    #[inline(always)]
+    pub fn split_at(self, len: usize) -> (Self, Self) {
+        let len = len.min(self.len);
+        (
+            Self { len, ..self },
+            Self { start: self.start.wrapping_add(len), len: self.len - len, ..self },
+        )
+    }
+
+    /// # Safety
+    /// As many may be written at `to`.
+    #[inline(always)]
+    pub unsafe fn copy_to(self, to: *mut u8) {
+        // SAFETY: the caller's.
+        unsafe { copy(self.start, to, self.len) }
+    }
+}
+
+/// The most bytes that are copied without a call.
+pub(crate) const SHORT: usize = 64;
+
 /// Copies bytes, which may overlap, and spares the call for 8 to 64 of them.
 ///
 /// # Safety
@@ -188,10 +272,26 @@ fn outside(offset: usize, len: usize, size: usize) -> crate::Error {
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's.
     unsafe {
+        if (8..=SHORT).contains(&len) {
+            copy_short(from, to, len)
+        } else {
+            std::ptr::copy(from, to, len)
+        }
+    }
+}
+
+/// Copies 1 to [`SHORT`] bytes.
+///
+/// # Safety
+/// As for [`std::ptr::copy`].
+#[inline(always)]
+pub(crate) unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's.
+    unsafe {
         match len {
             8..=16 => copy_ends::<u64>(from, to, len),
-            65.. | ..8 => std::ptr::copy(from, to, len),
-            ..=32 => copy_ends::<[u64; 2]>(from, to, len),
+            ..8 => copy_word(from, to, len),
+            17..=32 => copy_ends::<[u64; 2]>(from, to, len),
             _ => copy_ends::<[u64; 4]>(from, to, len),
         }
     }
@@ -244,7 +344,11 @@ mod tests {
             let (mut found, mut expected) = (start, start);
             expected.copy_within(65..65 + len, to);
             let base = found.as_mut_ptr();
-            let copy = if len <= 8 && to % 2 == 0 { copy_word } else { copy };
+            let copy = match to % 3 {
+                0 if len <= 8 => copy_word,
+                1 if len <= SHORT => copy_short,
+                _ => copy,
+            };
             // SAFETY: both ranges are inside the array.
             unsafe { copy(base.add(65), base.add(to), len) };
             assert_eq!(found, expected, "{len} bytes to {to}");

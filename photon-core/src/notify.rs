@@ -63,19 +63,35 @@ pub(crate) enum Id<'a> {
     Bytes(&'a [u8]),
 }
 
-/// An id in the form that events have: `value` is 0 where there are `bytes`.
+impl<'a> Id<'a> {
+    /// As events have it: 0 for a byte string.
+    #[inline(always)]
+    pub fn value(self) -> u64 {
+        if let Self::Value(value) = self { value } else { 0 }
+    }
+
+    #[inline(always)]
+    pub fn bytes(self) -> Option<&'a [u8]> {
+        if let Self::Bytes(bytes) = self { Some(bytes) } else { None }
+    }
+}
+
+/// An id in the form that events have.
 #[derive(Clone, Debug)]
 pub(crate) struct OwnedId {
     pub value: u64,
     pub bytes: Option<Box<[u8]>>,
 }
 
+impl OwnedId {
+    pub fn as_id(&self) -> Id<'_> {
+        self.bytes.as_deref().map_or(Id::Value(self.value), Id::Bytes)
+    }
+}
+
 impl From<Id<'_>> for OwnedId {
-    #[inline]
+    #[inline(always)]
     fn from(id: Id<'_>) -> Self {
-        match id {
-            Id::Value(value) => Self { value, bytes: None },
-            Id::Bytes(bytes) => Self { value: 0, bytes: Some(bytes.into()) },
-        }
+        Self { value: id.value(), bytes: id.bytes().map(Box::from) }
     }
 }

@@ -197,13 +197,18 @@ pub(crate) struct Accessor {
     table: Table,
     mark: NonNull<AtomicU64>,
     fence: LightFence,
-    pub regions: Arc<Regions>,
+    regions: Arc<Regions>,
 }
 
 impl Accessor {
     pub fn new(regions: Arc<Regions>, endpoint: usize, fence: LightFence) -> Self {
         let mark = NonNull::from(&*regions.marks[endpoint]);
         Self { table: regions.table, mark, fence, regions }
+    }
+
+    /// The memory of a live region.
+    pub fn memory(&self, handle: u64) -> Option<Arc<Memory>> {
+        self.regions.memory(handle)
     }
 
     /// Whether `handle` names a live region.

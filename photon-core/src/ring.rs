@@ -104,7 +104,7 @@ impl Slot {
 
     /// Fills the body's first words.
     #[inline(always)]
-    pub fn set<const N: usize>(self, words: [u64; N]) {
+    pub fn set(self, words: impl IntoIterator<Item = u64>) {
         for (index, word) in words.into_iter().enumerate() {
             self.word(1 + index).store(word, Relaxed);
         }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use photon_core::engine::Limits;
-use photon_core::record::MAX_ID;
 use photon_core::settings::{Kind, Setting, Settings, wrong};
+use photon_core::wire::MAX_ID;
 use photon_core::{Result, error};
 
 use crate::backends::NETWORKS;

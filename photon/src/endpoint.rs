@@ -4,10 +4,11 @@ use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
+use photon_core::engine::Allowance;
 use photon_core::{Result, error};
 
-use crate::calls::Handle;
 use crate::endpoint_state::EndpointState;
+use crate::handle::{Handle, Shared, Sole};
 use crate::job::Job;
 
 /// One thread's way to its peers, from [`Photon::endpoint`](crate::Photon::endpoint).
@@ -39,7 +40,7 @@ use crate::job::Job;
 /// }
 /// # Ok::<(), photon::Error>(())
 /// ```
-pub struct Endpoint(pub(crate) Handle<false>);
+pub struct Endpoint(pub(crate) Handle<Sole>);
 
 /// An endpoint that many threads use at once, from [`Endpoint::into_shared`].
 ///
@@ -61,11 +62,11 @@ pub struct Endpoint(pub(crate) Handle<false>);
 /// # Ok::<(), photon::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct SharedEndpoint(pub(crate) Handle<true>);
+pub struct SharedEndpoint(pub(crate) Handle<Shared>);
 
 impl Endpoint {
     pub(crate) fn new(state: Arc<EndpointState>, job: Arc<Job>) -> Self {
-        Self(Handle { state, job })
+        Self(Handle::new(state, job))
     }
 
     /// Makes it usable by many threads.
@@ -74,10 +75,13 @@ impl Endpoint {
     /// refused with `Busy`, and leave in order as room returns. With 0 there is no backlog. The
     /// messages that wait for one peer never total more than `PHOTON_MAX_MESSAGE`.
     pub fn into_shared(self, backlog: usize) -> SharedEndpoint {
-        self.0.post(|engine| engine.set_backlog(backlog));
-        let Handle { state, job } = self.0;
-        state.lock.disown();
-        SharedEndpoint(Handle { state, job })
+        self.share(Allowance { backlog, spare: 0 })
+    }
+
+    pub(crate) fn share(self, allowance: Allowance) -> SharedEndpoint {
+        self.0.with(|engine| engine.allow(allowance));
+        self.0.state.lock.disown();
+        SharedEndpoint(Handle::new(self.0.state, self.0.job))
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex};
 
 use crossbeam_utils::CachePadded;
 use photon_backend_shm::Sockets;
-use photon_core::engine::{Engine, Lookout, PostedQueue};
+use photon_core::engine::{Engine, IdleSnapshot, PostedQueue};
 use photon_core::{Filter, Result};
 use photon_sys::EventFd;
 use rustix::event::epoll::EventFlags;
@@ -39,7 +39,7 @@ pub struct EndpointState {
     pub probed: CachePadded<AtomicBool>,
     /// Nanoseconds for which a shared endpoint's next probe gives way to posters.
     pub hold_off: CachePadded<AtomicU64>,
-    pub lookout: CachePadded<Lookout>,
+    pub idle: CachePadded<IdleSnapshot>,
     pub oversubscribed: bool,
     /// How many more waits sleep where they would yield.
     pub sleeps_owed: AtomicU32,
@@ -76,7 +76,7 @@ impl EndpointState {
             lock: BiasedLock::new(locked, system.fence, system.clone()),
             probed: CachePadded::default(),
             hold_off: CachePadded::default(),
-            lookout: CachePadded::default(),
+            idle: CachePadded::default(),
             oversubscribed: system.oversubscribed,
             sleeps_owed: AtomicU32::new(0),
             armed: AtomicBool::new(false),
@@ -127,16 +127,16 @@ impl EndpointState {
     }
 
     /// Whether a probe would surely find nothing. It reads nothing that a poster writes.
-    #[inline(never)]
-    pub fn is_still(&self) -> bool {
+    #[inline]
+    pub fn is_idle(&self, filter: Filter) -> bool {
         // SAFETY: the engine is behind this state's lock.
-        self.posted.is_empty() && unsafe { self.lookout.is_still() }
+        self.idle.is_published() && self.posted.is_empty() && unsafe { self.idle.holds(filter) }
     }
 
     /// Tells sleeping and spinning threads if this one has done work that they may be waiting for.
     #[inline(always)]
-    pub fn wake_if_changed(&self, locked: &Locked) {
-        locked.engine.review_lookout(&self.lookout);
+    pub fn wake_if_changed(&self, locked: &mut Locked) {
+        locked.engine.review_idle(&self.idle);
         if self.armed.load(Relaxed) {
             self.compare_and_wake(locked);
         }

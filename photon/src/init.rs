@@ -5,7 +5,7 @@ use std::sync::Arc;
 use photon_backend_shm::{Arena, Mapping, Name, ShmPort, Sockets};
 use photon_core::backend::{Atomics, Backend, Capabilities, Context, Directory, Immediate, Port};
 use photon_core::bootstrap::Bootstrap;
-use photon_core::engine::{Engine, NetworkSetup, Setup};
+use photon_core::engine::{Engine, Env, NetworkSetup, Setup};
 use photon_core::host::{Pages, SharedPort};
 use photon_core::layout::Layout;
 use photon_core::memory::Registrar;
@@ -303,18 +303,9 @@ fn build(
             capabilities: network.capabilities,
             device_atomics: network.device_atomics,
         });
-        let engine = Engine::new(Setup {
-            rank,
-            index,
-            layout,
-            limits: resolved.limits,
-            fence: system.fence,
-            host: system.clone(),
-            regions: regions.clone(),
-            registrar: registrar.clone(),
-            shared,
-            network,
-        })?;
+        let (limits, fence, host) = (resolved.limits, system.fence, system.clone());
+        let env = Env { rank, index, layout, limits, fence, host, registrar: registrar.clone() };
+        let engine = Engine::new(Setup { env, regions: regions.clone(), shared, network })?;
         engines.push((engine, own_sockets));
     }
     let space = Space { regions, registrar, arena, system, process: ForkGuard::this_process() };

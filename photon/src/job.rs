@@ -103,7 +103,9 @@ impl Job {
             let mut waiting = None;
             if start.elapsed() > next_heartbeat {
                 next_heartbeat *= 2;
-                self.states.iter().for_each(|state| state.lock.lock_unbiased().engine.prod());
+                self.states
+                    .iter()
+                    .for_each(|state| state.lock.lock_unbiased().engine.send_heartbeats());
             }
             for state in &self.states {
                 let engine = &mut state.lock.lock_unbiased().engine;
@@ -148,7 +150,7 @@ impl Job {
         for state in &self.states {
             let mut locked = state.lock.lock_unbiased();
             locked.engine.close();
-            state.wake_if_changed(&locked);
+            state.wake_if_changed(&mut locked);
             state.wake();
         }
         self.print_counters();

@@ -29,7 +29,7 @@
 //!   of a transfer.
 //! - An [`Endpoint`] posts operations and probes for [`Event`]s on one thread. A
 //!   [`SharedEndpoint`] does the same for many, and with the feature `tokio` an `AsyncEndpoint`
-//!   for tasks.
+//!   for tasks. Code that serves both of the first two takes any [`Operations`].
 
 // Some private items serve only the module `internal`.
 #![cfg_attr(not(feature = "__internal"), allow(dead_code))]
@@ -42,11 +42,11 @@ mod backends;
 mod biased_lock;
 mod bootstrap;
 mod buffer;
-mod calls;
 mod collectives;
 mod config;
 mod endpoint;
 mod endpoint_state;
+mod handle;
 mod handshake;
 mod init;
 #[cfg(feature = "__internal")]
@@ -70,6 +70,7 @@ pub use config::Config;
 pub use endpoint::{Endpoint, Poster, SharedEndpoint};
 pub use job::Photon;
 pub use local::{Destination, Part, Source, Stride};
+pub use operations::Operations;
 /// Version 0.8 of the crate `mpi`, whose communicators [`Bootstrap::mpi`] takes.
 #[cfg(feature = "mpi")]
 pub use photon_bootstrap::mpi;

@@ -4,8 +4,9 @@ use std::fmt;
 use std::ops::Range;
 
 use bytemuck::Pod;
+use photon_core::engine::{self, check_parts};
 use photon_core::memory::Span;
-use photon_core::{Result, error};
+use photon_core::{RemoteAddress, Result, error};
 
 use crate::{Buffer, Payload, Region};
 
@@ -117,4 +118,14 @@ impl Stride {
             len: self.len,
         })
     }
+}
+
+/// Cuts a vectored transfer's two sides into its parts.
+pub fn cut(
+    local: Span<'_>,
+    remote: RemoteAddress,
+    parts: impl ExactSizeIterator<Item = Part>,
+) -> Result<Vec<engine::Part<'_>>> {
+    check_parts(parts.len())?;
+    parts.map(|part| Ok((local.part(part.local, part.len)?, remote.offset(part.remote)))).collect()
 }

@@ -1,188 +1,373 @@
 //! The methods that an `Endpoint` has through `&mut self`, and a `SharedEndpoint` through `&self`.
+//!
+//! Each group is a macro, which both endpoints and their common trait expand.
 
 use std::time::Duration;
 
-use photon_core::engine::Told;
+use photon_core::collective::{Collective, values_of};
+use photon_core::engine::What;
 
-use crate::calls::{cut, get_parts, put_parts};
+use self::sealed::Sealed;
+use crate::collectives::collectives;
+use crate::handle::{Handle, Shared, Sole};
+use crate::local::{bytes, bytes_mut, cut};
 use crate::{
-    AtomicOp, Counters, Destination, Endpoint, Event, Filter, Notify, Part, PeerState, Poster,
-    Region, RemoteAddress, Result, Route, SharedEndpoint, Source, Stride,
+    AtomicOp, Counters, Destination, Endpoint, Event, Filter, Group, Notify, Number, Part,
+    PeerState, Pod, Poster, Reduction, Region, RemoteAddress, Result, Route, SharedEndpoint,
+    Source, Stride,
 };
 
-macro_rules! operations {
-    ($endpoint:ident $(, $mut:tt)?) => {
+macro_rules! posting {
+    ($vis:vis, $($mut:tt)?) => {
+        /// Writes `from` into a peer's region, and gives out the ids of `notify`.
+        ///
+        /// The local id says that the source may be reused. When the target is given the remote
+        /// id, every byte is readable there. Remote ids of puts and messages to one peer arrive
+        /// in posting order; nothing else is ordered.
+        #[inline(always)]
+        $vis fn put_with_completion<'a>(
+            &$($mut)? self,
+            peer: usize,
+            from: impl Into<Source<'a>>,
+            to: RemoteAddress,
+            notify: Notify<'_>,
+        ) -> Result<()> {
+            self.handle().post(peer, What::Put(from.into().0, to), notify)
+        }
+
+        /// Reads from a peer's region until `to`, a region or a buffer, is full.
+        ///
+        /// The local id says that the bytes are here, and the remote id that the reading is
+        /// over.
+        #[inline(always)]
+        $vis fn get_with_completion<'a>(
+            &$($mut)? self,
+            peer: usize,
+            to: impl Into<Destination<'a>>,
+            from: RemoteAddress,
+            notify: Notify<'_>,
+        ) -> Result<()> {
+            self.handle().post(peer, What::Get(to.into().0, from), notify)
+        }
+
+        /// Runs an atomic on an aligned 64-bit word. The local event's `value` is the word as it
+        /// was before.
+        #[inline(always)]
+        $vis fn atomic_with_completion(
+            &$($mut)? self,
+            peer: usize,
+            word: RemoteAddress,
+            op: AtomicOp,
+            notify: Notify<'_>,
+        ) -> Result<()> {
+            self.handle().post(peer, What::Atomic(word, op, None), notify)
+        }
+
+        /// Gives out the ids of `notify`, as a put of no bytes to no region would.
+        #[inline]
+        $vis fn notify(&$($mut)? self, peer: usize, notify: Notify<'_>) -> Result<()> {
+            self.handle().post(peer, What::PutParts(&[], None), notify)
+        }
+
+        /// Sends up to `PHOTON_MAX_MESSAGE` bytes to a peer that has prepared nothing. They
+        /// arrive as an [`Event::Message`], in order with the remote ids of puts.
+        ///
+        /// A plain slice is copied. A message that does not fit the ledger waits here, and
+        /// leaves in fragments as the peer probes.
+        #[inline(always)]
+        $vis fn send<'a>(
+            &$($mut)? self,
+            peer: usize,
+            from: impl Into<Source<'a>>,
+            id: u64,
+        ) -> Result<()> {
+            self.handle().post(peer, What::Send(from.into().0), Notify::remote(id))
+        }
+
+        /// As [`send`](Self::send), with a local id that says when a region or a buffer may be
+        /// reused.
+        #[inline]
+        $vis fn send_with_completion<'a>(
+            &$($mut)? self,
+            peer: usize,
+            from: impl Into<Source<'a>>,
+            id: u64,
+            local_id: u64,
+        ) -> Result<()> {
+            self.handle().post(peer, What::Send(from.into().0), Notify::both(local_id, id))
+        }
+
+        /// Puts up to 65,536 parts under one completion. If any is out of bounds, none moves.
+        $vis fn put_vectored<'a>(
+            &$($mut)? self,
+            peer: usize,
+            from: impl Into<Source<'a>>,
+            to: RemoteAddress,
+            parts: &[Part],
+            notify: Notify<'_>,
+        ) -> Result<()> {
+            let parts = cut(from.into().0, to, parts.iter().copied())?;
+            self.handle().post(peer, What::PutParts(&parts, None), notify)
+        }
+
+        /// Gets up to 65,536 parts under one completion. If any is out of bounds, none moves.
+        $vis fn get_vectored<'a>(
+            &$($mut)? self,
+            peer: usize,
+            to: impl Into<Destination<'a>>,
+            from: RemoteAddress,
+            parts: &[Part],
+            notify: Notify<'_>,
+        ) -> Result<()> {
+            let parts = cut(to.into().0, from, parts.iter().copied())?;
+            self.handle().post(peer, What::GetParts(&parts), notify)
+        }
+
+        /// As [`put_vectored`](Self::put_vectored), for evenly spaced parts.
+        $vis fn put_strided<'a>(
+            &$($mut)? self,
+            peer: usize,
+            from: impl Into<Source<'a>>,
+            to: RemoteAddress,
+            stride: Stride,
+            notify: Notify<'_>,
+        ) -> Result<()> {
+            let parts = cut(from.into().0, to, stride.parts())?;
+            self.handle().post(peer, What::PutParts(&parts, None), notify)
+        }
+
+        /// As [`get_vectored`](Self::get_vectored), for evenly spaced parts.
+        $vis fn get_strided<'a>(
+            &$($mut)? self,
+            peer: usize,
+            to: impl Into<Destination<'a>>,
+            from: RemoteAddress,
+            stride: Stride,
+            notify: Notify<'_>,
+        ) -> Result<()> {
+            let parts = cut(to.into().0, from, stride.parts())?;
+            self.handle().post(peer, What::GetParts(&parts), notify)
+        }
+
+        /// Puts, and once the bytes are visible runs `op` on the word `signal` of the same peer.
+        /// The target need not probe: it can [`wait_until`](Self::wait_until) the word changes.
+        ///
+        /// The ids follow the atomic, and the local event has its old value.
+        $vis fn put_with_signal<'a>(
+            &$($mut)? self,
+            peer: usize,
+            from: impl Into<Source<'a>>,
+            to: RemoteAddress,
+            signal: RemoteAddress,
+            op: AtomicOp,
+            notify: Notify<'_>,
+        ) -> Result<()> {
+            let parts = [(from.into().0, to)];
+            self.handle().post(peer, What::PutParts(&parts, Some(&(signal, op))), notify)
+        }
+
+        /// Orders operations to `peer`: none that is posted later takes effect before all that
+        /// were posted earlier are visible there.
+        $vis fn fence(&$($mut)? self, peer: usize) -> Result<()> {
+            self.handle().post(peer, What::Fence, Notify::NONE)
+        }
+
+        /// Posts a [`flush`](Self::flush) of `peer`, or with `None` of all peers, which ends in
+        /// the local id `id`.
+        $vis fn flush_with_completion(
+            &$($mut)? self,
+            peer: impl Into<Option<usize>>,
+            id: u64,
+        ) -> Result<()> {
+            let (peer, what) = peer.into().map_or((0, What::FlushAll), |to| (to, What::Flush));
+            self.handle().post(peer, what, Notify::local(id))
+        }
+    };
+}
+
+macro_rules! blocking {
+    ($vis:vis, $($mut:tt)?) => {
+        /// Writes `from` into a peer's region, and returns when the source may be reused.
+        /// [`flush`](Self::flush) says when the bytes are visible there.
+        #[inline(always)]
+        $vis fn put<'a>(
+            &$($mut)? self,
+            peer: usize,
+            from: impl Into<Source<'a>>,
+            to: RemoteAddress,
+        ) -> Result<()> {
+            self.handle().run(peer, What::Put(from.into().0, to)).map(drop)
+        }
+
+        /// Reads from a peer's region until `to` is full.
+        #[inline(always)]
+        $vis fn get<'a>(
+            &$($mut)? self,
+            peer: usize,
+            to: impl Into<Destination<'a>>,
+            from: RemoteAddress,
+        ) -> Result<()> {
+            self.handle().run(peer, What::Get(to.into().0, from)).map(drop)
+        }
+
+        /// Runs an atomic on an aligned 64-bit word, and returns the word as it was before.
+        #[inline(always)]
+        $vis fn atomic(
+            &$($mut)? self,
+            peer: usize,
+            word: RemoteAddress,
+            op: AtomicOp,
+        ) -> Result<u64> {
+            self.handle().run(peer, What::Atomic(word, op, None))
+        }
+
+        /// Returns when every earlier put and atomic to `peer` is visible there. The peer's
+        /// program need not probe, unless a backlog or a long message is waiting for its ledger.
+        $vis fn flush(&$($mut)? self, peer: usize) -> Result<()> {
+            self.handle().run(peer, What::Flush).map(drop)
+        }
+
+        /// As [`flush`](Self::flush), for all peers.
+        $vis fn flush_all(&$($mut)? self) -> Result<()> {
+            self.handle().run(0, What::FlushAll).map(drop)
+        }
+
+        /// Makes progress until the aligned 64-bit word at `offset` of one's own `region` meets
+        /// `condition`, and returns its value. It fails with `Timeout` if `timeout` passes
+        /// first.
+        $vis fn wait_until(
+            &$($mut)? self,
+            region: &Region,
+            offset: usize,
+            condition: impl FnMut(u64) -> bool,
+            timeout: impl Into<Option<Duration>>,
+        ) -> Result<u64> {
+            self.handle().wait_until(region.atomic(offset)?, condition, timeout.into())
+        }
+    };
+}
+
+macro_rules! probing {
+    ($vis:vis, $($mut:tt)?) => {
+        /// The next event of any kind, if there is one. It does a bounded amount of work.
+        #[inline(always)]
+        $vis fn probe_completion(&$($mut)? self) -> Result<Option<Event>> {
+            self.handle().probe(Filter::ANY)
+        }
+
+        /// The next event that `filter` takes, if there is one.
+        #[inline(always)]
+        $vis fn probe(&$($mut)? self, filter: Filter) -> Result<Option<Event>> {
+            self.handle().probe(filter)
+        }
+
+        /// Appends up to `most` events that `filter` takes, and returns how many.
+        $vis fn probe_batch(
+            &$($mut)? self,
+            filter: Filter,
+            events: &mut Vec<Event>,
+            most: usize,
+        ) -> Result<usize> {
+            self.handle().probe_batch(filter, events, most)
+        }
+
+        /// Waits for the next event: it spins, then yields, then sleeps.
+        ///
+        /// It returns `None` when `timeout`, if there is one, has passed. After a post was
+        /// refused with `Busy` it also returns `None`, once, when there is room again.
+        #[inline]
+        $vis fn wait(
+            &$($mut)? self,
+            timeout: impl Into<Option<Duration>>,
+        ) -> Result<Option<Event>> {
+            self.handle().wait(Filter::ANY, timeout.into())
+        }
+
+        /// As [`wait`](Self::wait), for an event that `filter` takes.
+        #[inline]
+        $vis fn wait_for(
+            &$($mut)? self,
+            filter: Filter,
+            timeout: impl Into<Option<Duration>>,
+        ) -> Result<Option<Event>> {
+            self.handle().wait(filter, timeout.into())
+        }
+
+        /// Waits, for as long as it takes, for the next event that `filter` takes.
+        #[inline]
+        $vis fn next_event(&$($mut)? self, filter: Filter) -> Result<Event> {
+            loop {
+                if let Some(event) = self.handle().wait(filter, None)? {
+                    return Ok(event);
+                }
+            }
+        }
+
+        /// Prepares for sleep in the program's own `epoll` or event loop.
+        ///
+        /// After it returns true, the endpoint's descriptor becomes readable when an event that
+        /// `filter` takes arrives or a refused post has room; it may also do so for no reason.
+        /// False means: probe, and post again what was refused, first. Arm before every sleep,
+        /// after all other calls, and from one thread at a time.
+        $vis fn arm(&$($mut)? self, filter: Filter) -> bool {
+            self.handle().arm(filter)
+        }
+
+        /// A handle with which any thread posts events of its own to this endpoint.
+        $vis fn poster(&self) -> Poster {
+            Poster(self.handle().state.clone())
+        }
+    };
+}
+
+macro_rules! asking {
+    ($vis:vis, $($mut:tt)?) => {
+        /// This process's rank.
+        #[inline]
+        $vis fn rank(&self) -> usize {
+            self.handle().job.rank()
+        }
+
+        /// The number of ranks.
+        #[inline]
+        $vis fn size(&self) -> usize {
+            self.handle().job.size()
+        }
+
+        /// How many operations, to `peer` or with `None` to all, are open or have a local event
+        /// that has not been probed.
+        #[inline]
+        $vis fn outstanding(&$($mut)? self, peer: impl Into<Option<usize>>) -> usize {
+            let peer = peer.into();
+            self.handle().lock(false).engine.outstanding(peer)
+        }
+
+        /// The traffic with `peer`, or with `None` with all.
+        $vis fn counters(&$($mut)? self, peer: impl Into<Option<usize>>) -> Counters {
+            let peer = peer.into();
+            self.handle().lock(false).engine.counters(peer)
+        }
+
+        /// How `peer` is reached.
+        $vis fn route(&$($mut)? self, peer: usize) -> Result<Route> {
+            self.handle().lock(false).engine.route(peer)
+        }
+
+        /// Whether `peer` has been contacted, and whether it has gone.
+        $vis fn peer_state(&$($mut)? self, peer: usize) -> Result<PeerState> {
+            self.handle().lock(false).engine.peer_state(peer)
+        }
+    };
+}
+
+macro_rules! methods {
+    ($endpoint:ident, $($mut:tt)?) => {
         /// # Posting
         ///
         /// None of these waits. An operation that fails after it was accepted ends in an
         /// [`Event::Failed`].
         impl $endpoint {
-            /// Writes `from` into a peer's region, and gives out the ids of `notify`.
-            ///
-            /// The local id says that the source may be reused. When the target is given the remote
-            /// id, every byte is readable there. Remote ids of puts and messages to one peer arrive
-            /// in posting order; nothing else is ordered.
-            #[inline(always)]
-            pub fn put_with_completion<'a>(
-                &$($mut)? self,
-                peer: usize,
-                from: impl Into<Source<'a>>,
-                to: RemoteAddress,
-                notify: Notify<'_>,
-            ) -> Result<()> {
-                self.0.put(peer, from.into().0, to, notify)
-            }
-
-            /// Reads from a peer's region until `to`, a region or a buffer, is full.
-            ///
-            /// The local id says that the bytes are here, and the remote id that the reading is
-            /// over.
-            #[inline(always)]
-            pub fn get_with_completion<'a>(
-                &$($mut)? self,
-                peer: usize,
-                to: impl Into<Destination<'a>>,
-                from: RemoteAddress,
-                notify: Notify<'_>,
-            ) -> Result<()> {
-                self.0.get(peer, to.into().0, from, notify)
-            }
-
-            /// Runs an atomic on an aligned 64-bit word. The local event's `value` is the word as it
-            /// was before.
-            #[inline(always)]
-            pub fn atomic_with_completion(
-                &$($mut)? self,
-                peer: usize,
-                word: RemoteAddress,
-                op: AtomicOp,
-                notify: Notify<'_>,
-            ) -> Result<()> {
-                self.0.atomic(peer, word, op, notify)
-            }
-
-            /// Gives out the ids of `notify`, as a put of no bytes to no region would.
-            #[inline]
-            pub fn notify(&$($mut)? self, peer: usize, notify: Notify<'_>) -> Result<()> {
-                self.0.post(|engine| match engine.try_notify(peer, notify) {
-                    Some(()) => Ok(()),
-                    None => put_parts(engine, peer, &[], None, notify),
-                })
-            }
-
-            /// Sends up to `PHOTON_MAX_MESSAGE` bytes to a peer that has prepared nothing. They
-            /// arrive as an [`Event::Message`], in order with the remote ids of puts.
-            ///
-            /// A plain slice is copied. A message that does not fit the ledger waits here, and
-            /// leaves in fragments as the peer probes.
-            #[inline(always)]
-            pub fn send<'a>(
-                &$($mut)? self,
-                peer: usize,
-                from: impl Into<Source<'a>>,
-                id: u64,
-            ) -> Result<()> {
-                self.0.send(peer, from.into().0, id, None)
-            }
-
-            /// As [`send`](Self::send), with a local id that says when a region or a buffer may be
-            /// reused.
-            #[inline]
-            pub fn send_with_completion<'a>(
-                &$($mut)? self,
-                peer: usize,
-                from: impl Into<Source<'a>>,
-                id: u64,
-                local_id: u64,
-            ) -> Result<()> {
-                self.0.send(peer, from.into().0, id, Some(local_id))
-            }
-
-            /// Puts up to 65,536 parts under one completion. If any is out of bounds, none moves.
-            pub fn put_vectored<'a>(
-                &$($mut)? self,
-                peer: usize,
-                from: impl Into<Source<'a>>,
-                to: RemoteAddress,
-                parts: &[Part],
-                notify: Notify<'_>,
-            ) -> Result<()> {
-                let parts = cut(from.into().0, to, parts.iter().copied())?;
-                self.0.post(|engine| put_parts(engine, peer, &parts, None, notify))
-            }
-
-            /// Gets up to 65,536 parts under one completion. If any is out of bounds, none moves.
-            pub fn get_vectored<'a>(
-                &$($mut)? self,
-                peer: usize,
-                to: impl Into<Destination<'a>>,
-                from: RemoteAddress,
-                parts: &[Part],
-                notify: Notify<'_>,
-            ) -> Result<()> {
-                let parts = cut(to.into().0, from, parts.iter().copied())?;
-                self.0.post(|engine| get_parts(engine, peer, &parts, notify))
-            }
-
-            /// As [`put_vectored`](Self::put_vectored), for evenly spaced parts.
-            pub fn put_strided<'a>(
-                &$($mut)? self,
-                peer: usize,
-                from: impl Into<Source<'a>>,
-                to: RemoteAddress,
-                stride: Stride,
-                notify: Notify<'_>,
-            ) -> Result<()> {
-                let parts = cut(from.into().0, to, stride.parts())?;
-                self.0.post(|engine| put_parts(engine, peer, &parts, None, notify))
-            }
-
-            /// As [`get_vectored`](Self::get_vectored), for evenly spaced parts.
-            pub fn get_strided<'a>(
-                &$($mut)? self,
-                peer: usize,
-                to: impl Into<Destination<'a>>,
-                from: RemoteAddress,
-                stride: Stride,
-                notify: Notify<'_>,
-            ) -> Result<()> {
-                let parts = cut(to.into().0, from, stride.parts())?;
-                self.0.post(|engine| get_parts(engine, peer, &parts, notify))
-            }
-
-            /// Puts, and once the bytes are visible runs `op` on the word `signal` of the same peer.
-            /// The target need not probe: it can [`wait_until`](Self::wait_until) the word changes.
-            ///
-            /// The ids follow the atomic, and the local event has its old value.
-            pub fn put_with_signal<'a>(
-                &$($mut)? self,
-                peer: usize,
-                from: impl Into<Source<'a>>,
-                to: RemoteAddress,
-                signal: RemoteAddress,
-                op: AtomicOp,
-                notify: Notify<'_>,
-            ) -> Result<()> {
-                let parts = [(from.into().0, to)];
-                self.0.post(|engine| put_parts(engine, peer, &parts, Some((signal, op)), notify))
-            }
-
-            /// Orders operations to `peer`: none that is posted later takes effect before all that
-            /// were posted earlier are visible there.
-            pub fn fence(&$($mut)? self, peer: usize) -> Result<()> {
-                self.0.post(|engine| engine.fence(peer))
-            }
-
-            /// Posts a [`flush`](Self::flush) of `peer`, or with `None` of all peers, which ends in
-            /// the local id `id`.
-            pub fn flush_with_completion(
-                &$($mut)? self,
-                peer: impl Into<Option<usize>>,
-                id: u64,
-            ) -> Result<()> {
-                let peer = peer.into();
-                self.0.post(|engine| engine.flush(peer, Told::Ids(Notify::local(id))))
-            }
+            posting!(pub, $($mut)?);
         }
 
         /// # Blocking
@@ -190,177 +375,104 @@ macro_rules! operations {
         /// These return when the operation has ended. They are never refused with `Busy`, take
         /// plain slices of any length, and leave events for a later probe.
         impl $endpoint {
-            /// Writes `from` into a peer's region, and returns when the source may be reused.
-            /// [`flush`](Self::flush) says when the bytes are visible there.
-            #[inline]
-            pub fn put<'a>(
-                &$($mut)? self,
-                peer: usize,
-                from: impl Into<Source<'a>>,
-                to: RemoteAddress,
-            ) -> Result<()> {
-                self.0.put_blocking(peer, from.into().0, to)
-            }
-
-            /// Reads from a peer's region until `to` is full.
-            #[inline(always)]
-            pub fn get<'a>(
-                &$($mut)? self,
-                peer: usize,
-                to: impl Into<Destination<'a>>,
-                from: RemoteAddress,
-            ) -> Result<()> {
-                self.0.get_blocking(peer, to.into().0, from)
-            }
-
-            /// Runs an atomic on an aligned 64-bit word, and returns the word as it was before.
-            #[inline(always)]
-            pub fn atomic(
-                &$($mut)? self,
-                peer: usize,
-                word: RemoteAddress,
-                op: AtomicOp,
-            ) -> Result<u64> {
-                self.0.atomic_blocking(peer, word, op)
-            }
-
-            /// Returns when every earlier put and atomic to `peer` is visible there. The peer's
-            /// program need not probe, unless a backlog or a long message is waiting for its ledger.
-            pub fn flush(&$($mut)? self, peer: usize) -> Result<()> {
-                self.0.run(None, |engine, told| engine.flush(Some(peer), told)).map(drop)
-            }
-
-            /// As [`flush`](Self::flush), for all peers.
-            pub fn flush_all(&$($mut)? self) -> Result<()> {
-                self.0.run(None, |engine, told| engine.flush(None, told)).map(drop)
-            }
-
-            /// Makes progress until the aligned 64-bit word at `offset` of one's own `region` meets
-            /// `condition`, and returns its value. It fails with `Timeout` if `timeout` passes
-            /// first.
-            pub fn wait_until(
-                &$($mut)? self,
-                region: &Region,
-                offset: usize,
-                condition: impl FnMut(u64) -> bool,
-                timeout: impl Into<Option<Duration>>,
-            ) -> Result<u64> {
-                self.0.wait_until(region.atomic(offset)?, condition, timeout.into())
-            }
+            blocking!(pub, $($mut)?);
         }
 
         /// # Probing
         impl $endpoint {
-            /// The next event of any kind, if there is one. It does a bounded amount of work.
-            #[inline(always)]
-            pub fn probe_completion(&$($mut)? self) -> Result<Option<Event>> {
-                self.0.probe(Filter::ANY)
-            }
-
-            /// The next event that `filter` takes, if there is one.
-            #[inline(always)]
-            pub fn probe(&$($mut)? self, filter: Filter) -> Result<Option<Event>> {
-                self.0.probe(filter)
-            }
-
-            /// Appends up to `most` events that `filter` takes, and returns how many.
-            pub fn probe_batch(
-                &$($mut)? self,
-                filter: Filter,
-                events: &mut Vec<Event>,
-                most: usize,
-            ) -> Result<usize> {
-                self.0.probe_batch(filter, events, most)
-            }
-
-            /// Waits for the next event: it spins, then yields, then sleeps.
-            ///
-            /// It returns `None` when `timeout`, if there is one, has passed. After a post was
-            /// refused with `Busy` it also returns `None`, once, when there is room again.
-            #[inline]
-            pub fn wait(
-                &$($mut)? self,
-                timeout: impl Into<Option<Duration>>,
-            ) -> Result<Option<Event>> {
-                self.0.wait(Filter::ANY, timeout.into())
-            }
-
-            /// As [`wait`](Self::wait), for an event that `filter` takes.
-            #[inline]
-            pub fn wait_for(
-                &$($mut)? self,
-                filter: Filter,
-                timeout: impl Into<Option<Duration>>,
-            ) -> Result<Option<Event>> {
-                self.0.wait(filter, timeout.into())
-            }
-
-            /// Waits, for as long as it takes, for the next event that `filter` takes.
-            #[inline]
-            pub fn next_event(&$($mut)? self, filter: Filter) -> Result<Event> {
-                loop {
-                    if let Some(event) = self.0.wait(filter, None)? {
-                        return Ok(event);
-                    }
-                }
-            }
-
-            /// Prepares for sleep in the program's own `epoll` or event loop.
-            ///
-            /// After it returns true, the endpoint's descriptor becomes readable when an event that
-            /// `filter` takes arrives or a refused post has room; it may also do so for no reason.
-            /// False means: probe, and post again what was refused, first. Arm before every sleep,
-            /// after all other calls, and from one thread at a time.
-            pub fn arm(&$($mut)? self, filter: Filter) -> bool {
-                self.0.arm(filter)
-            }
-
-            /// A handle with which any thread posts events of its own to this endpoint.
-            pub fn poster(&self) -> Poster {
-                Poster(self.0.state.clone())
-            }
+            probing!(pub, $($mut)?);
         }
 
         /// # Asking
         impl $endpoint {
-            /// This process's rank.
-            #[inline]
-            pub fn rank(&self) -> usize {
-                self.0.job.rank()
-            }
+            asking!(pub, $($mut)?);
+        }
 
-            /// The number of ranks.
-            #[inline]
-            pub fn size(&self) -> usize {
-                self.0.job.size()
-            }
-
-            /// How many operations, to `peer` or with `None` to all, are open or have a local event
-            /// that has not been probed.
-            #[inline]
-            pub fn outstanding(&$($mut)? self, peer: impl Into<Option<usize>>) -> usize {
-                let peer = peer.into();
-                self.0.enter(false).engine.outstanding(peer)
-            }
-
-            /// The traffic with `peer`, or with `None` with all.
-            pub fn counters(&$($mut)? self, peer: impl Into<Option<usize>>) -> Counters {
-                let peer = peer.into();
-                self.0.enter(false).engine.counters(peer)
-            }
-
-            /// How `peer` is reached.
-            pub fn route(&$($mut)? self, peer: usize) -> Result<Route> {
-                self.0.enter(false).engine.route(peer)
-            }
-
-            /// Whether `peer` has been contacted, and whether it has gone.
-            pub fn peer_state(&$($mut)? self, peer: usize) -> Result<PeerState> {
-                self.0.enter(false).engine.peer_state(peer)
-            }
+        /// # Collectives
+        ///
+        /// Every member of a [`Group`] makes the same calls on it, in the same order and on the
+        /// endpoint of the same index. Each may use the blocking form or the posted one, which
+        /// copies its values and ends in an [`Event::Collective`](crate::Event::Collective). A root
+        /// is a rank of the job.
+        ///
+        /// No collective ends before every member has entered it, and none is a
+        /// [`flush`](Self::flush). A reduction gives the same bits on every member and in every run.
+        ///
+        /// If members differ in the kind, length, number type, operator or root of a call, it fails
+        /// on all of them with `InvalidArgument`, and the group works on. If one dies or finalizes
+        /// before it has done its part, that collective and the group's later ones fail. A member
+        /// that already has all it needs of the one that died may still end it well.
+        ///
+        /// ```
+        /// use photon::{Event, Group, Reduction};
+        /// # let photon = photon::Photon::init(photon::Config::new())?;
+        /// # let mut endpoint = photon.endpoint(0)?;
+        ///
+        /// let mut count = [1];
+        /// endpoint.allreduce(&Group::ALL, &mut count, Reduction::Sum)?;
+        /// assert_eq!(count, [photon.size()]);
+        ///
+        /// endpoint.allgather_with_completion(&Group::ALL, &[photon.rank()], 7)?;
+        /// let Some(Event::Collective { id: 7, result, .. }) = endpoint.wait(None)? else { panic!() };
+        /// assert_eq!(result?.values::<usize>()?, Vec::from_iter(0..photon.size()));
+        /// # Ok::<(), photon::Error>(())
+        /// ```
+        impl $endpoint {
+            collectives!(pub, $($mut)?);
         }
     };
 }
 
-operations!(Endpoint, mut);
-operations!(SharedEndpoint);
+methods!(Endpoint, mut);
+methods!(SharedEndpoint,);
+
+/// All that an [`Endpoint`] and a [`SharedEndpoint`] can do, for code that serves both. A reference
+/// to a `SharedEndpoint` has it too. No other crate can implement it.
+///
+/// ```
+/// use photon::{Event, Filter, Operations};
+///
+/// fn echo(endpoint: &mut impl Operations) -> photon::Result<Event> {
+///     endpoint.send(endpoint.rank(), "hello", 7)?;
+///     endpoint.next_event(Filter::REMOTE)
+/// }
+///
+/// # let photon = photon::Photon::init(photon::Config::new())?;
+/// let mut endpoint = photon.endpoint(0)?;
+/// assert!(matches!(echo(&mut endpoint)?, Event::Message { id: 7, .. }));
+/// let shared = endpoint.into_shared(0);
+/// assert!(matches!(echo(&mut &shared)?, Event::Message { id: 7, .. }));
+/// # Ok::<(), photon::Error>(())
+/// ```
+pub trait Operations: Sealed + Send {
+    posting!(, mut);
+    blocking!(, mut);
+    probing!(, mut);
+    asking!(, mut);
+    collectives!(, mut);
+}
+
+mod sealed {
+    pub trait Sealed {
+        type Access: crate::handle::Access;
+
+        fn handle(&self) -> &crate::handle::Handle<Self::Access>;
+    }
+}
+
+macro_rules! operations {
+    ($($endpoint:ty: $access:ty),*) => {$(
+        impl Operations for $endpoint {}
+
+        impl Sealed for $endpoint {
+            type Access = $access;
+
+            #[inline(always)]
+            fn handle(&self) -> &Handle<$access> {
+                &self.0
+            }
+        }
+    )*};
+}
+
+operations!(Endpoint: Sole, SharedEndpoint: Shared, &SharedEndpoint: Shared);

@@ -179,7 +179,7 @@ impl Worker {
         let deadline = self.system.now() + LAST_CALL;
         let is_behind = |round: &&Round| {
             let engine = &mut round.state.lock.lock_unbiased().engine;
-            engine.tend();
+            engine.slow_progress();
             engine.progress();
             engine.undrained().is_some()
         };
@@ -212,15 +212,15 @@ impl Worker {
     fn slow_progress(&self, round: &mut Round, mut present: bool) {
         let (state, start) = (&*round.state, self.system.now());
         let mut locked = state.lock.lock_unbiased();
-        locked.engine.set_service_ticks(true);
+        locked.engine.set_ticking(true);
         let before = locked.engine.activity();
-        let agenda = locked.engine.tend();
+        let agenda = locked.engine.slow_progress();
         let mut worked =
             (locked.engine.port().is_some() && locked.engine.activity() != before).then_some(start);
         let quiet = loop {
             let activity = locked.engine.activity();
             locked.engine.progress();
-            state.wake_if_changed(&locked);
+            state.wake_if_changed(&mut locked);
             let now = self.system.now();
             if locked.engine.activity() != activity {
                 worked = Some(now);
@@ -244,14 +244,14 @@ impl Worker {
         let slow = quiet && engine.activity() == before;
         round.interval = if slow { (round.interval * 2).min(SLOWEST_TICK) } else { TICK };
         round.ticks_skipped = 0;
-        round.slow_progress = earliest([agenda.beat, agenda.tending.then(|| now + TICK)]);
+        round.slow_progress = earliest([agenda.heartbeat, agenda.timers.then(|| now + TICK)]);
         round.tick = if !quiet && !present && now > start + TICK {
             Some(now)
         } else {
             let unwatched = agenda.polled || (!quiet && engine.port().is_some());
             (unwatched || engine.is_busy() || (!quiet && !present)).then(|| now + round.interval)
         };
-        engine.set_service_ticks(round.tick.is_some() && round.interval == TICK);
+        engine.set_ticking(round.tick.is_some() && round.interval == TICK);
         if quiet {
             self.watch_network(engine, round.index);
         }

@@ -5,13 +5,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
-use photon_core::engine::Engine;
+use photon_core::collective::{Collective, Data, Group};
+use photon_core::engine::{Engine, Mode, Output, Post, Request, Status, What};
 use photon_core::{Event, Filter, Result, error};
 use photon_sys::lock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::calls::Handle;
 use crate::endpoint_state::EndpointState;
+use crate::handle::{Access, Handle};
 
 /// Attempts before the clock is first read, and between readings while spinning.
 const BURST: u32 = 32;
@@ -89,11 +90,69 @@ impl<'a> Backoff<'a> {
     }
 }
 
-impl<const SHARED: bool> Handle<SHARED> {
+/// Gives up a peer if a wait unwinds, since its operation may be using the caller's slice.
+struct Unwinding<'a, A: Access>(&'a Handle<A>, Option<usize>);
+
+impl<A: Access> Drop for Unwinding<'_, A> {
+    fn drop(&mut self) {
+        if let Some(peer) = self.1 {
+            let error = error!(Transport, "a blocking call to it was cut short by a panic");
+            self.0.with(|engine| engine.lose(peer, error));
+        }
+    }
+}
+
+impl<A: Access> Handle<A> {
+    /// Runs an operation to its end, and returns its value. The spans that it writes come from
+    /// `Destination`s.
+    #[inline(always)]
+    pub(crate) fn run(&self, peer: usize, what: What<'_>) -> Result<u64> {
+        let lends = matches!(what, What::Put(..) | What::Get(..));
+        // SAFETY: those may be written, and this returns only when the operation has let go of them.
+        match unsafe { self.start(Post { peer, what, mode: Mode::Blocking }) }? {
+            Status::Done(value) => Ok(value),
+            Status::Pending(request) => {
+                self.finish(request, lends.then_some(peer), |output| output.value)
+            }
+        }
+    }
+
+    /// Runs a collective on `own`, and returns this member's result.
+    #[inline]
+    pub(crate) fn collective(&self, group: &Group, kind: Collective, own: &[u8]) -> Result<Data> {
+        let post = Post { peer: 0, what: What::Collective(group, kind, own), mode: Mode::Blocking };
+        // SAFETY: it has no spans.
+        match unsafe { self.start(post) }? {
+            Status::Done(_) => Ok(Data::new()),
+            Status::Pending(request) => self.finish(request, None, |output| output.data),
+        }
+    }
+
+    /// Waits for a request, whose operation may have borrowed a slice for `borrower`.
+    #[inline(never)]
+    fn finish<T: Default>(
+        &self,
+        request: Request,
+        borrower: Option<usize>,
+        part: impl Fn(Output) -> T,
+    ) -> Result<T> {
+        let unwinding = Unwinding(self, borrower);
+        let result = self.block(
+            None,
+            None,
+            #[inline(always)]
+            |engine| {
+                engine.test(request, self.may_spin()).map(|ended| ended.map(&part)).transpose()
+            },
+        );
+        std::mem::forget(unwinding);
+        result.map(Option::unwrap_or_default)
+    }
+
     /// Repeats `attempt` until it gives something, or the time is up. An event that `filter` takes
     /// keeps it from sleeping.
     #[inline(always)]
-    pub fn block<T>(
+    pub(crate) fn block<T>(
         &self,
         filter: Option<Filter>,
         timeout: Option<Duration>,
@@ -102,11 +161,14 @@ impl<const SHARED: bool> Handle<SHARED> {
         let mut backoff = Backoff::new(timeout, &self.state);
         loop {
             let mut activity = 0;
-            let found = self.poll(|engine| {
-                let found = attempt(engine);
-                activity = engine.activity();
-                found
-            })?;
+            let found = self.poll(
+                #[inline(always)]
+                |engine| {
+                    let found = attempt(engine);
+                    activity = engine.activity();
+                    found
+                },
+            )?;
             match found {
                 None => match backoff.next(activity) {
                     Next::Again => {}
@@ -120,21 +182,21 @@ impl<const SHARED: bool> Handle<SHARED> {
 
     /// Arms the descriptor, unless something has happened since the engine was at `activity`.
     fn arm_since(&self, filter: Option<Filter>, activity: Option<u64>) -> bool {
-        let mut locked = self.enter(false);
+        let mut locked = self.lock(false);
         let unchanged = activity.is_none_or(|activity| activity == locked.engine.activity());
         let armed = unchanged && self.state.arm(&mut locked, filter);
-        self.state.wake_if_changed(&locked);
-        armed && !(filter.is_some() && locked.engine.has_room_again())
+        self.state.wake_if_changed(&mut locked);
+        armed && !(filter.is_some() && locked.engine.has_room_again(false))
     }
 
-    pub fn arm(&self, filter: Filter) -> bool {
+    pub(crate) fn arm(&self, filter: Filter) -> bool {
         if self.state.driven.load(Relaxed) {
             return false;
         }
         self.state.clear_wakeups();
         let armed = self.arm_since(Some(filter), None);
         // Returning false is how the caller hears of new room, so that news is used up here.
-        !self.enter(false).engine.take_room() && armed
+        !self.lock(false).engine.has_room_again(true) && armed
     }
 
     #[cold]
@@ -162,19 +224,19 @@ impl<const SHARED: bool> Handle<SHARED> {
             // After a signal the caller tries again, and comes back here.
             let _ = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.as_ref());
         }
-        state.disarm(&mut self.enter(false));
+        state.disarm(&mut self.lock(false));
         let mut sleepers = lock(&state.sleepers);
         (sleepers.led, sleepers.wakings) = (false, sleepers.wakings + 1);
-        if SHARED {
+        if A::SHARED {
             state.woken.notify_all();
         }
     }
 
     #[inline]
-    pub fn wait(&self, filter: Filter, timeout: Option<Duration>) -> Result<Option<Event>> {
+    pub(crate) fn wait(&self, filter: Filter, timeout: Option<Duration>) -> Result<Option<Event>> {
         let found = self.block(Some(filter), timeout, |engine| {
             Ok(match engine.probe(filter)? {
-                None => engine.take_room().then_some(None),
+                None => engine.has_room_again(true).then_some(None),
                 event => Some(event),
             })
         });
@@ -182,7 +244,7 @@ impl<const SHARED: bool> Handle<SHARED> {
     }
 
     /// A neighbour's put changes the word without a sound, so this never sleeps for long.
-    pub fn wait_until(
+    pub(crate) fn wait_until(
         &self,
         word: &AtomicU64,
         mut condition: impl FnMut(u64) -> bool,
@@ -201,7 +263,7 @@ impl<const SHARED: bool> Handle<SHARED> {
             let mut activity = 0;
             self.poll(|engine| {
                 engine.progress();
-                engine.apply_arrived();
+                engine.place_arrived();
                 activity = engine.activity();
                 engine.check_open().map(|()| None::<()>)
             })?;

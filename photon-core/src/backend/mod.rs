@@ -108,6 +108,13 @@ pub struct RemotePlace {
     pub key: DeviceKey,
 }
 
+impl RemotePlace {
+    #[inline(always)]
+    pub(crate) fn offset(self, bytes: u64) -> Self {
+        Self { address: self.address.wrapping_add(bytes), ..self }
+    }
+}
+
 /// A place in this process's registered memory.
 #[derive(Clone, Copy, Debug)]
 pub struct LocalPlace {

@@ -1,268 +1,270 @@
-//! Taking events.
+//! Taking events, and the results of requests.
 
-use super::Engine;
-use crate::record::ledger::PLACED;
-use crate::ring::cells;
-use crate::sync::shared_lines_stall;
+use super::completions::{Completion, Output, Request};
+use super::control::{ALL, serve};
+use super::parts::Engine;
+use super::proto::eager::{Behind, Peeked};
+use super::scheduler::{Flag, Queue};
+use crate::coverage::Path;
+use crate::sync::rarely;
 use crate::{Event, Filter, Result};
 
-/// How many probes may pass without the chores, while events keep coming.
-pub const CHORES_EVERY: u32 = 64;
-/// How often a probe for local events alone looks for a neighbour's reply: for about 0.2 µs.
-const LOOKS_FOR_A_REPLY: usize = 256;
+/// How often a call looks for a neighbour's reply before it makes progress: a test for under 1 µs,
+/// and a probe for local events alone for a quarter of that.
+const LOOKS_OF_A_TEST: usize = 1024;
+const LOOKS_OF_A_PROBE: usize = 256;
 
-/// What a probe finds at a glance. It is plain data, so that it stays in registers.
-#[derive(Clone, Copy)]
-pub enum Glance {
-    /// There is no event.
+/// What a probe finds in line. It is plain data, so that it stays in registers.
+enum Found {
     Nothing,
-    /// A local id.
     Local(Completion),
-    /// A remote id.
     Remote(Completion),
-    /// It takes [`Engine::probe_fully`] to tell.
     Unsure,
-}
-
-/// An id that is a number, and its operation.
-#[derive(Clone, Copy)]
-pub struct Completion {
-    /// The other rank.
-    pub peer: usize,
-    /// The id.
-    pub id: u64,
-    pub(super) len: usize,
-    pub(super) value: u64,
-}
-
-impl Completion {
-    /// The event of a local id.
-    #[inline(always)]
-    pub fn local(self) -> Event {
-        let Self { peer, id, len, value } = self;
-        Event::Local { peer, id, id_bytes: None, len, value }
-    }
-
-    /// The event of a remote id.
-    #[inline(always)]
-    pub fn remote(self) -> Event {
-        Event::Remote { peer: self.peer, id: self.id, id_bytes: None, len: self.len }
-    }
-}
-
-/// Whether `filter` names no peer.
-#[inline(always)]
-pub fn is_for_all(filter: Filter) -> bool {
-    filter.only().is_none()
 }
 
 impl Engine {
     /// The next event that `filter` takes, after a bounded amount of work.
-    #[inline]
+    #[inline(always)]
     pub fn probe(&mut self, filter: Filter) -> Result<Option<Event>> {
-        match self.glance(filter) {
-            Glance::Nothing => Ok(None),
-            Glance::Local(completion) => Ok(Some(completion.local())),
-            Glance::Remote(completion) => Ok(Some(completion.remote())),
-            Glance::Unsure => self.probe_fully(filter),
+        match self.probe_inline(filter) {
+            Found::Nothing => Ok(None),
+            Found::Local(completion) => Ok(Some(completion.local())),
+            Found::Remote(completion) => Ok(Some(completion.remote())),
+            Found::Unsure => {
+                rarely();
+                self.probe_everywhere(filter)
+            }
         }
     }
 
-    /// A probe's fast path: the oldest local id, or the next record of the hot peer in turn.
+    /// The oldest local id, or the next record of the polled peer whose turn it is.
     #[inline(always)]
-    pub fn glance(&mut self, filter: Filter) -> Glance {
-        if self.cx.countdown == 0 || filter.only().is_some() {
-            return Glance::Unsure;
+    fn probe_inline(&mut self, filter: Filter) -> Found {
+        let Self { cx, peers, collectives, posted, .. } = self;
+        if !cx.scheduler.count_probe() || filter.only().is_some() {
+            return Found::Unsure;
         }
-        self.cx.countdown -= 1;
-        if filter.local && !self.cx.outcomes.events.is_empty() {
-            let Some(completion) = self.cx.outcomes.events.take_plain() else {
-                return Glance::Unsure;
-            };
-            self.release(Some(completion.peer));
-            return Glance::Local(completion);
+        if filter.local && cx.completions.has_events() {
+            let Some(completion) = cx.completions.take_plain() else { return Found::Unsure };
+            Path::InlineLocal.taken();
+            peers.get_mut(completion.peer).into_iter().for_each(|peer| peer.admission.release());
+            return Found::Local(completion);
         }
         if !filter.remote {
-            return Glance::Unsure;
+            return Found::Unsure;
         }
-        let rank = self.watch.take_turn();
-        let Some((peer, cx)) = self.split(rank) else { return Glance::Unsure };
-        match peer.link.rings.ledger_in.peek_run() {
-            Some(Some(record)) => {
-                // What was waited for is likely to be answered in kind.
-                if peer.awaited {
-                    peer.awaited = false;
-                    let long = cells(record.len) > 1;
-                    // Where shared lines stall, asking early slows an answer of several lines down.
-                    let several_lines = long || record.kind == PLACED;
-                    if !(several_lines && shared_lines_stall()) {
-                        peer.link.rings.ledger_out.prefetch(0);
-                        if long {
-                            peer.link.rings.ledger_out.prefetch(2);
-                        }
-                    }
-                }
-                return peer.deliver_cell(record, cx).map_or(Glance::Unsure, Glance::Remote);
+        let Some(peer) = peers.get_mut(cx.scheduler.take_turn()) else { return Found::Unsure };
+        match peer.inbox.take_inline(&mut peer.channel, cx) {
+            Peeked::Empty => {}
+            Peeked::Remote(completion) => {
+                Path::InlineRemote.taken();
+                return Found::Remote(completion);
             }
-            Some(None) => {
-                peer.awaited = true;
-                // A record's second cache line then arrives with its first, and not after it.
-                peer.link.rings.ledger_in.prefetch(2);
-            }
-            None => {
-                peer.open_run();
-                return Glance::Unsure;
+            Peeked::Unsure => {
+                cx.scheduler.repeat_turn();
+                return Found::Unsure;
             }
         }
-        if !peer.link.rings.control_in.is_silent() {
-            peer.serve(u64::MAX, cx);
-            return Glance::Unsure;
+        if !peer.channel.link.rings.control_in.is_silent() {
+            serve(peer, ALL, collectives, cx);
+            return Found::Unsure;
         }
-        if !self.is_quiet() {
-            return Glance::Unsure;
+        let alone = cx.scheduler.polls_one() && cx.transport.net().is_none();
+        if !(alone && cx.scheduler.is_idle() && !cx.transport.is_rung() && posted.is_empty()) {
+            return Found::Unsure;
         }
+        Path::InlineIdle.taken();
         // A tight loop of probes would keep taking the line back from a sender who is writing it.
         std::hint::spin_loop();
-        Glance::Nothing
+        Found::Nothing
     }
 
-    /// Whether there is nothing to do, given that the one hot peer has nothing.
-    #[inline(always)]
-    fn is_quiet(&self) -> bool {
-        self.watch.hot.len() == 1
-            && self.watch.ready.is_empty()
-            && self.cx.busy.is_empty()
-            && self.cx.outcomes.notices.is_empty()
-            && self.cx.far.is_none()
-            && self.cx.near.as_ref().is_some_and(|near| !near.doorbell.is_rung())
-            && self.posted.is_empty()
-    }
-
-    /// A probe that looks everywhere.
     #[inline(never)]
-    pub fn probe_fully(&mut self, filter: Filter) -> Result<Option<Event>> {
-        let due = self.cx.countdown == 0;
-        if due {
-            self.cx.countdown = CHORES_EVERY;
-        }
-        self.cx.countdown -= 1;
+    fn probe_everywhere(&mut self, filter: Filter) -> Result<Option<Event>> {
         if let Some(rank) = filter.only() {
-            self.check_rank(rank)?;
+            self.cx.env.check_rank(rank)?;
         }
-        if !due && let Some(event) = self.take(filter) {
-            return Ok(Some(event));
-        }
-        if !due && filter.local && filter.only().is_none() {
-            let looks = if filter.remote { 1 } else { LOOKS_FOR_A_REPLY };
-            if let Some(completion) = self.catch_completion(looks) {
-                return Ok(Some(completion.local()));
+        let due = self.cx.scheduler.take_due();
+        if !due {
+            // Only a reply can give such a probe anything.
+            if !filter.remote
+                && !self.cx.completions.has_events()
+                && let busy = self.cx.scheduler.queue(Queue::Busy)
+                && let (1, Some(&rank)) = (busy.len(), busy.front())
+                && self.peers.get(rank).is_some_and(|peer| peer.channel.inflight.commands() > 0)
+            {
+                self.spin_for_reply(rank, LOOKS_OF_A_PROBE);
+            }
+            if let Some(event) = self.take(filter) {
+                return Ok(Some(event));
             }
         }
-        self.progress();
-        // What the fast path passes over goes first now, so that nothing starves.
-        let overdue = if due { self.take_overdue(filter) } else { None };
+        let round = self.round();
+        // What is passed over in line goes first now, so that nothing starves.
+        let overdue = if due { self.take_overdue(filter, round) } else { None };
         match overdue.or_else(|| self.take(filter)) {
             None => self.check_open().map(|()| None),
             event => Ok(event),
         }
     }
 
+    /// Makes progress for a request, and gives its result if it has ended. With `spin`, it first
+    /// waits a moment for the neighbour whose answer is due.
+    #[inline(always)]
+    pub fn test(&mut self, request: Request, spin: bool) -> Option<Result<Output>> {
+        if let Some(rank) = self.cx.completions.awaited(request) {
+            let spins = spin && self.cx.scheduler.count_test();
+            if !(spins && self.spin_for_reply(rank, LOOKS_OF_A_TEST)) {
+                self.round();
+            }
+        }
+        self.cx.completions.take(request)
+    }
+
+    /// Whether a [`test`](Self::test) would give the result.
+    pub fn has_ended(&self, request: Request) -> bool {
+        self.cx.completions.awaited(request).is_none()
+    }
+
+    /// Gives up a request. Its operation goes on, and reports a failure as an event. A collective's
+    /// outcome is dropped.
+    pub fn detach(&mut self, request: Request) {
+        Path::Detach.taken();
+        self.cx.completions.detach(request);
+        self.cx.scheduler.want_progress_thread();
+        self.note_activity();
+    }
+
+    /// Looks at a polled peer's control ring so many times, if this side has nothing else to do for
+    /// that peer. Says whether something came, which it has then served.
+    #[inline(always)]
+    fn spin_for_reply(&mut self, rank: usize, looks: usize) -> bool {
+        let Some(peer) = self.peers.get_mut(rank) else { return false };
+        let ring = &peer.channel.link.rings.control_in;
+        let waits = self.cx.scheduler.is_polled(rank) && peer.only_waits();
+        if !waits || (0..looks).all(|_| ring.is_silent()) {
+            return false;
+        }
+        Path::SpinForReply.taken();
+        serve(peer, ALL, &mut self.collectives, &mut self.cx);
+        if self.cx.scheduler.is_raised(Flag::Collectives) {
+            self.collectives.advance(&mut self.peers, &mut self.cx);
+        }
+        true
+    }
+
+    #[inline(always)]
     fn take(&mut self, filter: Filter) -> Option<Event> {
+        let (scheduler, any) = (&self.cx.scheduler, filter.only().is_none());
+        // Most probes of a network end here.
+        let nothing = scheduler.is_idle() && scheduler.polled_count() == 0 && any;
+        if nothing && !self.cx.completions.has_events() && self.posted.is_empty() {
+            return None;
+        }
+        self.take_any(filter)
+    }
+
+    #[inline(never)]
+    fn take_any(&mut self, filter: Filter) -> Option<Event> {
         self.take_local(filter)
             .or_else(|| self.take_remote(filter))
             .or_else(|| self.take_posted(filter))
-            .or_else(|| self.take_notice(filter))
+            .or_else(|| self.take_alert(filter))
     }
 
-    fn take_overdue(&mut self, filter: Filter) -> Option<Event> {
-        self.take_notice(filter).or_else(|| match self.watch.rounds % 3 {
+    #[inline(never)]
+    fn take_overdue(&mut self, filter: Filter, round: u32) -> Option<Event> {
+        self.take_alert(filter).or_else(|| match round % 3 {
             0 => self.take_posted(filter),
             1 if filter.remote && filter.only().is_none() => self.take_ready(),
             _ => self.take_remote(filter),
         })
     }
 
-    /// Stops counting a probed event against the queue depth.
     #[inline(always)]
-    fn release(&mut self, holder: Option<usize>) {
-        match holder.and_then(|rank| self.split(rank)) {
-            Some((peer, _)) => peer.held -= 1,
-            None => self.cx.outcomes.unheld -= 1,
-        }
-    }
-
-    #[inline]
     fn find_local(&self, filter: Filter) -> Option<usize> {
-        filter.local.then(|| self.cx.outcomes.events.find(filter.only()))?
+        filter.local.then(|| self.cx.completions.find(filter.only()))?
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_local(&mut self, filter: Filter) -> Option<Event> {
-        let (event, holder) = self.cx.outcomes.events.remove(self.find_local(filter)?)?.open();
-        self.release(holder);
+        let (event, holder) = self.cx.completions.remove(self.find_local(filter)?)?;
+        holder
+            .and_then(|rank| self.peers.get_mut(rank))
+            .into_iter()
+            .for_each(|peer| peer.admission.release());
         Some(event)
     }
 
-    #[inline]
+    #[inline(always)]
+    fn has_posted(&self, filter: Filter) -> bool {
+        filter.local && filter.only().is_none() && !self.posted.is_empty()
+    }
+
+    #[inline(always)]
     fn take_posted(&mut self, filter: Filter) -> Option<Event> {
-        let wanted = filter.local && filter.only().is_none() && !self.posted.is_empty();
-        let (id, data) = wanted.then(|| self.posted.pop())??;
+        let (id, data) = self.has_posted(filter).then(|| self.posted.pop())??;
         Some(Event::Posted { id, data })
     }
 
     /// A peer's loss comes after the ids that it left, for a probe that takes those.
-    #[inline]
-    fn find_notice(&self, filter: Filter) -> Option<usize> {
-        self.cx.outcomes.notices.iter().position(|event| {
+    #[inline(always)]
+    fn find_alert(&self, filter: Filter) -> Option<usize> {
+        self.alerts.iter().position(|event| {
             filter.matches(event)
                 && !(filter.remote && event.peer().is_some_and(|p| self.has_record(p)))
         })
     }
 
-    #[inline]
-    fn take_notice(&mut self, filter: Filter) -> Option<Event> {
-        self.cx.outcomes.notices.remove(self.find_notice(filter)?)
+    #[inline(always)]
+    fn take_alert(&mut self, filter: Filter) -> Option<Event> {
+        let alert = self.alerts.remove(self.find_alert(filter)?);
+        self.cx.scheduler.set(Flag::Alerts, !self.alerts.is_empty());
+        alert
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_record(&self, rank: usize) -> bool {
-        self.peer(rank).is_some_and(|peer| peer.link.rings.ledger_in.peek().is_some())
+        self.peers.get(rank).is_some_and(|peer| peer.has_record())
     }
 
     #[inline(always)]
     fn take_from(&mut self, rank: usize) -> Option<Event> {
-        let (peer, cx) = self.split(rank)?;
-        peer.link.rings.ledger_in.peek()?;
-        peer.deliver(cx)
+        self.has_record(rank).then(|| self.read_ledger(rank))?
     }
 
-    fn take_remote(&mut self, filter: Filter) -> Option<Event> {
-        if !filter.remote {
-            return None;
+    #[inline(never)]
+    fn read_ledger(&mut self, rank: usize) -> Option<Event> {
+        let peer = self.peers.get_mut(rank)?;
+        loop {
+            match peer.inbox.take(&mut peer.channel, &mut self.cx) {
+                Ok(event) => return event,
+                Err(Behind(position)) => serve(peer, position, &mut self.collectives, &mut self.cx),
+            }
         }
+    }
+
+    #[inline(always)]
+    fn take_remote(&mut self, filter: Filter) -> Option<Event> {
+        filter.remote.then_some(())?;
         if let Some(rank) = filter.only() {
             return self.take_from(rank);
         }
-        // The fast path has just moved the turn on, so the peer that it looked at comes first.
-        let count = self.watch.hot.len();
-        for step in 0..count {
-            let index = (self.watch.turn + count - 1 + step) % count;
-            if let Some(event) = self.take_from(self.watch.hot[index]) {
-                self.watch.turn = (index + 1) % count;
+        for _ in 0..self.cx.scheduler.polled_count() {
+            let rank = self.cx.scheduler.take_turn();
+            if let Some(event) = self.take_from(rank) {
                 return Some(event);
             }
         }
         self.take_ready()
     }
 
-    pub(super) fn take_ready(&mut self) -> Option<Event> {
-        for _ in 0..self.watch.ready.len() {
-            let rank = self.watch.ready.pop_front()?;
-            let event = self.take_from(rank);
-            if let Some(peer) = self.peers[rank].as_deref_mut() {
-                peer.ready = false;
-                self.watch.note(peer);
-            }
+    #[inline(always)]
+    fn take_ready(&mut self) -> Option<Event> {
+        for _ in 0..self.cx.scheduler.queue(Queue::Ready).len() {
+            let rank = self.cx.scheduler.pop(Queue::Ready)?;
+            let event = self.read_ledger(rank);
+            self.peers.get(rank).inspect(|peer| peer.note_records(&mut self.cx));
             if event.is_some() {
                 return event;
             }
@@ -270,24 +272,30 @@ impl Engine {
         None
     }
 
-    /// Whether a probe with `filter` has something to take.
-    pub(super) fn has_event(&self, filter: Filter) -> bool {
-        let mut watched = self.watch.hot.iter().chain(&self.watch.ready);
-        let remote = match filter.only() {
-            Some(rank) => self.has_record(rank),
-            None => watched.any(|&rank| self.has_record(rank)),
-        };
-        (filter.remote && remote)
-            || (filter.local && filter.only().is_none() && !self.posted.is_empty())
-            || self.find_local(filter).is_some()
-            || self.find_notice(filter).is_some()
+    /// The peers whose ledgers may hold records.
+    fn watched(&self) -> impl Iterator<Item = usize> {
+        self.cx.scheduler.polled().chain(self.cx.scheduler.queue(Queue::Ready).iter().copied())
     }
 
-    /// Copies every packed put that has arrived to its place, and leaves the ids waiting.
-    pub fn apply_arrived(&mut self) {
-        for &rank in self.watch.hot.iter().chain(&self.watch.ready) {
-            if let Some(peer) = self.peers[rank].as_deref_mut() {
-                peer.apply_ahead(u64::MAX, &self.cx);
+    /// Whether a probe with `filter` has something to take.
+    pub fn has_event(&self, filter: Filter) -> bool {
+        let remote = || match filter.only() {
+            Some(rank) => self.has_record(rank),
+            None => self.watched().any(|rank| self.has_record(rank)),
+        };
+        (filter.remote && remote())
+            || self.has_posted(filter)
+            || self.find_local(filter).is_some()
+            || self.find_alert(filter).is_some()
+    }
+
+    /// Copies every eager put that has arrived to its place, and leaves the ids waiting.
+    pub fn place_arrived(&mut self) {
+        let scheduler = &self.cx.scheduler;
+        for rank in scheduler.polled().chain(scheduler.queue(Queue::Ready).iter().copied()) {
+            if let Some(peer) = self.peers.get_mut(rank) {
+                let ledger = &mut peer.channel.link.rings.ledger_in;
+                peer.inbox.place_ahead(u64::MAX, ledger, &self.cx.regions);
             }
         }
     }

@@ -1,183 +1,356 @@
-//! The work that every probe, every blocking call and the service thread do, whatever they wait for.
+//! The work that probes, tests and the progress thread all do, whatever they wait for.
 
 use std::time::Duration;
 
-use super::Engine;
-use crate::backend::Immediate;
-use crate::error;
-use crate::host::LinkEvent;
+use super::control::{ALL, serve};
+use super::parts::Engine;
+use super::scheduler::{Flag, MAX_POLLED, Queue};
+use super::transport::{News, Pulse, WriteKind};
+use crate::coverage::Path;
+use crate::host::{LinkEvent, Scope};
+use crate::{Event, Result, Route, error};
 
-/// How many busy peers one call advances, and how many status blocks it looks at.
-pub const PEERS_PER_CALL: usize = 32;
-/// Calls between looks at the clock, and between sweeps of the hot peers.
-const NUDGE_EVERY: u32 = 16;
+/// How many busy peers one round advances, and how many status blocks it looks at.
+const PEERS_PER_ROUND: usize = 32;
+/// Rounds between looks at the clock, and between sweeps of the polled peers.
+const CLOCK_EVERY: u32 = 16;
 const SWEEP_EVERY: u32 = 1 << 14;
-/// The timeout is cut into beats. A sign of life leaves on every fourth, and a peer is lost after
-/// 15 without one. Counting beats, and not time, forgives peers for this process's own pauses.
-const BEATS: u32 = 16;
+/// So few peers cost less to poll than to stop polling.
+const ALWAYS_POLLED: usize = 2;
+/// The timeout is cut into periods. A heartbeat leaves in every fourth, and a peer is lost after 15
+/// without one. Counting periods, and not time, forgives peers for this process's own pauses.
+const PERIODS: u32 = 16;
+const MAX_DEVICE_EVENTS: usize = 1024;
 
-/// When the service thread has to come back unasked.
+/// When the progress thread has to come back unasked.
 #[derive(Clone, Copy, Debug)]
 pub struct Agenda {
-    /// A port has timers running, so [`Engine::tend`] is due at every tick.
-    pub tending: bool,
+    /// A port has timers running, so [`Engine::slow_progress`] is due at every tick.
+    pub timers: bool,
     /// The network has nothing to sleep on, and has to be polled on a timer.
     pub polled: bool,
-    /// When [`Engine::tend`] is due, by the host's clock.
-    pub beat: Option<Duration>,
+    /// When that is due for heartbeats, by the host's clock.
+    pub heartbeat: Option<Duration>,
 }
 
 impl Engine {
     /// Serves control rings, polls the device, and moves open operations on.
+    #[inline(never)]
     pub fn progress(&mut self) {
-        self.watch.rounds = self.watch.rounds.wrapping_add(1);
-        for index in 0..self.watch.hot.len() {
-            if let Some((peer, cx)) = self.split(self.watch.hot[index])
-                && peer.link.rings.control_in.peek().is_some()
+        self.round();
+    }
+
+    /// The same in line, and returns the round's number. Over TCP a poll is a system call, after
+    /// which each return on the stack is mispredicted, so the way to the port is kept flat.
+    #[inline(always)]
+    pub(super) fn round(&mut self) -> u32 {
+        let round = self.cx.scheduler.begin_round();
+        for index in 0..self.cx.scheduler.polled_count() {
+            if let Some(peer) = self.peers.get_mut(self.cx.scheduler.polled_at(index))
+                && peer.has_control_record()
             {
-                peer.serve(u64::MAX, cx);
+                serve(peer, ALL, &mut self.collectives, &mut self.cx);
             }
         }
-        if let Some(doorbell) = self.cx.near.as_ref().map(|near| near.doorbell)
-            && doorbell.is_rung()
-        {
-            self.cx.activity += 1;
-            doorbell.answer(|rank| self.heed(rank));
+        if self.cx.transport.is_rung() {
+            self.answer_doorbell();
         }
-        if !self.cx.busy.is_empty() {
-            self.advance_busy(self.watch.rounds.is_multiple_of(NUDGE_EVERY));
+        if self.cx.scheduler.has(Queue::Busy) {
+            self.retry_busy(round.is_multiple_of(CLOCK_EVERY));
         }
-        if self.cx.far.is_some() {
-            self.poll_network();
+        self.poll_network();
+        if self.cx.scheduler.is_raised(Flag::Collectives) {
+            self.collectives.advance(&mut self.peers, &mut self.cx);
         }
-        if self.cx.collectives.stirred {
-            self.advance_collectives();
+        if round.is_multiple_of(SWEEP_EVERY) && self.cx.scheduler.polled_count() > ALWAYS_POLLED {
+            Path::Sweep.taken();
+            self.stop_polling(true);
         }
-        if self.watch.rounds.is_multiple_of(SWEEP_EVERY) {
-            self.sweep();
+        round
+    }
+
+    #[inline(never)]
+    fn answer_doorbell(&mut self) {
+        Path::Doorbell.taken();
+        self.note_activity();
+        self.cx.transport.doorbell().inspect(|doorbell| doorbell.answer(|rank| self.attend(rank)));
+    }
+
+    /// Looks at all that a peer has written, and polls it from now on if that can be done.
+    fn attend(&mut self, rank: usize) {
+        self.peers.get_mut(rank).into_iter().for_each(|peer| peer.start_polling(&mut self.cx));
+        self.look_once(rank);
+    }
+
+    #[inline(never)]
+    fn look_once(&mut self, rank: usize) {
+        let Some(peer) = self.peers.get_mut(rank) else { return };
+        serve(peer, ALL, &mut self.collectives, &mut self.cx);
+        peer.advance(&mut self.cx, true);
+        peer.note_records(&mut self.cx);
+    }
+
+    /// Stops polling every neighbour, or only those that have been `silent` since the last time.
+    #[cold]
+    pub(super) fn stop_polling(&mut self, silent: bool) {
+        let (mut stopped, mut count) = ([0; MAX_POLLED], 0);
+        self.cx.scheduler.stop_polling(|rank, swept| {
+            let Some(link) = self.peers.get_mut(rank).map(|peer| &mut peer.channel.link) else {
+                return true;
+            };
+            let read =
+                link.rings.ledger_in.position().wrapping_add(link.rings.control_in.position());
+            let stops = std::mem::replace(swept, read) == read || !silent;
+            if stops {
+                link.set_polled(false, &self.cx.transport);
+                (stopped[count], count) = (rank, count + 1);
+            }
+            stops
+        });
+        if count > 0 {
+            self.cx.env.host.heavy_fence(Scope::Host);
+            stopped[..count].iter().for_each(|&rank| self.look_once(rank));
         }
     }
 
-    pub(super) fn advance_busy(&mut self, nudge: bool) {
-        if self.cx.far.as_ref().is_some_and(|network| !network.choked.is_empty()) {
-            self.unchoke();
+    /// Gives busy peers a turn. With `clock` it also sees whether they have waited too long.
+    #[inline(never)]
+    fn retry_busy(&mut self, clock: bool) {
+        if self.cx.transport.net().is_some_and(|net| net.blocked() > 0) {
+            self.retry_blocked();
         }
-        let now = (nudge && self.cx.near.is_some()).then(|| self.cx.host.now());
-        for _ in 0..self.cx.busy.len().min(PEERS_PER_CALL) {
-            let Some(rank) = self.cx.busy.pop_front() else { return };
-            let Some(peer) = self.peers[rank].as_deref_mut() else { continue };
-            if peer.only_awaits_network() {
-                self.cx.busy.push_back(rank);
-                continue;
-            }
-            peer.busy = false;
-            if let Some(fault) = peer.fault.take() {
+        for _ in 0..self.cx.scheduler.queue(Queue::Busy).len().min(PEERS_PER_ROUND) {
+            let Some(rank) = self.cx.scheduler.pop(Queue::Busy) else { return };
+            let Some(peer) = self.peers.get_mut(rank) else { continue };
+            if let Some(fault) = peer.channel.take_fault() {
                 self.lose(rank, fault);
                 continue;
             }
-            if let Some(far) = peer.link.far() {
-                far.gathering = false;
+            if peer.has_control_record() {
+                serve(peer, ALL, &mut self.collectives, &mut self.cx);
             }
-            if peer.backed_up {
-                peer.serve(u64::MAX, &mut self.cx);
-            }
-            peer.advance(&mut self.cx, true);
-            if let Some(now) = now {
-                peer.nudge_if_unanswered(now, &mut self.cx);
+            peer.retry(&mut self.cx);
+            if clock {
+                peer.channel.wake_if_unanswered(&mut self.cx.transport);
             }
         }
     }
 
-    /// The service thread's own work: connections, departures, device events and signs of life.
-    pub fn tend(&mut self) -> Agenda {
-        let mut tending = self.tend_neighbours();
-        let now = self.cx.host.now();
-        if let Some(network) = &mut self.cx.far {
-            tending |= network.port.slow_progress(&mut network.events);
-            let beat = now >= network.next_beat;
-            if beat {
-                network.next_beat = now + self.cx.limits.timeout / BEATS;
-            }
-            for rank in std::mem::take(&mut network.knocking) {
-                self.take_grant(rank);
-            }
-            self.poll_network();
-            if beat {
-                self.beat();
+    /// Gives room that has come free in the send queue to records and heartbeats first. Long
+    /// transfers would take it all, and peers would hear nothing until they gave this rank up.
+    #[cold]
+    fn retry_blocked(&mut self) {
+        for _ in 0..self.cx.transport.net().map_or(0, |net| net.blocked()).min(PEERS_PER_ROUND) {
+            let rank = self.cx.transport.net_mut().and_then(|net| net.take_blocked());
+            if let Some(peer) = rank.and_then(|rank| self.peers.get_mut(rank)) {
+                peer.channel.link.unblock();
+                peer.channel.push(&mut self.cx, true);
             }
         }
-        self.advance_busy(true);
-        let far = self.cx.far.as_ref();
-        let blind = |network: &super::Network| {
-            network.port.descriptor().is_none() || network.capabilities.immediate == Immediate::None
+    }
+
+    #[inline(always)]
+    fn poll_network(&mut self) {
+        let Some(net) = self.cx.transport.net_mut() else { return };
+        // A poll may use up the arming that the sleeping progress thread relies on.
+        self.cx.scheduler.want_progress_thread();
+        let (news, scanned) = (net.poll(), net.is_scanned());
+        if net.blocked() > 0 {
+            self.retry_blocked();
+        }
+        if scanned {
+            self.scan();
+        }
+        if news {
+            self.note_activity();
+            while let Some(news) = self.cx.transport.net_mut().and_then(|net| net.take_news()) {
+                self.take_news(news);
+            }
+        }
+    }
+
+    /// Without immediates, news is found by looking: at the mailbox, and at each status block.
+    #[inline(never)]
+    fn scan(&mut self) {
+        Path::StatusScan.taken();
+        if self.cx.transport.net().is_some_and(|net| net.take_wireup_flag()) {
+            (0..self.cx.env.layout.ranks).for_each(|rank| self.take_wireup(rank));
+        }
+        let count = self.contacted().len();
+        for _ in 0..count.min(PEERS_PER_ROUND) {
+            let index = self.cx.transport.net_mut().map_or(0, |net| net.next_to_scan(count));
+            self.read_status(self.contacted()[index]);
+        }
+    }
+
+    fn read_status(&mut self, rank: usize) {
+        if self.peers.get_mut(rank).is_some_and(|peer| peer.channel.link.read_status()) {
+            self.note_activity();
+            self.look_once(rank);
+        }
+    }
+
+    #[inline(always)]
+    fn take_news(&mut self, news: News) {
+        let News::Arrival(rank, kind, code) = news else { return self.take_report(news) };
+        if kind == WriteKind::Wireup {
+            return self.take_wireup(rank);
+        }
+        let Some(peer) = self.peers.get_mut(rank) else { return };
+        peer.channel.link.arrived(code);
+        match kind {
+            WriteKind::Ledger if !peer.owes_replies() => peer.note_records(&mut self.cx),
+            // Serving advances the peer, and no ledger record has come.
+            WriteKind::Control if peer.has_control_record() => {
+                serve(peer, ALL, &mut self.collectives, &mut self.cx);
+            }
+            _ => self.look_once(rank),
+        }
+    }
+
+    #[inline(never)]
+    fn take_report(&mut self, news: News) {
+        let (rank, fault) = match news {
+            News::Written(rank, kind, result) => {
+                self.peers
+                    .get_mut(rank)
+                    .into_iter()
+                    .for_each(|peer| peer.channel.link.reported(kind));
+                (rank, result.err())
+            }
+            News::Fragment(rank, number, result) => {
+                let Some(peer) = self.peers.get_mut(rank) else { return };
+                let fault = result.as_ref().err().cloned();
+                let sound = peer.end_device(number, result, &mut self.cx);
+                (rank, fault.filter(|_| !sound))
+            }
+            News::Lost(rank, error) => {
+                if self.cx.transport.net().is_some_and(|net| net.is_scanned()) {
+                    self.read_status(rank);
+                }
+                (rank, Some(error))
+            }
+            News::Device(event) => {
+                tracing::info!(?event.kind, event.description, "a device event");
+                if self.alerts.len() < MAX_DEVICE_EVENTS + self.contacted().len() {
+                    self.alerts.push_back(Event::Device(event));
+                    self.cx.scheduler.set(Flag::Alerts, true);
+                }
+                return;
+            }
+            News::Arrival(..) => return,
         };
+        let Some(peer) = self.peers.get_mut(rank) else { return };
+        // Giving up waits for the next round, as the peer's goodbye may be in this batch.
+        match fault.filter(|_| !peer.channel.link.is_closed()) {
+            Some(fault) => peer.channel.set_fault(fault, &mut self.cx),
+            None if peer.channel.is_clear() && peer.is_idle() => {}
+            None => peer.advance(&mut self.cx, true),
+        }
+    }
+
+    /// Takes the wireup of a rank on the network, and answers it if this side has not made contact.
+    #[cold]
+    fn take_wireup(&mut self, rank: usize) {
+        let cx = &mut self.cx;
+        let area = cx.transport.net().and_then(|net| net.wireup_of(rank));
+        let Some(area) = area.filter(|_| cx.env.check_rank(rank).is_ok()) else { return };
+        if cx.transport.route(rank) != Route::Network {
+            return;
+        }
+        match self.peers.contact(rank, cx) {
+            Ok(peer) => {
+                if peer.channel.link.take_wireup(area) {
+                    cx.scheduler.note_activity();
+                    peer.advance(cx, true);
+                }
+            }
+            Err(error) => {
+                tracing::warn!(peer = rank, %error, "cannot answer a first contact yet");
+                cx.transport.net_mut().into_iter().for_each(|net| net.defer_wireup(rank));
+                cx.scheduler.want_progress_thread();
+            }
+        }
+    }
+
+    /// The progress thread's own work: connections, departures, device events and heartbeats.
+    pub fn slow_progress(&mut self) -> Agenda {
+        let mut events = Vec::new();
+        let mut timers = self.cx.transport.meet_neighbours(&mut events);
+        for event in events {
+            self.note_activity();
+            match event {
+                LinkEvent::Up(rank) => {
+                    self.meet(rank).unwrap_or_else(|error| self.lose(rank, error))
+                }
+                LinkEvent::Down(rank, error) => self.lose(rank, error),
+                LinkEvent::Wake => {}
+            }
+        }
+        if let Some(net) = self.cx.transport.net_mut() {
+            timers |= net.slow_progress();
+            let ended =
+                net.take_period(self.cx.env.host.now(), self.cx.env.limits.timeout / PERIODS);
+            net.take_deferred().into_iter().for_each(|rank| self.take_wireup(rank));
+            self.poll_network();
+            for index in 0..if ended { self.contacted().len() } else { 0 } {
+                self.count_period(self.contacted()[index]);
+            }
+        }
+        self.retry_busy(true);
+        let net = self.cx.transport.net();
         Agenda {
-            tending: tending || far.is_some_and(|far| !far.knocking.is_empty()),
-            polled: far.is_some_and(blind),
-            beat: far.map(|network| network.next_beat),
+            timers: timers || net.is_some_and(|net| net.has_deferred()),
+            polled: net.is_some_and(|net| net.port().descriptor().is_none() || net.is_scanned()),
+            heartbeat: net.map(|net| net.period_end()),
+        }
+    }
+
+    /// Opens the link to a neighbour whose arena has become available.
+    fn meet(&mut self, rank: usize) -> Result<()> {
+        self.peers.get_or_add(rank, &self.cx).channel.link.map(&self.cx.transport)?;
+        self.attend(rank);
+        Ok(())
+    }
+
+    fn count_period(&mut self, rank: usize) {
+        let Some(channel) = self.peers.get_mut(rank).map(|peer| &mut peer.channel) else { return };
+        let Some(Pulse { age, silence }) = channel.link.count_period() else { return };
+        if channel.gone().is_some() {
+            // It has said goodbye, and the answer has had time to leave.
+            if silence > 2 {
+                self.lose(rank, error!(PeerLeft, "rank {rank} has finalized"));
+            }
+        } else if silence >= PERIODS {
+            let how = if channel.link.is_open() { "has been silent" } else { "has not answered" };
+            let at = self.port().and_then(|port| port.describe(rank));
+            let at = at.map(|address| format!(" at {address}")).unwrap_or_default();
+            let timeout = self.cx.env.limits.timeout;
+            self.lose(
+                rank,
+                error!(PeerLost, "rank {rank}{at} {how} for PHOTON_TIMEOUT ({timeout:?})"),
+            );
+        } else if channel.link.is_open() && age.is_multiple_of(4) {
+            channel.link.send_heartbeat();
+            channel.push(&mut self.cx, true);
         }
     }
 
     /// Gives back the memory of bursts that are over.
     pub fn shrink(&mut self) {
-        self.cx.outcomes.events.shrink();
-        let peers = &mut self.peers;
-        self.cx.swollen.retain(|&rank| peers[rank].as_mut().is_some_and(|peer| !peer.shrink()));
+        self.cx.completions.shrink();
+        self.cx.scheduler.retain(Queue::Swollen, |rank| {
+            self.peers.get_mut(rank).is_some_and(|peer| !peer.shrink())
+        });
     }
 
-    /// Whether some peer has unfinished work, or a posted collective is open.
+    /// Whether some peer has unfinished work, or a collective is open for which nobody waits.
     pub fn is_busy(&self) -> bool {
-        !self.cx.busy.is_empty() || self.cx.collectives.unattended > 0
+        self.cx.scheduler.has(Queue::Busy) || self.collectives.are_unattended(&self.cx.completions)
     }
 
-    /// Says whether the service thread will look again within a tick. If not, new work wakes it.
-    pub fn set_service_ticks(&mut self, ticks: bool) {
-        self.cx.service_ticks = ticks;
-    }
-
-    fn tend_neighbours(&mut self) -> bool {
-        let Some(near) = &mut self.cx.near else { return false };
-        let mut events = Vec::new();
-        let again = near.port.slow_progress(&mut events);
-        for event in events {
-            match event {
-                LinkEvent::Up(rank) => {
-                    if let Err(error) = self.neighbour_up(rank) {
-                        self.lose(rank, error);
-                    }
-                }
-                LinkEvent::Down(rank, error) => self.lose(rank, error),
-                LinkEvent::Wake => self.cx.activity += 1,
-            }
-        }
-        again
-    }
-
-    fn beat(&mut self) {
-        let timeout = self.cx.limits.timeout;
-        for index in 0..self.contacted.len() {
-            let rank = self.contacted[index];
-            let Some((peer, cx)) = self.split(rank) else { continue };
-            let Some(far) = peer.link.far() else { continue };
-            far.silence += 1;
-            far.beats += 1;
-            let (silence, granted) = (far.silence, far.is_granted());
-            if peer.gone.is_some() {
-                // It has said goodbye, and the answer has had time to leave.
-                if silence > 2 {
-                    self.lose(rank, error!(PeerLeft, "rank {rank} has finalized"));
-                }
-            } else if silence >= BEATS {
-                let how = if granted { "has been silent" } else { "has not answered" };
-                let at = cx.far.as_ref().and_then(|network| network.port.describe(rank));
-                let at = at.map(|address| format!(" at {address}")).unwrap_or_default();
-                let error =
-                    error!(PeerLost, "rank {rank}{at} {how} for PHOTON_TIMEOUT ({timeout:?})");
-                self.lose(rank, error);
-            } else if granted && far.beats.is_multiple_of(4) {
-                far.beat();
-                peer.push(cx, true);
-            }
-        }
+    /// Says whether the progress thread will look again within a tick. If not, new work wakes it.
+    pub fn set_ticking(&mut self, ticking: bool) {
+        self.cx.scheduler.set_ticking(ticking);
     }
 }

@@ -268,6 +268,10 @@ impl Port for SimPort {
         self.attention.store(!queues.events.is_empty() || !queues.active.is_empty(), Relaxed);
     }
 
+    fn joins_writes(&self) -> bool {
+        self.network.lock().capabilities.costly_posts
+    }
+
     fn arm(&mut self) -> bool {
         let descriptor = self.eventfd();
         if let Some(descriptor) = descriptor {

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use photon_core::backend::{Atomics, Capabilities, Immediate};
 use photon_core::collective::{Collective, Group};
-use photon_core::engine::{Engine, Limits, Told};
+use photon_core::engine::{Engine, Limits, Mode, Post, Status, What};
 use photon_core::memory::Span;
-use photon_core::record::control::{FLUSH, LETTER};
-use photon_core::record::ledger::{BYTE_ID, GENERAL};
+use photon_core::wire::control::{COLLECTIVE, FLUSH};
+use photon_core::wire::ledger::{BYTE_ID, GENERAL};
 use photon_core::{AtomicOp, Event, Filter, Notify, PeerState, RemoteAddress, error};
 use photon_testkit::sim::{CAPABLE, Faults};
 
 use crate::parsers::is_given_up_for;
-use crate::world::{Exposed, Shape, World};
+use crate::world::{Exposed, Shape, World, post};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -26,7 +26,8 @@ struct Ranks {
 impl Ranks {
     fn new(ranks: usize, per_host: usize, capabilities: Capabilities) -> Self {
         let limits = Limits { queue_depth: 64, max_id: 8, max_message: 64, timeout: TIMEOUT };
-        let shape = Shape { ranks, per_host, capabilities, ledger_bytes: 8 << 10, limits };
+        let shape =
+            Shape { ranks, per_host, capabilities, ledger_bytes: 8 << 10, ptrace: false, limits };
         let (world, engines) = World::start(shape, 0);
         let regions = world.nodes.iter().map(|node| node.expose(1 << 18, false)).collect();
         Self { engines, regions, world }
@@ -38,9 +39,12 @@ impl Ranks {
 
     /// Has rank 0 put `from` at the start of a peer's region.
     fn put(&mut self, peer: usize, from: Span<'_>, notify: Notify<'_>) {
-        let parts = [(from, self.place(peer))];
-        // SAFETY: there is no waiter.
-        unsafe { self.engines[0].put(peer, &parts, None, Told::Ids(notify)) }.unwrap();
+        self.post(peer, What::Put(from, self.place(peer)), notify);
+    }
+
+    /// Has rank 0 post something.
+    fn post(&mut self, peer: usize, what: What<'_>, notify: Notify<'_>) {
+        post(&mut self.engines[0], peer, what, notify).unwrap();
     }
 
     /// Lets every rank work for so many milliseconds, and returns each one's events.
@@ -48,7 +52,7 @@ impl Ranks {
         let mut events = vec![Vec::new(); self.engines.len()];
         for _ in 0..milliseconds {
             for (engine, events) in self.engines.iter_mut().zip(&mut events) {
-                engine.tend();
+                engine.slow_progress();
                 events.extend(engine.probe(Filter::ANY).ok().flatten());
             }
             self.world.pass(Duration::from_millis(1));
@@ -60,7 +64,7 @@ impl Ranks {
     fn acquainted(per_host: usize, capabilities: Capabilities) -> Self {
         let mut ranks = Self::new(2, per_host, capabilities);
         ranks.put(1, Span::of_slice(b"old"), Notify::NONE);
-        ranks.engines[0].flush(None, Told::Ids(Notify::NONE)).unwrap();
+        ranks.post(0, What::FlushAll, Notify::NONE);
         assert_eq!(ranks.run(20), [[], []]);
         ranks
     }
@@ -69,10 +73,8 @@ impl Ranks {
 #[test]
 fn a_fence_between_the_remote_ids_of_an_atomic_and_a_put_lets_both_through() {
     let mut ranks = Ranks::acquainted(2, CAPABLE);
-    let (word, told) = (ranks.place(1), Told::Ids(Notify::remote(1)));
-    // SAFETY: there is no result to store.
-    unsafe { ranks.engines[0].atomic(1, word, AtomicOp::Add(1), None, told) }.unwrap();
-    ranks.engines[0].fence(1).unwrap();
+    ranks.post(1, What::Atomic(ranks.place(1), AtomicOp::Add(1), None), Notify::remote(1));
+    ranks.post(1, What::Fence, Notify::NONE);
     ranks.put(1, Span::of_slice(b"new"), Notify::remote(2));
     let events = ranks.run(20);
     assert!(matches!(events[1][..], [Event::Remote { id: 1, .. }, Event::Remote { id: 2, .. }]));
@@ -85,11 +87,9 @@ fn a_put_behind_a_fence_does_not_pass_a_short_get() {
     let mut landings: Vec<_> =
         (0..12).map(|_| ranks.world.nodes[0].register(vec![0; 2048]).unwrap()).collect();
     for landing in &mut landings {
-        let parts = [(landing.span(), ranks.place(1))];
-        // SAFETY: the memory is registered.
-        unsafe { ranks.engines[0].get(1, &parts, Told::Ids(Notify::NONE)) }.unwrap();
+        ranks.post(1, What::Get(landing.span(), ranks.place(1)), Notify::NONE);
     }
-    ranks.engines[0].fence(1).unwrap();
+    ranks.post(1, What::Fence, Notify::NONE);
     ranks.put(1, Span::of_slice(b"new"), Notify::NONE);
     ranks.run(20);
     assert!(landings.iter_mut().all(|landing| landing.bytes().starts_with(b"old")));
@@ -99,15 +99,15 @@ fn a_put_behind_a_fence_does_not_pass_a_short_get() {
 #[test]
 fn a_blocking_get_that_is_given_up_leaves_its_slice_alone() {
     let (mut ranks, mut bytes) = (Ranks::acquainted(0, CAPABLE), [0; 3]);
-    let (parts, ticket) =
-        ([(Span::of_mut_slice(&mut bytes), ranks.place(1))], ranks.engines[0].ticket());
+    let what = What::Get(Span::of_mut_slice(&mut bytes), ranks.place(1));
     // SAFETY: the slice outlives the engine's work.
-    unsafe { ranks.engines[0].get(1, &parts, Told::Waiter(&ticket)) }.unwrap();
+    let status = unsafe { ranks.engines[0].post(Post { peer: 1, what, mode: Mode::Blocking }) };
+    let Ok(Status::Pending(request)) = status else { panic!("{status:?}") };
     // The device has done the read, and rank 0 has yet to hear of it.
     ranks.engines[1].progress();
     ranks.engines[0].lose(1, error!(Transport, "a panic"));
     ranks.run(5);
-    assert!(ranks.engines[0].redeem(&ticket).unwrap().is_err());
+    assert!(ranks.engines[0].test(request, false).unwrap().is_err());
     assert_eq!(bytes, [0; 3]);
 }
 
@@ -115,7 +115,7 @@ fn a_blocking_get_that_is_given_up_leaves_its_slice_alone() {
 fn a_rank_that_is_called_during_its_finalize_says_goodbye() {
     let mut ranks = Ranks::new(2, 0, CAPABLE);
     ranks.engines[1].begin_close();
-    ranks.engines[0].send(1, Span::of_slice(b"late"), 1, None).unwrap();
+    ranks.post(1, What::Send(Span::of_slice(b"late")), Notify::remote(1));
     ranks.run(20);
     assert_eq!(ranks.engines[0].peer_state(1), Ok(PeerState::Left));
 }
@@ -125,7 +125,8 @@ fn a_member_that_could_not_be_contacted_learns_that_its_group_is_broken() {
     let mut ranks = Ranks::new(2, 0, CAPABLE);
     for (rank, fail_registration_every) in [(0, 1), (1, 0)] {
         ranks.world.network.set_faults(Faults { fail_registration_every, ..Faults::NONE });
-        ranks.engines[rank].post_collective(&Group::ALL, Collective::Barrier, &[], 1).unwrap();
+        let barrier = What::Collective(&Group::ALL, Collective::Barrier, &[]);
+        post(&mut ranks.engines[rank], 0, barrier, Notify::local(1)).unwrap();
     }
     for events in ranks.run(20) {
         assert!(matches!(events[..], [Event::Collective { result: Err(_), .. }]), "{events:?}");
@@ -156,6 +157,6 @@ fn records_that_no_rank_can_have_meant_end_the_link() {
     assert!(!is_given_up_for(1, FLUSH, 0, &[0]));
     assert!(is_given_up_for(0, GENERAL, BYTE_ID | 72, &[0; 13]));
     assert!(!is_given_up_for(0, GENERAL, BYTE_ID | 64, &[0; 12]));
-    // A letter with more than its load fails the collective, whose result the rig checks.
-    assert!(!is_given_up_for(1, LETTER, allgather, &[0, 8, 1, 2]));
+    // A collective message with more than its load fails the collective, whose result the rig checks.
+    assert!(!is_given_up_for(1, COLLECTIVE, allgather, &[0, 8, 1, 2]));
 }

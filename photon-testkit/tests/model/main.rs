@@ -20,7 +20,7 @@ fn try_random_inputs(target: fn(&[u8]) -> bool, count: u64) {
 }
 
 #[test]
-fn stray_bytes_in_a_window_harm_only_their_own_link() {
+fn stray_bytes_in_a_ring_area_harm_only_their_own_link() {
     try_random_inputs(parsers::records, 3000);
 }
 

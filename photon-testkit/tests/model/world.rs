@@ -12,13 +12,13 @@ use std::time::Duration;
 
 use photon_backend_shm::{Arena, Mapping};
 use photon_core::backend::{Access, Atomics, Backend, Capabilities, Directory};
-use photon_core::engine::{Engine, Limits, NetworkSetup, Setup};
+use photon_core::engine::{Engine, Env, Limits, Mode, NetworkSetup, Post, Setup, What};
 use photon_core::host::{Host, LinkEvent, Pages, Scope, SharedPort};
 use photon_core::layout::Layout;
 use photon_core::memory::{Memory, Registrar, Span};
 use photon_core::regions::{self, Regions, TABLE_BYTES};
 use photon_core::sync::LightFence;
-use photon_core::{Error, RemoteRegion, Result, error};
+use photon_core::{Error, Notify, RemoteRegion, Result, error};
 
 use photon_testkit::sim::{Faults, Network};
 
@@ -30,6 +30,8 @@ pub struct Shape {
     pub per_host: usize,
     pub capabilities: Capabilities,
     pub ledger_bytes: usize,
+    /// Whether the kernel reads a neighbour's own memory.
+    pub ptrace: bool,
     pub limits: Limits,
 }
 
@@ -55,36 +57,36 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[derive(Default)]
 pub struct Machine {
     nanoseconds: Arc<AtomicU64>,
-    /// Whether the service thread has been woken.
+    /// Whether the progress thread has been woken.
     pub called: AtomicBool,
     /// Whether a neighbour has woken the program.
     pub rung: AtomicBool,
     /// The address and the length of all that the engine has allocated.
     allocations: Mutex<Vec<(usize, usize)>>,
-    door: Mutex<Door>,
+    listener: Mutex<Listener>,
 }
 
 #[derive(Default)]
-struct Door {
+struct Listener {
     news: Vec<(usize, News)>,
     linked: BTreeSet<usize>,
     closed: bool,
 }
 
 enum News {
-    Knock,
+    Connect,
     Answer,
     HangUp,
 }
 
 impl Machine {
     fn tell(&self, from: usize, news: News) {
-        lock(&self.door).news.push((from, news));
+        lock(&self.listener).news.push((from, news));
         self.called.store(true, Relaxed);
     }
 
-    /// The address of the first allocation that holds two windows' rings.
-    pub fn first_window(&self, layout: &Layout) -> Option<usize> {
+    /// The address of the first allocation that holds two ring areas' rings.
+    pub fn first_ring_area(&self, layout: &Layout) -> Option<usize> {
         let wanted = 2 * layout.rings_bytes().next_multiple_of(128);
         lock(&self.allocations).iter().find(|found| found.1 == wanted).map(|found| found.0)
     }
@@ -129,23 +131,32 @@ impl SharedPort for Sockets {
     }
 
     fn connect(&mut self, peer: usize) -> Result<()> {
-        if lock(&self.machines[peer].door).closed {
+        if lock(&self.machines[peer].listener).closed {
             return Err(hung_up(peer));
         }
-        lock(&self.machines[self.rank].door).linked.insert(peer);
-        lock(&self.machines[peer].door).linked.insert(self.rank);
-        self.machines[peer].tell(self.rank, News::Knock);
+        lock(&self.machines[self.rank].listener).linked.insert(peer);
+        lock(&self.machines[peer].listener).linked.insert(self.rank);
+        self.machines[peer].tell(self.rank, News::Connect);
         Ok(())
     }
 
     fn disconnect(&mut self, peer: usize) {
-        if lock(&self.machines[self.rank].door).linked.remove(&peer) {
+        if lock(&self.machines[self.rank].listener).linked.remove(&peer) {
             self.machines[peer].tell(self.rank, News::HangUp);
         }
     }
 
     fn map(&self, rank: usize, offset: u64, len: usize) -> Result<Box<dyn Pages>> {
         Ok(Box::new(self.arenas[rank].map(offset, len)?))
+    }
+
+    unsafe fn read(&mut self, peer: usize, address: u64, to: *mut u8, len: usize) -> bool {
+        let reads = self.shape.ptrace && !lock(&self.machines[peer].listener).closed;
+        if reads {
+            // SAFETY: the caller's, and a test keeps a region's memory for as long as its job.
+            unsafe { to.copy_from(address as *const u8, len) };
+        }
+        reads
     }
 
     fn wake(&mut self, peer: usize) {
@@ -157,13 +168,13 @@ impl SharedPort for Sockets {
     }
 
     fn slow_progress(&mut self, events: &mut Vec<LinkEvent>) -> bool {
-        let news = std::mem::take(&mut lock(&self.machines[self.rank].door).news);
+        let news = std::mem::take(&mut lock(&self.machines[self.rank].listener).news);
         for (peer, news) in news {
-            if matches!(news, News::Knock) {
+            if matches!(news, News::Connect) {
                 self.machines[peer].tell(self.rank, News::Answer);
             }
             events.push(match news {
-                News::Knock | News::Answer => LinkEvent::Up(peer),
+                News::Connect | News::Answer => LinkEvent::Up(peer),
                 News::HangUp => LinkEvent::Down(peer, hung_up(peer)),
             });
         }
@@ -173,10 +184,10 @@ impl SharedPort for Sockets {
 
 impl Drop for Sockets {
     fn drop(&mut self) {
-        let mut door = lock(&self.machines[self.rank].door);
-        door.closed = true;
-        let linked = door.linked.clone();
-        drop(door);
+        let mut listener = lock(&self.machines[self.rank].listener);
+        listener.closed = true;
+        let linked = listener.linked.clone();
+        drop(listener);
         linked.into_iter().for_each(|peer| self.disconnect(peer));
     }
 }
@@ -230,15 +241,19 @@ impl World {
                 let (shape, machines, arenas) = (shape.clone(), machines.clone(), arenas.clone());
                 Box::new(Sockets { rank, shape, machines, arenas }) as Box<dyn SharedPort>
             };
+            let (limits, fence) = (shape.limits, LightFence { asymmetric: seed.is_multiple_of(2) });
+            let host = machine.clone();
             let setup = Setup {
-                rank,
-                index: 0,
-                layout,
-                limits: shape.limits,
-                fence: LightFence { asymmetric: seed.is_multiple_of(2) },
-                host: machine.clone(),
+                env: Env {
+                    rank,
+                    index: 0,
+                    layout,
+                    limits,
+                    fence,
+                    host,
+                    registrar: registrar.clone(),
+                },
                 regions: regions.clone(),
-                registrar: registrar.clone(),
                 shared: arena.is_some().then(sockets),
                 network: port.map(|port| NetworkSetup { port, capabilities, device_atomics }),
             };
@@ -253,6 +268,12 @@ impl World {
     pub fn pass(&self, time: Duration) {
         self.nodes[0].machine.nanoseconds.fetch_add(time.as_nanos() as u64, Relaxed);
     }
+}
+
+/// Posts an operation that ends in events.
+pub fn post(engine: &mut Engine, peer: usize, what: What<'_>, notify: Notify<'_>) -> Result<()> {
+    // SAFETY: the tests get only into memory of their own, and nothing blocks.
+    unsafe { engine.post(Post { peer, what, mode: Mode::Posted(notify) }) }.map(drop)
 }
 
 /// Bytes between a region that is not mapped and the ends of its pages.

@@ -6,12 +6,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use photon_core::collective::{Collective, Data, values_of};
-use photon_core::engine::{Claim, Engine, Ticket, Told, Wish};
-use photon_core::error;
-use photon_core::memory::Span;
+use photon_core::engine::{Mode, Output, Post, Request, Status, What};
 use tokio::task::coop::consume_budget;
 
-use self::driver::Driven;
+use self::driver::{Condition, Driven};
 use crate::local::{bytes, bytes_mut};
 use crate::{
     AtomicOp, Destination, Endpoint, Event, Filter, Group, Notify, Number, Pod, Poster, Reduction,
@@ -53,27 +51,12 @@ impl Endpoint {
     }
 }
 
-/// An open operation or collective, which is disowned if its future is dropped.
-struct Open<'a> {
-    endpoint: &'a SharedEndpoint,
-    awaited: Option<Awaited>,
-    /// What stands in for the caller's slice. Its heap bytes stay put even if this is forgotten.
-    lent: Vec<u8>,
-}
+/// A request, which is detached if its future is dropped.
+struct Attached<'a>(&'a SharedEndpoint, Option<Request>);
 
-enum Awaited {
-    Operation(Ticket, usize),
-    Collective(Claim),
-}
-
-impl Drop for Open<'_> {
+impl Drop for Attached<'_> {
     fn drop(&mut self) {
-        let Some(awaited) = &self.awaited else { return };
-        let lent = std::mem::take(&mut self.lent);
-        self.endpoint.0.post(|engine| match awaited {
-            Awaited::Operation(ticket, peer) => engine.disown(ticket, *peer, lent),
-            Awaited::Collective(claim) => engine.disown_collective(claim),
-        });
+        self.1.inspect(|&request| self.0.0.with(|engine| engine.detach(request)));
     }
 }
 
@@ -97,7 +80,7 @@ impl AsyncEndpoint {
     pub async fn next_event(&self, filter: Filter) -> Result<Event> {
         consume_budget().await;
         let handle = &self.0.endpoint.0;
-        self.0.until(Wish::Event(filter), || handle.poll(|engine| engine.probe(filter))).await
+        self.0.until(Condition::Event(filter), || handle.poll(|engine| engine.probe(filter))).await
     }
 
     /// Runs `post`, and again whenever there may be room, until it is not refused with `Busy`.
@@ -110,7 +93,7 @@ impl AsyncEndpoint {
             Err(error) if error.is_busy() => Ok(None),
             outcome => outcome.map(Some),
         };
-        self.0.until(Wish::Room, attempt).await
+        self.0.until(Condition::Room, attempt).await
     }
 
     /// As [`Endpoint::put_with_completion`], once there is room.
@@ -138,18 +121,7 @@ impl AsyncEndpoint {
         from: impl Into<Source<'a>>,
         to: RemoteAddress,
     ) -> Result<()> {
-        let from = from.into().0;
-        let lent = match from.is_registered() {
-            true => Vec::new(),
-            // SAFETY: the span is a borrowed slice.
-            false => unsafe { std::slice::from_raw_parts(from.start(), from.size()) }.to_vec(),
-        };
-        let put = |engine: &mut Engine, lent: &mut [u8], told: Told<'_>| {
-            let from = if from.is_registered() { from } else { Span::of_slice(lent) };
-            // SAFETY: the lent bytes stay until the operation has ended.
-            unsafe { engine.put(peer, &[(from, to)], None, told) }
-        };
-        self.run(peer, lent, put).await.map(drop)
+        self.run(peer, What::Put(from.into().0, to)).await.map(drop)
     }
 
     /// As [`Endpoint::get`].
@@ -160,13 +132,7 @@ impl AsyncEndpoint {
         from: RemoteAddress,
     ) -> Result<()> {
         let to = to.into().0;
-        let lent = vec![0; if to.is_registered() { 0 } else { to.size() }];
-        let get = |engine: &mut Engine, lent: &mut [u8], told: Told<'_>| {
-            let to = if to.is_registered() { to } else { Span::of_mut_slice(lent) };
-            // SAFETY: both may be written, and the lent bytes stay until the operation has ended.
-            unsafe { engine.get(peer, &[(to, from)], told) }
-        };
-        let (_, landed) = self.run(peer, lent, get).await?;
+        let landed = self.run(peer, What::Get(to, from)).await?.data;
         // SAFETY: the span is borrowed for writing, and is at least that long.
         unsafe { std::ptr::copy_nonoverlapping(landed.as_ptr(), to.start(), landed.len()) };
         Ok(())
@@ -174,23 +140,17 @@ impl AsyncEndpoint {
 
     /// As [`Endpoint::atomic`].
     pub async fn atomic(&self, peer: usize, word: RemoteAddress, op: AtomicOp) -> Result<u64> {
-        // SAFETY: there is no result to store.
-        let atomic = |engine: &mut Engine, _: &mut [u8], told: Told<'_>| unsafe {
-            engine.atomic(peer, word, op, None, told)
-        };
-        Ok(self.run(peer, Vec::new(), atomic).await?.0)
+        Ok(self.run(peer, What::Atomic(word, op, None)).await?.value)
     }
 
     /// As [`Endpoint::flush`].
     pub async fn flush(&self, peer: usize) -> Result<()> {
-        self.run(peer, Vec::new(), |engine, _, told| engine.flush(Some(peer), told)).await.map(drop)
+        self.run(peer, What::Flush).await.map(drop)
     }
 
     /// As [`Endpoint::flush_all`].
     pub async fn flush_all(&self) -> Result<()> {
-        self.run(self.rank(), Vec::new(), |engine, _, told| engine.flush(None, told))
-            .await
-            .map(drop)
+        self.run(0, What::FlushAll).await.map(drop)
     }
 
     /// As [`Endpoint::barrier`]. A collective starts when its future is first polled. If the future
@@ -251,51 +211,42 @@ impl AsyncEndpoint {
         Ok(values_of(&self.collective(group, Collective::Allgather, bytes(values)).await?))
     }
 
-    /// Posts an operation that may use `lent`, and gives that back beside the operation's value.
-    async fn run(
-        &self,
-        peer: usize,
-        lent: Vec<u8>,
-        post: impl Fn(&mut Engine, &mut [u8], Told<'_>) -> Result<()>,
-    ) -> Result<(u64, Vec<u8>)> {
-        let mut open = Open { endpoint: &self.0.endpoint, awaited: None, lent };
-        let mut start = |engine: &mut Engine| {
-            engine.check_open()?;
-            if engine.is_overrun() {
-                return Ok(None);
-            }
-            let ticket = engine.ticket();
-            post(engine, &mut open.lent, Told::Waiter(&ticket))
-                .inspect_err(|_| engine.cancel(&ticket))?;
-            Ok(Some(ticket))
-        };
-        consume_budget().await;
-        let ticket = self.0.until(Wish::Room, || self.0.endpoint.0.post(&mut start)).await?;
-        let wish = Wish::of_ticket(&ticket);
-        open.awaited = Some(Awaited::Operation(ticket, peer));
-        let value = self.0.until(wish, || {
-            let Some(Awaited::Operation(ticket, _)) = &open.awaited else { return Ok(None) };
-            let result = open.endpoint.0.post(|engine| engine.redeem(ticket));
-            result.inspect(|_| open.awaited = None).transpose()
-        });
-        Ok((value.await?, std::mem::take(&mut open.lent)))
+    /// Starts an operation. The spans that it writes come from `Destination`s.
+    #[inline(always)]
+    fn start(&self, peer: usize, what: What<'_>) -> Result<Status> {
+        // SAFETY: those may be written, and in this mode the engine keeps no plain slice.
+        unsafe { self.0.endpoint.0.start(Post { peer, what, mode: Mode::Async }) }
+    }
+
+    /// Runs one to its end, once there is room.
+    async fn run(&self, peer: usize, what: What<'_>) -> Result<Output> {
+        let status = self.post(|_| self.start(peer, what)).await?;
+        self.finish(status).await
+    }
+
+    /// The request is attached at once, so that it is detached even if this is never polled.
+    fn finish(&self, status: Status) -> impl Future<Output = Result<Output>> {
+        let request = if let Status::Pending(request) = status { Some(request) } else { None };
+        let mut attached = Attached(&self.0.endpoint, request);
+        async move {
+            let request = match status {
+                Status::Done(value) => return Ok(Output { value, ..Output::default() }),
+                Status::Pending(request) => request,
+            };
+            let attached = &mut attached;
+            let test = || {
+                let ended = attached.0.0.with(|engine| engine.test(request, false));
+                ended.inspect(|_| attached.1 = None).transpose()
+            };
+            self.0.until(Condition::Ended(request), test).await
+        }
     }
 
     async fn collective(&self, group: &Group, collective: Collective, own: &[u8]) -> Result<Data> {
         // Nothing is awaited first: members must start their collectives in the same order.
-        let claim = self.0.endpoint.0.post(|engine| match engine.is_overrun() {
-            true => Err(error!(Busy, "PHOTON_QUEUE_DEPTH abandoned operations are still open")),
-            false => engine.start_collective(group, collective, own),
-        })?;
-        let (wish, awaited) = (Wish::of_claim(&claim), Some(Awaited::Collective(claim)));
-        let mut open = Open { endpoint: &self.0.endpoint, awaited, lent: Vec::new() };
+        let finish = self.finish(self.start(0, What::Collective(group, collective, own))?);
         consume_budget().await;
-        let result = self.0.until(wish, || {
-            let Some(Awaited::Collective(claim)) = &open.awaited else { return Ok(None) };
-            let result = open.endpoint.0.post(|engine| engine.collect(claim));
-            result.inspect(|_| open.awaited = None).transpose()
-        });
-        result.await
+        Ok(finish.await?.data)
     }
 
     async fn in_place(&self, group: &Group, collective: Collective, own: &mut [u8]) -> Result<()> {

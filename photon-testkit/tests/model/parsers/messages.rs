@@ -1,4 +1,4 @@
-//! What ranks say at init, and what arrives at each backend's door.
+//! What ranks say at init, and what arrives at each backend's listener.
 
 use photon_backend_fabric::parsers::Address;
 use photon_core::ErrorKind;

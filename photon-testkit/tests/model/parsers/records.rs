@@ -1,24 +1,24 @@
 //! Stray bytes in a ledger, a control ring, a status block or an immediate.
 //!
 //! Rank 0 has operations of every kind open to rank 1, which then stops. The input writes rank 1's
-//! window instead. Rank 0 must not panic, hang, or write outside a region or a destination; each
+//! ring area instead. Rank 0 must not panic, hang, or write outside a region or a destination; each
 //! of its operations must end once; and rank 2 must be served as before.
 
 use std::time::Duration;
 
 use photon_core::backend::{Atomics, Capabilities, Immediate};
 use photon_core::collective::{Collective, Group};
-use photon_core::engine::{Engine, Limits, Told};
+use photon_core::engine::{Engine, Limits, What};
 use photon_core::host::Pages;
 use photon_core::layout::Layout;
 use photon_core::memory::Span;
 use photon_core::rcq::{Code32, Code64, Cursor};
-use photon_core::record::control::LETTER;
 use photon_core::ring::{CELL, MAX_BODY, cells};
+use photon_core::wire::control::COLLECTIVE;
 use photon_core::{AtomicOp, Event, Filter, Notify, RemoteRegion, error};
 use photon_testkit::sim::CAPABLE;
 
-use crate::world::{Exposed, Local, Shape, World};
+use crate::world::{Exposed, Local, Shape, World, post};
 
 const LEDGER_BYTES: usize = 8 << 10;
 const REGION_BYTES: usize = 6000;
@@ -60,7 +60,7 @@ struct Rig {
     regions: [Exposed; 3],
     landings: Vec<Local>,
     /// Where rank 1 writes to rank 0.
-    window: *mut u8,
+    ring_area: *mut u8,
     _mapping: Option<photon_backend_shm::Mapping>,
     /// The next positions in the ledger and in the control ring.
     positions: [u64; 2],
@@ -82,6 +82,7 @@ fn shape(byte: u8) -> Shape {
             ..CAPABLE
         },
         ledger_bytes: LEDGER_BYTES,
+        ptrace: false,
         limits: Limits {
             queue_depth: 64,
             max_id: MAX_ID,
@@ -94,7 +95,7 @@ fn shape(byte: u8) -> Shape {
 /// Steps two ranks until the first has an event about the second.
 fn await_event(engines: &mut [Engine], [rank, peer]: [usize; 2]) -> Event {
     let step = |_| {
-        [peer, rank].into_iter().for_each(|each| _ = engines[each].tend());
+        [peer, rank].into_iter().for_each(|each| _ = engines[each].slow_progress());
         engines[peer].progress();
         engines[rank].probe(Filter::ANY.peer(peer)).unwrap()
     };
@@ -103,8 +104,8 @@ fn await_event(engines: &mut [Engine], [rank, peer]: [usize; 2]) -> Event {
 
 impl Rig {
     fn new(shape: Shape) -> (Self, [Exposed; 2]) {
-        let (layout, far) = (shape.layout(), shape.has_network());
-        let immediate = far.then_some(shape.capabilities.immediate);
+        let (layout, net) = (shape.layout(), shape.has_network());
+        let immediate = net.then_some(shape.capabilities.immediate);
         let (world, mut engines) = World::start(shape, 0);
         let mut regions =
             [true, false, false].map(|mapped| world.nodes[0].expose(REGION_BYTES, mapped));
@@ -112,23 +113,19 @@ impl Rig {
         let theirs = [false; 2].map(|mapped| world.nodes[1].expose(REGION_BYTES, mapped));
         // The first contact, after which one key is known. Its answer is all that rank 1 writes.
         let place = theirs[0].remote.at(0);
-        // SAFETY: there are no local bytes.
-        unsafe {
-            engines[0].put(1, &[(Span::of_slice(&[]), place)], None, Told::Ids(Notify::local(0)))
-        }
-        .unwrap();
+        post(&mut engines[0], 1, What::Put(Span::of_slice(&[]), place), Notify::local(0)).unwrap();
         assert!(matches!(await_event(&mut engines, [0, 1]), Event::Local { .. }));
         let node = &world.nodes[0];
         let mapping = node
             .arena
             .as_ref()
             .map(|arena| arena.map(layout.ring_area(0, 1), layout.ring_area_bytes()).unwrap());
-        let window = match &mapping {
+        let ring_area = match &mapping {
             Some(mapping) => mapping.start().as_ptr(),
-            None => node.machine.first_window(&layout).unwrap() as *mut u8,
+            None => node.machine.first_ring_area(&layout).unwrap() as *mut u8,
         };
         let (landings, ends, positions) =
-            (Vec::new(), Default::default(), [0, if far { cells(40) } else { 0 }]);
+            (Vec::new(), Default::default(), [0, if net { cells(40) } else { 0 }]);
         let _mapping = mapping;
         let rig = Self {
             engines,
@@ -136,7 +133,7 @@ impl Rig {
             layout,
             regions,
             landings,
-            window,
+            ring_area,
             _mapping,
             positions,
             immediate,
@@ -148,57 +145,54 @@ impl Rig {
 
     /// Posts the operations whose replies the input may forge.
     fn post(&mut self, [known, unknown]: [RemoteRegion; 2]) {
-        let (engine, told) = (&mut self.engines[0], |id| Told::Ids(Notify::local(id)));
-        // SAFETY: all local memory is registered, or is copied by the post.
-        unsafe {
-            for (id, len) in [(0, 3), (1, 100), (2, 3000)] {
-                let mut local = self.world.nodes[0].register(vec![0; len + 2 * GUARD]).unwrap();
-                let part = (local.span().part(GUARD, len).unwrap(), known.at(1));
-                engine.get(1, &[part], told(id)).unwrap();
-                self.landings.push(local);
-            }
-            engine.atomic(1, known.at(8), AtomicOp::Add(1), None, told(3)).unwrap();
-            engine.put(1, &[(Span::of_slice(b"put"), known.at(0))], None, told(4)).unwrap();
-            engine.atomic(1, unknown.at(8), AtomicOp::Xor(1), None, told(5)).unwrap();
+        let mut start = |rank: usize, id, what: What<'_>| {
+            post(&mut self.engines[rank], 1, what, Notify::local(id)).unwrap();
+        };
+        for (id, len) in [(0, 3), (1, 100), (2, 3000)] {
+            let mut local = self.world.nodes[0].register(vec![0; len + 2 * GUARD]).unwrap();
+            start(0, id, What::Get(local.span().part(GUARD, len).unwrap(), known.at(1)));
+            self.landings.push(local);
         }
-        engine.flush(Some(1), told(6)).unwrap();
+        start(0, 3, What::Atomic(known.at(8), AtomicOp::Add(1), None));
+        start(0, 4, What::Put(Span::of_slice(b"put"), known.at(0)));
+        start(0, 5, What::Atomic(unknown.at(8), AtomicOp::Xor(1), None));
+        start(0, 6, What::Flush);
         for rank in [0, 2] {
-            let engine = &mut self.engines[rank];
-            engine.post_collective(&Group::ALL, Collective::Allgather, &[7; 8], 7).unwrap();
+            start(rank, 7, What::Collective(&Group::ALL, Collective::Allgather, &[7; 8]));
         }
     }
 
     fn write(&mut self, offset: usize, word: u64) {
         assert!(offset + 8 <= self.layout.rings_bytes());
-        // SAFETY: the word is inside the window, which stays mapped while the engine lives.
-        unsafe { self.window.add(offset).cast::<u64>().write_unaligned(word) };
+        // SAFETY: the word is inside the ring area, which stays mapped while the engine lives.
+        unsafe { self.ring_area.add(offset).cast::<u64>().write_unaligned(word) };
     }
 
-    /// Makes a record of the input: for the ledger if `lane` is 0, and else for the control ring.
-    fn forge(&mut self, lane: usize, input: &mut Input<'_>, handles: &[u64]) {
-        let kind = input.byte() % [6, 15][lane];
+    /// Makes a record of the input: for the ledger if `ring` is 0, and else for the control ring.
+    fn forge(&mut self, ring: usize, input: &mut Input<'_>, handles: &[u64]) {
+        let kind = input.byte() % [6, 15][ring];
         let len = match input.byte() {
             byte @ ..0xc0 => usize::from(byte % 8) * 8,
             _ => input.word(handles) as u16 as usize,
         };
-        // Mostly the number of an open request, or the flags of a record or a letter.
-        let aux = match (input.byte(), lane) {
+        // Mostly the number of an open request, or the flags of a record or a collective message.
+        let aux = match (input.byte(), ring) {
             (0xc0.., _) => input.word(handles) as u32,
-            (byte, 1) if kind == LETTER => u32::from(byte % 6) << 28 | 6 << 16,
+            (byte, 1) if kind == COLLECTIVE => u32::from(byte % 6) << 28 | 6 << 16,
             (byte, 1) => u32::from(byte % 8),
             (byte, _) => (u32::from(byte % 8) << 16) | (u32::from(byte / 8 % 4) * 40),
         };
         let words: Vec<_> = (0..len.div_ceil(8).min(5)).map(|_| input.word(handles)).collect();
-        self.publish(lane, (kind, len, aux), &words);
+        self.publish(ring, (kind, len, aux), &words);
     }
 
     /// Writes a record that has the right tag, and tells rank 0 of it.
-    fn publish(&mut self, lane: usize, (kind, len, aux): (u8, usize, u32), words: &[u64]) {
+    fn publish(&mut self, ring: usize, (kind, len, aux): (u8, usize, u32), words: &[u64]) {
         let (start, capacity) = [
             (Layout::LEDGER, (LEDGER_BYTES / CELL) as u64),
             (Layout::CONTROL, Layout::CONTROL_CELLS),
-        ][lane];
-        let position = self.positions[lane];
+        ][ring];
+        let position = self.positions[ring];
         let at = start + (position % capacity) as usize * CELL;
         for (index, &word) in words.iter().enumerate() {
             self.write(at + 8 + 8 * index, word);
@@ -206,10 +200,10 @@ impl Rig {
         let tag = (position / capacity + 1) % 256;
         self.write(at, u64::from(aux) << 32 | (len as u64) << 16 | u64::from(kind) << 8 | tag);
         let end = position + cells(len.min(MAX_BODY));
-        self.positions[lane] = end;
-        let low = Code32 { notify: lane == 0, cursor: Cursor::wrapping(end), ..Code32::decode(1) };
+        self.positions[ring] = end;
+        let low = Code32 { notify: ring == 0, cursor: Cursor::wrapping(end), ..Code32::decode(1) };
         match self.immediate {
-            Some(Immediate::None) => self.write(16 + 8 * lane, u64::from(end as u32) | !end << 32),
+            Some(Immediate::None) => self.write(16 + 8 * ring, u64::from(end as u32) | !end << 32),
             Some(_) => {
                 self.world.network.forge_immediate(0, Code64 { low, cursor: end as u32 }.encode())
             }
@@ -225,7 +219,7 @@ impl Rig {
                 None if empty == 8 => return,
                 None => {
                     empty += 1;
-                    [0, 2].into_iter().for_each(|rank| _ = self.engines[rank].tend());
+                    [0, 2].into_iter().for_each(|rank| _ = self.engines[rank].slow_progress());
                 }
                 Some(event) => self.check(event),
             }
@@ -274,7 +268,7 @@ pub fn records(input: &[u8]) -> bool {
                 let rank = [1, 1, 3, 0xffff][usize::from(input.byte() % 4)];
                 rig.world.network.forge_immediate(0, input.word(&handles) << 16 | rank);
             }
-            13 => rig.engines[0].apply_arrived(),
+            13 => rig.engines[0].place_arrived(),
             _ => rig.drain(),
         }
     }
@@ -282,10 +276,10 @@ pub fn records(input: &[u8]) -> bool {
 }
 
 /// Whether rank 0 gives rank 1 up for this one record.
-pub fn is_given_up_for(lane: usize, kind: u8, aux: u32, words: &[u64]) -> bool {
+pub fn is_given_up_for(ring: usize, kind: u8, aux: u32, words: &[u64]) -> bool {
     let (mut rig, theirs) = Rig::new(shape(0));
     rig.post(theirs.each_ref().map(|region| region.remote));
-    rig.publish(lane, (kind, 8 * words.len(), aux), words);
+    rig.publish(ring, (kind, 8 * words.len(), aux), words);
     !conclude(rig)
 }
 
@@ -296,7 +290,8 @@ fn conclude(mut rig: Rig) -> bool {
     rig.engines[0].lose(1, error!(PeerLost, "the input has ended"));
     rig.drain();
     assert_eq!(rig.ends, [1; OPERATIONS as usize], "each operation ends once");
-    rig.engines[2].send(0, Span::of_slice(b"still here"), 9, None).unwrap();
+    post(&mut rig.engines[2], 0, What::Send(Span::of_slice(b"still here")), Notify::remote(9))
+        .unwrap();
     let event = await_event(&mut rig.engines, [0, 2]);
     assert!(matches!(event, Event::Message { id: 9, ref data, .. } if data == b"still here"));
     assert!(rig.regions.iter().all(Exposed::has_clean_margins), "a write has left its region");

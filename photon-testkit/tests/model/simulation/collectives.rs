@@ -2,9 +2,10 @@
 
 use fastrand::Rng;
 use photon_core::collective::{Collective, Group, NumberType, Reduction};
-use photon_core::{ErrorKind, Result};
+use photon_core::engine::{Mode, Post, Status, What};
+use photon_core::{ErrorKind, Notify, Result};
 
-use super::job::{Job, NOISE};
+use super::job::{Awaited, Job, NOISE};
 use super::model::Life;
 use super::plan::pick;
 
@@ -79,11 +80,15 @@ impl Job<'_> {
             ((2 * started[rank] + index) as u64, Group::new(members.clone()).unwrap());
         let (collective, parts) = self.call(id);
         let (own, program) = (parts[members.binary_search(&rank).unwrap()], &mut self.ranks[rank]);
-        if blocking {
-            let claim = program.engine().start_collective(&group, collective, own).unwrap();
-            program.claims.push((claim, id));
-        } else if let Err(error) = program.engine().post_collective(&group, collective, own, id) {
-            return assert!(error.is_busy(), "{error:?}");
+        let mode = if blocking { Mode::Blocking } else { Mode::Posted(Notify::local(id)) };
+        let post = Post { peer: rank, what: What::Collective(&group, collective, own), mode };
+        // SAFETY: it has no spans.
+        match unsafe { program.engine().post(post) } {
+            Ok(Status::Pending(request)) => {
+                program.requests.push((request, Awaited::Collective(id)))
+            }
+            Ok(Status::Done(_)) => assert!(!blocking),
+            Err(error) => return assert!(!blocking && error.is_busy(), "{error:?}"),
         }
         self.circles[index].started[rank] += 1;
         self.circles[index].ended[rank].push(false);

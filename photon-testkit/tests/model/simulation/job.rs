@@ -1,6 +1,6 @@
 //! The course of a job: whose turn it is, who sleeps, who goes, and whether everything ends.
 //!
-//! A sleeping program runs again only when it is woken, and a service thread on shared memory only
+//! A sleeping program runs again only when it is woken, and a progress thread on shared memory only
 //! when it is called, so a lost wake-up shows as an operation that never ends.
 
 use std::sync::LazyLock;
@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use fastrand::Rng;
-use photon_core::engine::{Claim, Engine, Ticket};
+use photon_core::engine::{Engine, IdleSnapshot, Output, Request};
 use photon_core::{Filter, PeerState};
 
 use super::Tally;
@@ -26,19 +26,32 @@ pub static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
 
 /// The time that a rank's turn takes.
 const TURN: Duration = Duration::from_micros(20);
+/// The rounds of progress in a long wait.
+const LONG_SPIN: u32 = 40_000;
 /// After so many turns of every rank without news, whatever is still open never ends.
 const MAX_IDLE_ROUNDS: u32 = 100_000;
 
-/// One rank's program and service thread.
+/// What a request stands for.
+#[derive(Clone, Copy)]
+pub enum Awaited {
+    /// A task's get into a plain slice brings its bytes, which belong at `offset`.
+    Op {
+        number: usize,
+        offset: usize,
+    },
+    Collective(u64),
+}
+
+/// One rank's program and progress thread.
 pub struct Program {
     /// Absent once it has died or finalized.
     engine: Option<Engine>,
-    /// The blocking calls that are open, with the numbers of their operations.
-    pub tickets: Vec<(Ticket, usize)>,
-    pub claims: Vec<(Claim, u64)>,
+    /// The blocking calls and the tasks that wait.
+    pub requests: Vec<(Request, Awaited)>,
+    idle: IdleSnapshot,
     /// While it sleeps: the engine's activity and outstanding operations at that time.
     asleep: Option<(u64, usize)>,
-    service_ticks: bool,
+    ticking: bool,
 }
 
 impl Program {
@@ -78,9 +91,9 @@ impl<'a> Job<'a> {
         let model = Model::new(&plan, &world.nodes);
         world.network.set_faults(plan.faults);
         let program = |mut engine: Engine| {
-            engine.set_backlog(plan.backlog);
-            let (engine, tickets, claims) = (Some(engine), Vec::new(), Vec::new());
-            Program { engine, tickets, claims, asleep: None, service_ticks: true }
+            engine.allow(plan.allowance);
+            let (engine, requests, idle) = (Some(engine), Vec::new(), IdleSnapshot::default());
+            Program { engine, requests, idle, asleep: None, ticking: true }
         };
         let ranks = engines.into_iter().map(program).collect();
         // The second group lacks a rank, or it would be the same group.
@@ -170,16 +183,28 @@ impl<'a> Job<'a> {
             return;
         }
         program.rise();
+        // A program that spins for long stops polling its silent neighbours.
+        if !self.plan.shape.has_network() && self.random.u16(..4096) == 0 {
+            (0..LONG_SPIN).for_each(|_| program.engine().progress());
+        }
         let filter = match self.random.u8(..12) {
             0 => Filter::LOCAL,
             1 => Filter::REMOTE,
             2 => Filter::ANY.peer(self.random.usize(..self.plan.shape.ranks)),
             _ => Filter::ANY,
         };
-        let event = program.engine().probe(filter).unwrap();
+        let (Some(engine), snapshot) = (&mut program.engine, &program.idle) else { return };
+        engine.review_idle(snapshot);
+        // SAFETY: its engine is here.
+        let still = unsafe { snapshot.holds(filter) };
+        let event = engine.probe(filter).unwrap();
         let idle = event.is_none();
+        assert!(idle || !still, "an idle snapshot hides {event:?}");
+        if idle {
+            engine.publish_idle(snapshot);
+        }
         event.into_iter().for_each(|event| self.take(rank, filter, event));
-        self.redeem(rank);
+        self.test(rank);
         let program = &mut self.ranks[rank];
         if idle && self.random.u8(..8) == 0 {
             program.asleep = Some(program.state());
@@ -191,22 +216,32 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// Ends the blocking calls whose result is there.
-    fn redeem(&mut self, rank: usize) {
-        let Program { engine: Some(engine), tickets, claims, .. } = &mut self.ranks[rank] else {
-            return;
-        };
-        let (mut ended, mut collected) = (Vec::new(), Vec::new());
-        tickets
-            .retain(|(ticket, n)| engine.redeem(ticket).map(|end| ended.push((*n, end))).is_none());
-        claims.retain(|(claim, id)| {
-            engine.collect(claim).map(|end| collected.push((*id, end))).is_none()
+    /// Makes progress for one request, and ends all whose result is there.
+    fn test(&mut self, rank: usize) {
+        let Program { engine: Some(engine), requests, .. } = &mut self.ranks[rank] else { return };
+        let mut ended = Vec::new();
+        let mut spin = (self.random.u8(..4) == 0).then(|| self.random.bool());
+        requests.retain(|&(request, awaited)| {
+            let spin = spin.take().or(engine.has_ended(request).then_some(false));
+            let result = spin.and_then(|spin| engine.test(request, spin));
+            result.map(|result| ended.push((awaited, result))).is_none()
         });
         // Failures go first, as a flush behind one is checked against it.
         ended.sort_by_key(|(_, result)| result.is_ok());
-        ended.into_iter().for_each(|(number, result)| self.end(number, result));
-        for (id, result) in collected {
-            self.end_collective(rank, id, result.map(|data| data.to_vec()));
+        for (awaited, result) in ended {
+            match awaited {
+                Awaited::Collective(id) => {
+                    self.end_collective(rank, id, result.map(|output| output.data.to_vec()))
+                }
+                Awaited::Op { number, offset } => {
+                    if let (Ok(Output { data, .. }), Some(local)) =
+                        (&result, &mut self.model.op(number).local)
+                    {
+                        local.bytes()[offset..][..data.len()].copy_from_slice(data);
+                    }
+                    self.end(number, result.map(|output| output.value));
+                }
+            }
         }
     }
 
@@ -217,26 +252,26 @@ impl<'a> Job<'a> {
         {
             self.take(rank, Filter::LOCAL, event);
         }
-        self.redeem(rank);
+        self.test(rank);
     }
 
-    /// The turn of a service thread, and of a program that is inside finalize.
+    /// The turn of a progress thread, and of a program that is inside finalize.
     fn attend(&mut self, rank: usize) {
         let (program, machine) = (&mut self.ranks[rank], &self.world.nodes[rank].machine);
         let Some(engine) = &mut program.engine else { return };
-        if machine.called.swap(false, Relaxed) || program.service_ticks {
-            engine.set_service_ticks(true);
-            let (before, agenda) = (engine.activity(), engine.tend());
+        if machine.called.swap(false, Relaxed) || program.ticking {
+            engine.set_ticking(true);
+            let (before, agenda) = (engine.activity(), engine.slow_progress());
             engine.progress();
-            program.service_ticks =
-                agenda.polled || agenda.tending || engine.is_busy() || engine.activity() != before;
-            engine.set_service_ticks(program.service_ticks);
+            program.ticking =
+                agenda.polled || agenda.timers || engine.is_busy() || engine.activity() != before;
+            engine.set_ticking(program.ticking);
         }
         if self.model.lives[rank] != Life::Finalizing {
             return;
         }
         if self.random.u8(..) == 0 {
-            engine.prod();
+            engine.send_heartbeats();
         }
         engine.progress();
         if engine.undrained().is_some() {

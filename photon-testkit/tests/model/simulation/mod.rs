@@ -80,6 +80,11 @@ fn random_jobs_keep_every_promise() {
                       nudges over_network over_shared_memory";
         let missing: Vec<_> = wanted.split(' ').filter(|name| tally.count(name) == 0).collect();
         assert!(missing.is_empty(), "the jobs never came to {missing:?}");
+        assert_eq!(
+            photon_core::coverage::missed(),
+            [""; 0],
+            "the engine has paths that no job took"
+        );
     }
 }
 

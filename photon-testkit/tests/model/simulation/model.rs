@@ -56,7 +56,7 @@ pub enum Id {
     /// The number, and then padding up to this length.
     Bytes(usize),
     /// In place of a local id: a blocking call.
-    Ticket,
+    Request,
 }
 
 pub struct Op {

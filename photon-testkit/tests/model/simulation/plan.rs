@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use photon_core::backend::{Atomics, Capabilities, Immediate};
-use photon_core::engine::Limits;
+use photon_core::engine::{Allowance, Limits};
 
 use crate::world::Shape;
 use photon_testkit::sim::Faults;
@@ -43,7 +43,7 @@ pub struct Plan {
     pub seed: u64,
     pub shape: Shape,
     pub faults: Faults,
-    pub backlog: usize,
+    pub allowance: Allowance,
     pub posts: usize,
     /// Kinds, each as often as its weight says.
     pub weights: [(Kind, u32); 10],
@@ -118,13 +118,17 @@ impl Plan {
             (random.usize(..posts), random.usize(..ranks), exit)
         });
         let exits = exits.collect();
+        let ptrace = random.bool();
         let temper = |_| pick(random, &[(4, 10), (7, 7), (11, 3), (1, 1)]);
         Self {
             seed,
-            shape: Shape { ranks, per_host, capabilities, ledger_bytes, limits },
+            shape: Shape { ranks, per_host, capabilities, ledger_bytes, ptrace, limits },
             faults,
             tempers: (0..ranks).map(temper).collect(),
-            backlog: pick(random, &[0, 0, 100]),
+            allowance: Allowance {
+                backlog: pick(random, &[0, 0, 100]),
+                spare: pick(random, &[0, 0, 4096]),
+            },
             posts,
             weights,
             slots,

@@ -1,12 +1,12 @@
 //! Making up operations, and posting them as the public API does.
 
-use photon_core::engine::{Engine, Part, Ticket, Told};
+use photon_core::engine::{Engine, Mode, Part, Post, Status, What};
 use photon_core::{AtomicOp, ErrorKind, MAX_SLICE, Notify, RemoteAddress, Result};
 
-use super::job::{Job, NOISE};
+use super::job::{Awaited, Job, NOISE};
 use super::model::{Id, Life, Op, Touch};
 use super::plan::{Kind, pick};
-use crate::world::Local;
+use crate::world::{Local, post};
 
 /// An operation, with what only its post needs.
 struct Draft {
@@ -14,6 +14,8 @@ struct Draft {
     /// For each of the first touches, where its bytes are in the local memory.
     offsets: Vec<usize>,
     word: Option<(RemoteAddress, AtomicOp)>,
+    /// Whether it is posted as a list of parts, even if it has one.
+    vectored: bool,
 }
 
 /// What `atomic` makes of `old`, worked out apart from the engine.
@@ -115,26 +117,26 @@ impl Job<'_> {
 
     /// An operation of this kind, unless it finds no free slot.
     fn draft(&mut self, from: usize, to: usize, kind: Kind) -> Option<Draft> {
-        use Id::{Absent, Number, Ticket};
+        use Id::{Absent, Number, Request};
         let (mut op, mut offsets, mut word) = (Op::new(from, to, kind), Vec::new(), None);
         op.local_id = match kind {
             Kind::Put | Kind::Signal | Kind::Atomic => {
-                self.id(&[Absent, Absent, Absent, Number, Number, Number, Number, Ticket])
+                self.id(&[Absent, Absent, Absent, Number, Number, Number, Number, Request])
             }
             Kind::Message => pick(&mut self.random, &[Absent, Number]),
-            _ => self.id(&[Number, Number, Number, Ticket]),
+            _ => self.id(&[Number, Number, Number, Request]),
         };
         op.remote_id = match kind {
             Kind::Message => Number,
-            _ if op.local_id == Ticket || matches!(kind, Kind::Flush | Kind::FlushAll) => Absent,
+            _ if op.local_id == Request || matches!(kind, Kind::Flush | Kind::FlushAll) => Absent,
             Kind::Put => self.id(&[Absent, Number, Number, Number]),
             _ => self.id(&[Absent, Absent, Number]),
         };
         let mut end = self.random.usize(..9) & [0, !0][self.random.usize(..2)];
+        let vectored = matches!(kind, Kind::Put | Kind::Get) && self.random.u8(..8) == 0;
         match kind {
             Kind::Put | Kind::Signal | Kind::Get => {
-                let several = kind != Kind::Signal && self.random.u8(..8) == 0;
-                for _ in 0..if several { self.random.usize(..5) } else { 1 } {
+                for _ in 0..if vectored { self.random.usize(..5) } else { 1 } {
                     let len = self.touch(&mut op, false)?.bytes.len();
                     offsets.push(end);
                     (op.len, end) = (op.len + len, end + len + self.random.usize(..3));
@@ -163,7 +165,7 @@ impl Job<'_> {
         }
         if matches!(kind, Kind::Put | Kind::Signal | Kind::Get | Kind::Message) {
             let plain = match kind {
-                _ if op.local_id == Ticket => true,
+                _ if op.local_id == Request => true,
                 Kind::Get => false,
                 _ => op.len <= MAX_SLICE || kind == Kind::Message,
             };
@@ -174,7 +176,7 @@ impl Job<'_> {
                 false => self.world.nodes[from].register(bytes).ok()?,
             });
         }
-        Some(Draft { op, offsets, word })
+        Some(Draft { op, offsets, word, vectored })
     }
 
     /// Posts something from `rank`.
@@ -184,7 +186,7 @@ impl Job<'_> {
         let peer = if self.random.bool() { (rank + 1) % ranks } else { self.random.usize(..ranks) };
         match kind {
             Kind::Collective => self.post_any_collective(rank),
-            Kind::Fence => match self.ranks[rank].engine().fence(peer) {
+            Kind::Fence => match post(self.ranks[rank].engine(), peer, What::Fence, Notify::NONE) {
                 Ok(()) => {
                     self.model.pair(rank, peer).fence = self.model.ops.len();
                     self.count_post("fence");
@@ -206,8 +208,8 @@ impl Job<'_> {
 
     /// Starts a blocking flush of all peers.
     pub fn flush_all(&mut self, rank: usize) {
-        let op = Op { local_id: Id::Ticket, ..Op::new(rank, rank, Kind::FlushAll) };
-        self.post(Draft { op, offsets: Vec::new(), word: None });
+        let op = Op { local_id: Id::Request, ..Op::new(rank, rank, Kind::FlushAll) };
+        self.post(Draft { op, offsets: Vec::new(), word: None, vectored: false });
     }
 
     fn check_refusal(&self, from: usize, to: usize, error: &photon_core::Error) {
@@ -232,29 +234,38 @@ impl Job<'_> {
         notify = local.1.iter().fold(notify, |notify, id| notify.with_local_bytes(id));
         notify = remote.1.iter().fold(notify, |notify, id| notify.with_remote_bytes(id));
         let places: Vec<_> = draft.op.touches.iter().map(|touch| self.model.place(touch)).collect();
-        let quick = self.random.u8(..8) > 0;
-
-        let engine = self.ranks[from].engine();
-        if let Some(asked) = quick.then(|| draft.ask(engine, &places)).flatten() {
-            let ticket = asked.expect_err("no reply comes while the one thread is here");
-            self.ranks[from].tickets.push((ticket, number));
-            return self.accept(number, draft);
-        }
-        let ticket = (local_id == Id::Ticket).then(|| engine.ticket());
-        let told = ticket.as_ref().map_or(Told::Ids(notify), Told::Waiter);
-        let outcome = draft.call(engine, &places, told, quick, remote.0);
-        if let Err(error) = outcome {
-            ticket.inspect(|ticket| engine.cancel(ticket));
-            assert!(!draft.op.local.is_some_and(|local| local.is_held()), "a refusal holds memory");
-            self.model.ops.push(None);
-            return self.check_refusal(from, to, &error);
-        }
-        self.ranks[from].tickets.extend(ticket.map(|ticket| (ticket, number)));
+        // A task waits as a blocking call does, or walks away and is told only of a failure.
+        let task = draft.op.kind != Kind::FlushAll && !draft.vectored && self.random.u8(..4) == 0;
+        let mode = match (local_id, remote_id) {
+            (Id::Request | Id::Absent, Id::Absent) if task => Mode::Async,
+            (Id::Request, _) => Mode::Blocking,
+            _ => Mode::Posted(notify),
+        };
+        let status = match draft.call(self.ranks[from].engine(), &places, mode) {
+            Ok(status) => status,
+            Err(error) => {
+                assert!(
+                    !draft.op.local.is_some_and(|local| local.is_held()),
+                    "a refusal holds memory"
+                );
+                self.model.ops.push(None);
+                return self.check_refusal(from, to, &error);
+            }
+        };
+        let offset = draft.offsets.first().copied().unwrap_or(0);
         self.accept(number, draft);
+        match (status, local_id) {
+            (Status::Done(value), Id::Request) => self.end(number, Ok(value)),
+            (Status::Done(_), _) => {}
+            (Status::Pending(request), Id::Request) => {
+                self.ranks[from].requests.push((request, Awaited::Op { number, offset }));
+            }
+            (Status::Pending(request), _) => self.ranks[from].engine().detach(request),
+        }
     }
 
     /// Tells the model of a post that was accepted.
-    fn accept(&mut self, number: usize, Draft { mut op, offsets, word }: Draft) {
+    fn accept(&mut self, number: usize, Draft { mut op, offsets, word, .. }: Draft) {
         if let Some(local) = &mut op.local {
             if matches!(op.kind, Kind::Get | Kind::Message) {
                 op.image = local.bytes().to_vec();
@@ -270,7 +281,7 @@ impl Job<'_> {
         }
         // A post has copied a plain slice, and keeps registered memory alive by itself.
         match (&mut op.local, op.local_id) {
-            (_, Id::Ticket) | (Some(Local::Registered(_)), Id::Number | Id::Bytes(_)) => {}
+            (_, Id::Request) | (Some(Local::Registered(_)), Id::Number | Id::Bytes(_)) => {}
             (local, _) => {
                 local
                     .iter_mut()
@@ -307,69 +318,31 @@ impl Job<'_> {
 }
 
 impl Draft {
-    /// The fast path of a blocking get or atomic that the target serves.
-    fn ask(
-        &mut self,
-        engine: &mut Engine,
-        places: &[RemoteAddress],
-    ) -> Option<Result<u64, Ticket>> {
-        let Op { to: peer, kind, local_id: Id::Ticket, len, local, .. } = &mut self.op else {
-            return None;
-        };
-        let (to, place, atomic) = match (kind, local, places, self.word) {
-            (Kind::Get, Some(local), &[from], _) => {
-                (local.span().part(self.offsets[0], *len).ok(), from, None)
-            }
-            (_, None, _, Some((word, atomic))) => (None, word, Some(atomic)),
-            _ => return None,
-        };
-        // SAFETY: the model keeps the local memory until the call has ended.
-        unsafe { engine.try_ask(*peer, (to, &place), atomic) }
-    }
-
-    /// Calls the engine: its fast path if that is `quick` and takes it, or else the general one.
+    /// Hands it to the engine's one entry, as every form of the public API does.
     fn call(
         &mut self,
         engine: &mut Engine,
         places: &[RemoteAddress],
-        told: Told<'_>,
-        quick: bool,
-        id: u64,
-    ) -> Result<()> {
-        let Op { to: peer, kind, local_id, local, touches, .. } = &mut self.op;
-        let (peer, span) = (*peer, local.as_mut().map(Local::span));
+        mode: Mode<'_>,
+    ) -> Result<Status> {
+        let Op { to: peer, kind, local, touches, .. } = &mut self.op;
+        let span = local.as_mut().map(Local::span);
         let part = |((&offset, touch), &place): ((&usize, &Touch), &RemoteAddress)| {
             (span.unwrap().part(offset, touch.bytes.len()).unwrap(), place)
         };
         let parts: Vec<Part<'_>> =
             self.offsets.iter().zip(&*touches).zip(places).map(part).collect();
-        let local_number = (*local_id == Id::Number).then_some(id);
+        let what = match (*kind, &parts[..], &self.word) {
+            (Kind::Put, &[(from, to)], _) if !self.vectored => What::Put(from, to),
+            (Kind::Get, &[(to, from)], _) if !self.vectored => What::Get(to, from),
+            (Kind::Put | Kind::Signal, parts, signal) => What::PutParts(parts, signal.as_ref()),
+            (Kind::Get, parts, _) => What::GetParts(parts),
+            (Kind::Message, ..) => What::Send(span.unwrap()),
+            (_, _, &Some((word, op))) => What::Atomic(word, op, None),
+            (Kind::Flush, ..) => What::Flush,
+            _ => What::FlushAll,
+        };
         // SAFETY: the model keeps the local memory of a get or a blocking call until it has ended.
-        unsafe {
-            if let (Told::Ids(notify), true) = (told, quick) {
-                let done = match (*kind, &parts[..], self.word) {
-                    (Kind::Put, [], _) => engine.try_notify(peer, notify),
-                    (Kind::Put, &[(from, to)], _) => engine
-                        .try_put_word(peer, from, &to, notify)
-                        .or_else(|| engine.try_put(peer, from, &to, notify)),
-                    (Kind::Get, &[(to, from)], _) => engine.try_get(peer, to, &from, notify),
-                    (Kind::Message, ..) => engine.try_send(peer, span.unwrap(), id, local_number),
-                    (_, [], Some((word, op))) => {
-                        engine.try_atomic(peer, &word, op, notify).map(drop)
-                    }
-                    _ => None,
-                };
-                if done.is_some() {
-                    return Ok(());
-                }
-            }
-            match (*kind, self.word) {
-                (Kind::Put | Kind::Signal, signal) => engine.put(peer, &parts, signal, told),
-                (Kind::Get, _) => engine.get(peer, &parts, told),
-                (Kind::Message, _) => engine.send(peer, span.unwrap(), id, local_number),
-                (_, Some((word, op))) => engine.atomic(peer, word, op, None, told),
-                (kind, None) => engine.flush((kind == Kind::Flush).then_some(peer), told),
-            }
-        }
+        unsafe { engine.post(Post { peer: *peer, what, mode }) }
     }
 }

@@ -1,0 +1,119 @@
+//! The only reader of a control ring. It hands each kind of record to its protocol.
+
+use super::collectives::Collectives;
+use super::context::Context;
+use super::errors::{garbage, left};
+use super::inflight::Awaited;
+use super::peer::{Peer, Reply};
+use super::proto::{amo, rma, segment};
+use super::rkeys::Mapped;
+use crate::memory::Bytes;
+use crate::ring::Record;
+use crate::wire::Control;
+use crate::wire::control::{BYE, COLLECTIVE, UNANSWERED, WRITE_BOUNCED};
+
+/// How many records one call takes.
+const RECORDS_PER_CALL: usize = 64;
+/// As the limit of [`serve`]: whatever has come.
+pub const ALL: u64 = u64::MAX;
+
+/// Serves a peer's control ring, but no further than position `until`.
+#[inline(never)]
+pub fn serve(peer: &mut Peer, until: u64, collectives: &mut Collectives, cx: &mut Context) {
+    let (rank, mut served, mut leaving) = (peer.rank(), 0, false);
+    while let reader = &peer.channel.link.rings.control_in
+        && let Some(record) = reader.peek().filter(|_| reader.position() < until)
+    {
+        if served >= RECORDS_PER_CALL {
+            // A peer that is not polled will not say again that there is more.
+            if !cx.scheduler.is_polled(rank) {
+                cx.scheduler.mark_busy(rank);
+            }
+            break;
+        }
+        let taken = match record.kind {
+            COLLECTIVE => collectives.receive(rank, &record, &mut cx.scheduler),
+            _ => take(peer, &record, cx),
+        };
+        if taken.is_none() {
+            peer.channel.link.rings.control_in.shut();
+            return peer.channel.set_fault(garbage(rank, "control ring"), cx);
+        }
+        peer.channel.link.rings.control_in.consume(record);
+        leaving |= record.kind == BYE;
+        // A put's id goes out while its bytes are still in this CPU's cache.
+        let id_first = record.kind == WRITE_BOUNCED && until == ALL && peer.has_record();
+        served += if id_first { RECORDS_PER_CALL } else { 1 };
+    }
+    if served == 0 {
+        return;
+    }
+    cx.scheduler.note_activity();
+    peer.channel.link.heard();
+    if peer.channel.link.rings.control_in.owes_credit() {
+        peer.channel.return_credit(cx);
+    }
+    if leaving {
+        peer.abandon(&left(rank), cx);
+    }
+    peer.advance(cx, true);
+}
+
+/// Returns `None` for a record that no peer can have meant.
+#[inline(always)]
+fn take(peer: &mut Peer, record: &Record, cx: &mut Context) -> Option<()> {
+    let (number, link) = (record.aux, &mut peer.channel.link);
+    let done = |value: Option<u64>| Reply::Ready(value.map_or(Control::Refused, Control::Done));
+    let reply = match Control::parse(record)? {
+        Control::RkeyQuery { handle } => Reply::Ready(segment::describe(handle, cx)),
+        Control::Write { handle, offset, bulk } => {
+            let write = |bytes: Bytes<'_>| rma::serve_write(bytes, handle, offset, &cx.regions);
+            let written = link.unpack(bulk, &mut cx.transport, write)?;
+            if number == UNANSWERED {
+                return Some(());
+            }
+            done(written.then_some(0))
+        }
+        Control::Read { handle, offset, len } => Reply::Read { handle, offset, left: len },
+        Control::Atomic { handle, offset, op } => done(amo::serve(handle, offset, op, &cx.regions)),
+        // No answer would ever be due for a position beyond the sender's credit.
+        Control::Flush { position, .. } => {
+            (position <= link.rings.ledger_in.credited()).then_some(Reply::Flush { position })?
+        }
+        // Replies can outlive the commands to a peer that was given up.
+        _ if peer.channel.gone().is_some() => return Some(()),
+        reply => return take_reply(peer, number, reply, cx),
+    };
+    peer.reply(number, reply, cx)
+}
+
+#[inline(always)]
+fn take_reply(peer: &mut Peer, number: u32, reply: Control<'_>, cx: &mut Context) -> Option<()> {
+    let (rank, channel) = (peer.rank(), &mut peer.channel);
+    let (_, awaited) = channel.inflight.get(number).filter(|(_, awaited)| !awaited.is_device())?;
+    let result = match (reply, awaited) {
+        (Control::Data(bulk), Awaited::Data { to, left }) => {
+            // SAFETY: the open operation holds those bytes.
+            let take = |bytes: Bytes<'_>| unsafe { rma::take_data(bytes, to, left) };
+            channel.link.unpack(bulk, &mut cx.transport, take)??;
+            if *left > 0 {
+                return Some(());
+            }
+            Ok(0)
+        }
+        (Control::Done(old), &mut Awaited::Value { to }) => {
+            // SAFETY: as above.
+            unsafe { amo::store(to, old) };
+            Ok(old)
+        }
+        (Control::Done(_), Awaited::Ack | Awaited::Flush { .. }) => Ok(0),
+        (Control::Rkey { address, len, device }, &mut Awaited::Rkey(key)) => {
+            cx.rkeys.insert(Mapped::described(rank, key, [address, len], device));
+            Ok(0)
+        }
+        (Control::Refused, _) => Err(channel.dead_key()),
+        _ => return None,
+    };
+    peer.end_fragment(number, result, cx);
+    Some(())
+}

@@ -1,0 +1,123 @@
+//! The fragments that wait for a peer's reply or a device's report, by number.
+
+use std::sync::Arc;
+
+use slab::Slab;
+
+use super::completions::Completer;
+use super::transport::Staged;
+use crate::memory::Memory;
+
+/// How many commands may await one peer's replies. It bounds what the peer has to queue.
+pub const MAX_COMMANDS: usize = 64;
+
+/// What every open operation has.
+pub struct Head {
+    /// The posting order among one peer's operations.
+    pub sequence: u64,
+    /// The bytes to move.
+    pub len: usize,
+    pub completer: Completer,
+}
+
+/// Whose fragment it is.
+pub enum Owner {
+    /// The operation's with this number.
+    Op(usize),
+    /// It is a whole operation by itself, which keeps this memory alive.
+    Itself(Head, Option<Arc<Memory>>),
+}
+
+/// What a fragment waits for.
+#[derive(Clone, Copy)]
+#[must_use]
+pub enum Awaited {
+    /// What this key stands for.
+    Rkey([u64; 2]),
+    /// A software write's acknowledgement.
+    Ack,
+    /// A software read's bytes, with the place and the number of those still to come.
+    Data { to: *mut u8, left: usize },
+    /// A software atomic's old value, which also goes to `to` unless that is null.
+    Value { to: *mut u8 },
+    /// The answer to a flush, which covers the peer's writes up to this count.
+    Flush { covers: u64 },
+    /// The end of a device's transfer. Staged bytes that were read go on to their place.
+    Transfer { staged: Option<Staged>, copy_out: Option<(*mut u8, usize)> },
+    /// The end of a device's atomic.
+    Atomic(Staged),
+}
+
+impl Awaited {
+    /// Whether the port ends it, and not the peer's reply.
+    #[inline(always)]
+    pub fn is_device(&self) -> bool {
+        matches!(self, Self::Transfer { .. } | Self::Atomic(_))
+    }
+
+    #[inline(always)]
+    pub fn staged(&self) -> Option<Staged> {
+        match *self {
+            Self::Transfer { staged, .. } => staged,
+            Self::Atomic(staged) => Some(staged),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Inflight {
+    fragments: Slab<(Owner, Awaited)>,
+    commands: usize,
+    staged: usize,
+}
+
+impl Inflight {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.fragments.len()
+    }
+
+    /// How many await a reply.
+    #[inline(always)]
+    pub fn commands(&self) -> usize {
+        self.commands
+    }
+
+    /// How many hold a staging slot.
+    pub fn staged(&self) -> usize {
+        self.staged
+    }
+
+    /// The number that the next one gets.
+    #[inline(always)]
+    pub fn next_number(&self) -> u32 {
+        self.fragments.vacant_key() as u32
+    }
+
+    #[inline(always)]
+    pub fn insert(&mut self, owner: Owner, awaited: Awaited) {
+        self.commands += usize::from(!awaited.is_device());
+        self.staged += usize::from(awaited.staged().is_some());
+        self.fragments.insert((owner, awaited));
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, number: u32) -> Option<(&Owner, &mut Awaited)> {
+        self.fragments.get_mut(number as usize).map(|(owner, awaited)| (&*owner, awaited))
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, number: u32) -> (Owner, Awaited) {
+        let (owner, awaited) = self.fragments.remove(number as usize);
+        self.commands -= usize::from(!awaited.is_device());
+        self.staged -= usize::from(awaited.staged().is_some());
+        (owner, awaited)
+    }
+
+    /// The numbers of the device's fragments, or of the others.
+    pub fn numbers(&self, of_device: bool) -> Vec<u32> {
+        let picked = self.fragments.iter().filter(|(_, each)| each.1.is_device() == of_device);
+        picked.map(|(number, _)| number as u32).collect()
+    }
+}

@@ -1,0 +1,95 @@
+//! Peers going, and this rank's own leaving.
+
+use super::control::serve;
+use super::errors::left;
+use super::parts::Engine;
+use super::scheduler::{Flag, Queue};
+use crate::layout::Layout;
+use crate::{Error, ErrorKind, Event, error};
+
+impl Engine {
+    /// Gives up on `rank`, which may turn out to have finalized. Ids that have arrived stay.
+    pub fn lose(&mut self, rank: usize, cause: Error) {
+        let Self { cx, peers, collectives, alerts, .. } = self;
+        if cx.env.check_rank(rank).is_err() {
+            return;
+        }
+        let peer = peers.get_or_add(rank, cx);
+        // What the peer wrote before it went may hold replies, software puts and its goodbye.
+        let end = peer.channel.link.rings.control_in.position() + Layout::CONTROL_CELLS;
+        while peer.channel.link.rings.control_in.position() < end && peer.has_control_record() {
+            serve(peer, end, collectives, cx);
+        }
+        let link = &peer.channel.link;
+        let error = match cause.kind() {
+            _ if link.has_left() => left(rank),
+            ErrorKind::PeerLost | ErrorKind::Finalized | ErrorKind::Exhausted => cause,
+            _ => error!(PeerLost, "rank {rank} is lost: {cause}"),
+        };
+        let error = error.with_peer(rank);
+        // A rank that never answered may just as well have finalized.
+        let died =
+            link.is_open() && !matches!(error.kind(), ErrorKind::PeerLeft | ErrorKind::Finalized);
+        // One that has answered this rank's goodbye sends none of its own.
+        let parted = cx.scheduler.is_raised(Flag::Closed)
+            && !peer.has_open_operations()
+            && link.has_device();
+        if died && !parted && peer.channel.gone().is_none() {
+            tracing::warn!(peer = rank, %error, "a peer is lost");
+            alerts.push_back(Event::PeerLost { peer: rank, error: error.clone() });
+            cx.scheduler.set(Flag::Alerts, true);
+        }
+        peer.give_up(&error, cx);
+    }
+
+    fn refuse_posts(&mut self) {
+        self.cx.scheduler.set(Flag::Closed, true);
+        self.cx.rkeys.forget(None);
+        self.collectives.advance(&mut self.peers, &mut self.cx);
+    }
+
+    /// Starts to finalize: refuses further posts, and says goodbye to peers on the network.
+    pub fn begin_close(&mut self) {
+        self.refuse_posts();
+        self.peers.for_each(|peer| peer.say_goodbye(&mut self.cx));
+    }
+
+    /// A peer for which something accepted is not yet in its memory or its ledger.
+    pub fn undrained(&self) -> Option<usize> {
+        let mut busy = self.cx.scheduler.queue(Queue::Busy).iter().copied();
+        busy.find(|&rank| self.peers.get(rank).is_some_and(|peer| !peer.is_idle()))
+    }
+
+    /// Writes to the peers on the network that keep this rank waiting. One that has closed without a
+    /// goodbye says nothing, but a write to it fails.
+    pub fn send_heartbeats(&mut self) {
+        self.peers.for_each(|peer| {
+            if !peer.is_idle() && peer.channel.link.send_heartbeat() {
+                peer.channel.push(&mut self.cx, true);
+            }
+        });
+    }
+
+    /// Tells neighbours that this rank's going is no death. It comes before the regions are closed.
+    pub fn leave(&mut self) {
+        self.peers.for_each(|peer| peer.channel.link.leave());
+    }
+
+    /// Ends whatever is still open, and closes the ports.
+    pub fn close(&mut self) {
+        self.refuse_posts();
+        let error = error!(Finalized, "this rank finalized before the operation ended");
+        self.cx.transport.close_net();
+        for rank in self.contacted().to_vec() {
+            self.lose(rank, error.clone());
+        }
+        self.peers.for_each(|peer| {
+            for number in peer.channel.inflight.numbers(true) {
+                peer.end_device(number, Err(error.clone()), &mut self.cx);
+            }
+            peer.advance(&mut self.cx, true);
+        });
+        self.cx.transport.close_shm();
+        self.note_activity();
+    }
+}

@@ -1,0 +1,97 @@
+//! Whether a peer has room for a post. This is the only source of `Busy` for a peer.
+//!
+//! Ledger room is reserved when a post is accepted, so only a backlog or a long message ever waits
+//! for the target's program.
+
+use crate::coverage::Path;
+use crate::engine::context::Context;
+use crate::engine::transport::Link;
+
+/// The room that a post needs.
+#[derive(Clone, Copy, Default)]
+pub struct Need {
+    /// The ledger cells of its first record.
+    pub cells: u64,
+    pub message_bytes: usize,
+}
+
+#[derive(Default)]
+pub struct Admission {
+    /// Open operations, and events that have not been probed.
+    held: usize,
+    /// The ledger cells that open operations have yet to write.
+    reserved: u64,
+    /// The bytes of open messages.
+    message_bytes: usize,
+    /// What the last post that was refused wanted.
+    refused: Need,
+}
+
+impl Admission {
+    #[inline(always)]
+    pub fn held(&self) -> usize {
+        self.held
+    }
+
+    #[inline(always)]
+    pub fn reserved(&self) -> u64 {
+        self.reserved
+    }
+
+    /// Whether one more operation or event is within the queue depth.
+    #[inline(always)]
+    pub fn can_hold(&self, cx: &Context) -> bool {
+        self.held < cx.env.limits.queue_depth
+    }
+
+    /// Whether so many ledger cells are free, and not reserved.
+    #[inline(always)]
+    pub fn can_write(&self, cells: u64, link: &mut Link) -> bool {
+        link.has_ledger_room(self.reserved + cells)
+    }
+
+    /// Whether a post can be accepted, outright or into the backlog.
+    pub fn admits(&mut self, need: Need, link: &mut Link, cx: &Context) -> bool {
+        let (limits, backlog) = (&cx.env.limits, cx.allowance.backlog);
+        let queued = self.message_bytes;
+        let admitted = if queued > 0 && queued + need.message_bytes > limits.max_message {
+            false
+        } else if backlog > 0 {
+            if !self.can_hold(cx) {
+                Path::Backlog.taken();
+            }
+            self.held < limits.queue_depth.saturating_add(backlog)
+        } else {
+            self.can_hold(cx) && (need.cells == 0 || self.can_write(need.cells, link))
+        };
+        if !admitted {
+            self.refused = need;
+        }
+        admitted
+    }
+
+    /// Whether it would now admit the last post that it refused.
+    pub fn has_room_again(&mut self, link: &mut Link, cx: &Context) -> bool {
+        self.admits(self.refused, link, cx)
+    }
+
+    #[inline(always)]
+    pub fn hold(&mut self) {
+        self.held += 1;
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self) {
+        self.held -= 1;
+    }
+
+    pub fn reserve(&mut self, cells: u64, message_bytes: usize) {
+        self.reserved += cells;
+        self.message_bytes += message_bytes;
+    }
+
+    pub fn unreserve(&mut self, cells: u64, message_bytes: usize) {
+        self.reserved -= cells;
+        self.message_bytes -= message_bytes;
+    }
+}

@@ -1,0 +1,350 @@
+//! An operation that waits in a peer's queues: a protocol's work, and then its remote id.
+
+use super::admission::Need;
+use crate::counters::{Stat, Stats};
+use crate::engine::channel::{Channel, Stop};
+use crate::engine::completions::{Completer, Outcome, Output};
+use crate::engine::context::Context;
+use crate::engine::inflight::Head;
+use crate::engine::proto::amo::Atomic;
+use crate::engine::proto::eager::write_notice;
+use crate::engine::proto::flush::{Flush, Kind};
+use crate::engine::proto::message::Message;
+use crate::engine::proto::rma::{Direction, Transfer};
+use crate::notify::OwnedId;
+use crate::ring::cells;
+use crate::wire::ledger::GENERAL_HEAD;
+use crate::wire::{Carriage, Notice};
+use crate::{Error, ErrorKind, Result};
+
+pub enum Work {
+    /// With the atomic that signals a put.
+    Transfer(Transfer, Option<Box<Atomic>>),
+    Atomic(Atomic),
+    Message(Message),
+    Flush(Flush),
+}
+
+/// How far the record of a remote id has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Record {
+    /// There is none, or it is written or dropped.
+    Done,
+    /// It joins the queue once the data has arrived, since it is not ordered.
+    AfterData,
+    Queued,
+}
+
+/// What is to become of an operation.
+pub enum Next {
+    Wait,
+    /// It has more to issue.
+    Issue,
+    /// Its record joins the queue.
+    Record,
+    Finish,
+}
+
+pub struct Op {
+    head: Head,
+    work: Work,
+    remote: Option<OwnedId>,
+    /// The region that its remote id names, or 0.
+    handle: u64,
+    record: Record,
+    /// The ledger cells that it has yet to write.
+    cells: u64,
+    /// Whether all its fragments have been issued, or no more will be.
+    issued: bool,
+    /// Its fragments that are under way.
+    pending: usize,
+    value: u64,
+    error: Option<Error>,
+}
+
+impl Op {
+    pub fn new(mut work: Work, len: usize, remote: Option<OwnedId>) -> Self {
+        let general = |payload| {
+            let id_len = remote.as_ref().and_then(|id| id.bytes.as_ref()).map_or(0, |id| id.len());
+            cells(GENERAL_HEAD + id_len + payload)
+        };
+        let (handle, cells, ordered) = match &mut work {
+            Work::Transfer(transfer, _) => {
+                let handle = transfer.segments().first().map_or(0, |first| first.handle());
+                let is_put = transfer.direction() == Direction::Put;
+                (handle, general(transfer.eager_len().unwrap_or(0)), is_put)
+            }
+            Work::Atomic(atomic) => (atomic.word().handle(), general(0), false),
+            Work::Message(message) => (0, message.cells().1, true),
+            Work::Flush(_) => (0, 0, false),
+        };
+        let (record, cells) = match remote {
+            None => (Record::Done, 0),
+            Some(_) => (if ordered { Record::Queued } else { Record::AfterData }, cells),
+        };
+        let head = Head { sequence: 0, len, completer: Completer::Nobody };
+        let (issued, pending, value, error) = Default::default();
+        Self { head, work, remote, handle, record, cells, issued, pending, value, error }
+    }
+
+    pub fn flush(kind: Kind) -> Self {
+        Self::new(Work::Flush(Flush::new(kind)), 0, None)
+    }
+
+    pub fn as_flush(&self) -> Option<Kind> {
+        if let Work::Flush(flush) = &self.work { Some(flush.kind()) } else { None }
+    }
+
+    pub fn sequence(&self) -> u64 {
+        self.head.sequence
+    }
+
+    pub fn is_issued(&self) -> bool {
+        self.issued
+    }
+
+    /// Whether its record has a place in the posting order from the start.
+    pub fn is_ordered(&self) -> bool {
+        self.record == Record::Queued
+    }
+
+    /// What it needs to be accepted.
+    pub fn need(&self) -> Need {
+        match &self.work {
+            Work::Message(message) => {
+                Need { cells: message.cells().0, message_bytes: self.head.len }
+            }
+            _ => Need { cells: self.cells, message_bytes: 0 },
+        }
+    }
+
+    /// The ledger cells that it has yet to write.
+    pub fn cells(&self) -> u64 {
+        self.cells
+    }
+
+    /// Whether it is likely to be one short record, which may wait for others.
+    pub fn may_coalesce(&self) -> bool {
+        match &self.work {
+            Work::Transfer(transfer, _) => transfer.eager_len().is_some(),
+            Work::Message(message) => message.cells().0 == self.cells,
+            _ => false,
+        }
+    }
+
+    /// Resolves the keys that need no round trip, so that a wrong one is refused by the post.
+    pub fn look_up(&mut self, channel: &mut Channel, cx: &mut Context) -> Result<()> {
+        let (segments, atomic) = match &mut self.work {
+            Work::Transfer(transfer, signal) => (transfer.segments(), signal.as_deref_mut()),
+            Work::Atomic(atomic) => (&mut [][..], Some(atomic)),
+            _ => return Ok(()),
+        };
+        let mut all = segments.iter_mut().chain(atomic.map(Atomic::word));
+        all.try_for_each(|segment| segment.look_up(channel, cx).map(drop))
+    }
+
+    /// Replaces the caller's plain slices with bytes of its own.
+    ///
+    /// # Safety
+    /// They are still borrowed.
+    pub unsafe fn own_slices(&mut self) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe {
+            match &mut self.work {
+                Work::Transfer(transfer, _) => {
+                    let is_get = transfer.direction() == Direction::Get;
+                    transfer.segments().iter_mut().try_for_each(|segment| {
+                        let len = segment.len();
+                        segment.local().own(len, is_get)
+                    })
+                }
+                Work::Message(message) => message.local().own(self.head.len, false),
+                _ => Ok(()),
+            }
+        }
+    }
+
+    /// Numbers and counts it, once it is accepted behind so many `earlier` operations.
+    pub fn begin(
+        &mut self,
+        sequence: u64,
+        earlier: usize,
+        completer: Completer,
+        stats: &mut Stats,
+    ) {
+        (self.head.sequence, self.head.completer) = (sequence, completer);
+        match &mut self.work {
+            Work::Transfer(transfer, _) if transfer.direction() == Direction::Put => {
+                stats.transfer(Stat::Puts, self.head.len);
+            }
+            Work::Transfer(..) => stats.transfer(Stat::Gets, self.head.len),
+            Work::Atomic(_) => stats.count(Stat::Atomics),
+            Work::Message(_) => stats.transfer(Stat::Messages, self.head.len),
+            Work::Flush(flush) => flush.wait_for(earlier),
+        }
+    }
+
+    /// Issues what it can, as operation `id`, and says whether that is all. `reserved` is the ledger
+    /// room that open operations have taken.
+    pub fn issue(
+        &mut self,
+        (id, reserved): (usize, u64),
+        budget: &mut usize,
+        channel: &mut Channel,
+        cx: &mut Context,
+    ) -> bool {
+        self.fail_if_gone(channel);
+        let streams = matches!(&self.work, Work::Transfer(transfer, _) if transfer.has_begun());
+        let before = channel.inflight.len();
+        let stop = match &mut self.work {
+            _ if self.error.is_some() => Ok(()),
+            _ if self.pending > 0 && !streams => Err(Stop::Blocked),
+            Work::Transfer(transfer, signal) => (|| {
+                transfer.resolve(id, channel, cx)?;
+                signal.iter_mut().try_for_each(|signal| signal.word().resolve(id, channel, cx))?;
+                match transfer.go_eager(reserved, &mut channel.link, cx.allowance.spare) {
+                    true => Ok(()),
+                    false => transfer.issue(id, budget, channel, cx),
+                }
+            })(),
+            Work::Atomic(atomic) => atomic.issue(id, channel, cx).map(|old| self.value = old),
+            Work::Message(_) => Ok(()),
+            Work::Flush(flush) => flush.issue(id, channel),
+        };
+        self.pending += channel.inflight.len() - before;
+        match stop {
+            Ok(()) => {}
+            Err(Stop::Blocked) => return false,
+            Err(Stop::Failed(error)) => self.error = Some(error),
+        }
+        self.issued = true;
+        true
+    }
+
+    fn fail_if_gone(&mut self, channel: &Channel) {
+        if let Some(gone) = channel.gone() {
+            self.error.get_or_insert_with(|| gone.clone());
+        }
+    }
+
+    /// Writes what it can of its record, and says whether that is all. A failed one writes nothing.
+    pub fn write_record(&mut self, channel: &mut Channel, cx: &mut Context) -> bool {
+        self.fail_if_gone(channel);
+        if let (Some(id), None) = (&self.remote, &self.error) {
+            let (carriage, is_put) = match &mut self.work {
+                _ if !self.issued => return false,
+                Work::Transfer(_, Some(_)) => return false,
+                Work::Transfer(transfer, None) => {
+                    (transfer.carriage(), transfer.direction() == Direction::Put)
+                }
+                Work::Message(message) => {
+                    let before = channel.link.rings.ledger_out.written();
+                    let whole = message.write(id.value, &mut channel.link);
+                    let written = channel.link.rings.ledger_out.written() - before;
+                    self.cells -= written;
+                    if written > 0 {
+                        cx.scheduler.note_activity();
+                    }
+                    self.record = if whole { Record::Done } else { Record::Queued };
+                    return whole;
+                }
+                _ => (Carriage::Placed, false),
+            };
+            // Where writes land in order, a record can follow its payload at once.
+            let follows = is_put
+                && channel
+                    .link
+                    .device(&mut cx.transport)
+                    .is_some_and(|net| net.can().ordered_writes);
+            let notice =
+                Notice { id: id.as_id(), handle: self.handle, len: self.head.len, carriage };
+            if (self.pending > 0 && !follows) || !channel.link.has_ledger_room(notice.cells()) {
+                return false;
+            }
+            write_notice(notice, is_put, channel);
+            self.cells = 0;
+            cx.scheduler.note_activity();
+        }
+        self.record = Record::Done;
+        true
+    }
+
+    /// Whether the target will hear of a put even if its payload fails now.
+    pub fn is_announced(&self) -> bool {
+        matches!(&self.work, Work::Transfer(transfer, _) if transfer.direction() == Direction::Put)
+            && self.remote.is_some()
+            && self.record == Record::Done
+            && self.error.is_none()
+    }
+
+    /// Notes the end of a fragment, with its value and whether a device found that.
+    pub fn end_fragment(&mut self, result: Result<u64>, by_device: bool) -> Next {
+        self.pending -= 1;
+        match (result, &mut self.work) {
+            (Err(error), _) => _ = self.error.get_or_insert(error),
+            (Ok(old), Work::Atomic(atomic)) if self.issued => {
+                self.value = old;
+                if by_device && !atomic.take_from_device(old) {
+                    self.issued = false;
+                    return Next::Issue;
+                }
+            }
+            _ => {}
+        }
+        self.next()
+    }
+
+    /// Notes, for a flush, that an earlier operation has ended.
+    pub fn end_earlier(&mut self) {
+        if let Work::Flush(flush) = &mut self.work {
+            flush.end_earlier();
+        }
+    }
+
+    /// Moves on to its next stage, if this one is over.
+    pub fn next(&mut self) -> Next {
+        if !self.issued || self.pending > 0 {
+            return Next::Wait;
+        }
+        if let Work::Transfer(_, signal) = &mut self.work
+            && let Some(signal) = signal.take().filter(|_| self.error.is_none())
+        {
+            (self.work, self.issued) = (Work::Atomic(*signal), false);
+            return Next::Issue;
+        }
+        match self.record {
+            Record::Queued => Next::Wait,
+            Record::AfterData if self.error.is_none() => {
+                self.record = Record::Queued;
+                Next::Record
+            }
+            _ => Next::Finish,
+        }
+    }
+
+    /// Lets go of its memory, and gives what is to be reported.
+    pub fn finish(self, channel: &mut Channel) -> (u64, Completer, Outcome) {
+        let Self { head, mut work, remote, value, mut error, .. } = self;
+        let mut output = Output { value, ..Output::default() };
+        match &mut work {
+            Work::Transfer(transfer, _) => output.data = transfer.take_landing(),
+            // What was put to a rank that has finalized need not be visible any more.
+            Work::Flush(_) if error.as_ref().is_some_and(|e| e.kind() == ErrorKind::PeerLeft) => {
+                error = None;
+            }
+            // A flush reports a peer's loss once; later flushes of all peers go on without it.
+            Work::Flush(flush)
+                if flush.kind() == Kind::Flush && error.is_some() && channel.gone().is_some() =>
+            {
+                channel.cover(channel.unflushed().unwrap_or(0));
+            }
+            _ => {}
+        }
+        let result = error.map_or(Ok(output), Err);
+        (
+            head.sequence,
+            head.completer,
+            Outcome { peer: channel.rank(), len: head.len, remote, result },
+        )
+    }
+}

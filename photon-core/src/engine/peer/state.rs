@@ -1,0 +1,377 @@
+//! One contacted rank, and taking its operations through their stages.
+
+use std::sync::Arc;
+
+use super::admission::Admission;
+use super::op::{Next, Op};
+use super::ordering::Ordering;
+use super::replies::{Replies, Reply};
+use crate::counters::Stat;
+use crate::engine::channel::Channel;
+use crate::engine::completions::{Completer, Outcome, Output};
+use crate::engine::context::Context;
+use crate::engine::inflight::{Awaited, Head, Inflight, Owner};
+use crate::engine::proto::collective::{Outbox, stir};
+use crate::engine::proto::eager::Inbox;
+use crate::engine::proto::flush::Kind;
+use crate::engine::scheduler::{Flag, Queue};
+use crate::engine::transport::Link;
+use crate::memory::{Memory, copy};
+use crate::wire::CollectiveHead;
+use crate::{Error, ErrorKind, PeerState, Result};
+
+/// How many fragments one call issues, so that a long transfer does not hold up a probe.
+const FRAGMENTS_PER_CALL: usize = 64;
+/// For how many operations a peer keeps room once a burst is over.
+const KEPT_OPS: usize = 8;
+
+/// Aligned, because one thread may allocate the peers of several endpoints side by side.
+#[repr(align(64))]
+pub struct Peer {
+    pub channel: Channel,
+    pub admission: Admission,
+    pub inbox: Inbox,
+    ordering: Ordering,
+    replies: Replies,
+    outbox: Outbox,
+}
+
+impl Peer {
+    pub fn new(link: Link) -> Self {
+        let (admission, inbox, ordering, replies, outbox) = Default::default();
+        Self { channel: Channel::new(link), admission, inbox, ordering, replies, outbox }
+    }
+
+    #[inline(always)]
+    pub fn rank(&self) -> usize {
+        self.channel.rank()
+    }
+
+    pub fn state(&self) -> PeerState {
+        match self.channel.gone() {
+            None => PeerState::Active,
+            Some(error) if error.kind() == ErrorKind::PeerLeft => PeerState::Left,
+            Some(_) => PeerState::Lost,
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_record(&self) -> bool {
+        self.channel.link.rings.ledger_in.peek().is_some()
+    }
+
+    #[inline(always)]
+    pub fn has_control_record(&self) -> bool {
+        self.channel.link.rings.control_in.peek().is_some()
+    }
+
+    pub fn has_open_operations(&self) -> bool {
+        self.ordering.open() > 0
+    }
+
+    /// Whether a flush has anything to wait for.
+    pub fn has_unflushed(&self) -> bool {
+        self.has_open_operations() || self.channel.unflushed().is_some()
+    }
+
+    #[inline(always)]
+    pub fn owes_replies(&self) -> bool {
+        !self.replies.is_empty()
+    }
+
+    #[inline(always)]
+    fn has_queued(&self) -> bool {
+        self.ordering.queued() > 0 || self.owes_replies() || !self.outbox.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        !self.has_queued() && self.channel.inflight.len() == 0 && self.channel.is_idle()
+    }
+
+    /// Whether this side can do nothing more until it hears from the peer or the device.
+    #[inline(always)]
+    pub fn only_waits(&self) -> bool {
+        self.ordering.next_to_issue().is_none()
+            && self.ordering.next_record().is_none()
+            && !self.owes_replies()
+            && self.outbox.is_empty()
+    }
+
+    /// Takes an operation on. From here it ends exactly once.
+    pub fn accept(&mut self, op: Op, completer: Completer, cx: &mut Context) {
+        self.admission.reserve(op.cells(), op.need().message_bytes);
+        self.begin(cx);
+        self.ordering.accept(op, completer, &mut self.channel.stats);
+    }
+
+    /// Takes on an operation whose only fragment has just been issued.
+    #[inline(always)]
+    pub fn accept_issued(
+        &mut self,
+        (awaited, len): (Awaited, usize),
+        memory: Option<Arc<Memory>>,
+        completer: Completer,
+        cx: &mut Context,
+    ) {
+        self.begin(cx);
+        let head = Head { sequence: self.ordering.begin(), len, completer };
+        self.channel.inflight.insert(Owner::Itself(head, memory), awaited);
+        self.channel.push(cx, true);
+    }
+
+    #[inline(always)]
+    fn begin(&mut self, cx: &mut Context) {
+        self.admission.hold();
+        cx.completions.begin();
+        if self.ordering.open() >= KEPT_OPS {
+            cx.scheduler.push(Queue::Swollen, self.rank());
+        }
+    }
+
+    /// Frees the queues if they are empty, and says whether it did.
+    pub fn shrink(&mut self) -> bool {
+        let idle = !self.has_open_operations() && self.channel.inflight.len() == 0;
+        if idle {
+            (self.ordering, self.channel.inflight) = (Ordering::default(), Inflight::default());
+        }
+        idle
+    }
+
+    /// Sends the reply to a command, or queues it. Gives nothing if the peer has asked too much.
+    #[inline(always)]
+    pub fn reply(&mut self, number: u32, reply: Reply, cx: &mut Context) -> Option<()> {
+        self.replies.add((number, reply), &mut self.channel, &mut self.inbox, cx)
+    }
+
+    /// Sends a collective message behind all earlier ones.
+    #[inline(always)]
+    pub fn send_collective(&mut self, head: CollectiveHead, payload: &[u8], cx: &mut Context) {
+        self.outbox.add(head, payload, &mut self.channel);
+        self.advance(cx, true);
+    }
+
+    /// Whether a message of the group `key` has yet to leave.
+    #[inline(always)]
+    pub fn holds_collective(&self, key: u64) -> bool {
+        self.outbox.holds(key)
+    }
+
+    /// Takes everything as far as it goes now. Unless `urgent`, ledger records may be coalesced.
+    #[inline(always)]
+    pub fn advance(&mut self, cx: &mut Context, urgent: bool) {
+        if self.has_queued() || !self.channel.is_clear() {
+            self.advance_queues(cx);
+        }
+        self.channel.push(cx, urgent);
+    }
+
+    /// A busy peer's turn. It stays busy for as long as it is not idle.
+    #[inline(always)]
+    pub fn retry(&mut self, cx: &mut Context) {
+        self.channel.link.stop_coalescing();
+        if self.has_queued() || !self.channel.is_idle() {
+            self.advance(cx, true);
+        } else if self.channel.inflight.len() > 0 {
+            cx.scheduler.mark_busy(self.rank());
+        }
+    }
+
+    /// Refuses further posts. A peer on a network is told so, behind whatever is on its way.
+    pub fn say_goodbye(&mut self, cx: &mut Context) {
+        if self.channel.gone().is_none() && self.channel.link.has_device() {
+            self.accept(Op::flush(Kind::Bye), Completer::Nobody, cx);
+        }
+        self.channel.set_clear(false, true);
+        self.advance(cx, true);
+    }
+
+    #[inline(never)]
+    fn advance_queues(&mut self, cx: &mut Context) {
+        self.channel.retry();
+        let open = self.channel.link.is_open();
+        if open {
+            self.replies.advance(&mut self.channel, &mut self.inbox, cx);
+        }
+        self.outbox.advance(&mut self.channel, &mut cx.scheduler);
+        // A stage may let an earlier one go on, but only by ending an operation.
+        let mut before = if open || self.channel.gone().is_some() { usize::MAX } else { 0 };
+        while (1..before).contains(&self.ordering.queued()) {
+            before = self.ordering.queued();
+            self.issue_work(cx);
+            self.write_records(cx);
+            self.issue_flushes(cx);
+        }
+        let clear = self.ordering.is_clear() && !cx.scheduler.is_raised(Flag::Closed);
+        self.channel.set_clear(clear, self.admission.reserved() > 0);
+        if self.has_queued() {
+            cx.scheduler.mark_busy(self.rank());
+        }
+    }
+
+    fn issue(&mut self, id: usize, budget: &mut usize, cx: &mut Context) -> bool {
+        self.ordering.op(id).issue((id, self.admission.reserved()), budget, &mut self.channel, cx)
+    }
+
+    /// Issues operations in posting order, until one has to wait.
+    fn issue_work(&mut self, cx: &mut Context) {
+        let mut budget = FRAGMENTS_PER_CALL;
+        while let Some(id) = self.ordering.next_to_issue()
+            && self.issue(id, &mut budget, cx)
+        {
+            self.ordering.pop_issued();
+            self.settle(id, Op::next, cx);
+        }
+    }
+
+    /// Writes the records whose turn has come, and drops those of failed operations.
+    fn write_records(&mut self, cx: &mut Context) {
+        while let Some(id) = self.ordering.next_record() {
+            let op = self.ordering.op(id);
+            let (cells, whole) = (op.cells(), op.write_record(&mut self.channel, cx));
+            self.admission.unreserve(cells - op.cells(), 0);
+            if !whole {
+                return;
+            }
+            self.ordering.pop_record();
+            self.settle(id, Op::next, cx);
+        }
+    }
+
+    fn issue_flushes(&mut self, cx: &mut Context) {
+        let mut after = 0;
+        while let Some(id) = self.ordering.next_flush(after) {
+            after = self.ordering.op(id).sequence();
+            if self.issue(id, &mut 0, cx) {
+                self.settle(id, Op::next, cx);
+            }
+        }
+    }
+
+    /// Moves an operation on, as `step` says.
+    fn settle(&mut self, id: usize, step: impl FnOnce(&mut Op) -> Next, cx: &mut Context) {
+        let next = step(self.ordering.op(id));
+        if let Some(op) = self.ordering.route(id, next) {
+            self.admission.unreserve(op.cells(), op.need().message_bytes);
+            let (sequence, completer, outcome) = op.finish(&mut self.channel);
+            self.report(sequence, completer, outcome, cx);
+        }
+    }
+
+    /// Tells whoever is to know that an operation has ended. Its memory has been let go.
+    #[inline(always)]
+    fn report(
+        &mut self,
+        sequence: u64,
+        completer: Completer,
+        mut outcome: Outcome,
+        cx: &mut Context,
+    ) {
+        self.ordering.end(sequence);
+        outcome.result = outcome.result.map_err(|error| self.note_failure(error));
+        cx.scheduler.note_activity();
+        if !cx.completions.end(completer, outcome) {
+            self.admission.release();
+        }
+    }
+
+    #[cold]
+    fn note_failure(&mut self, error: Error) -> Error {
+        tracing::debug!(peer = self.rank(), %error, "an operation failed");
+        self.channel.stats.count(Stat::Failures);
+        error.with_peer(self.rank())
+    }
+
+    /// Ends a fragment, with the value of its reply.
+    #[inline(always)]
+    pub fn end_fragment(&mut self, number: u32, result: Result<u64>, cx: &mut Context) {
+        match self.channel.inflight.remove(number) {
+            (Owner::Itself(Head { sequence, len, completer }, memory), _) => {
+                drop(memory);
+                let result = result.map(|value| Output { value, ..Output::default() });
+                let outcome = Outcome { peer: self.rank(), len, remote: None, result };
+                self.report(sequence, completer, outcome, cx);
+            }
+            (Owner::Op(id), awaited) => self.end_part(id, awaited, result, cx),
+        }
+    }
+
+    #[inline(never)]
+    fn end_part(&mut self, id: usize, awaited: Awaited, result: Result<u64>, cx: &mut Context) {
+        if let (Awaited::Flush { covers }, Ok(_)) = (awaited, &result) {
+            self.channel.cover(covers);
+        }
+        self.settle(id, |op| op.end_fragment(result, awaited.is_device()), cx);
+    }
+
+    /// Ends a fragment that the port has reported. Returns false if the peer cannot be trusted to have
+    /// dropped the record that followed a failed write.
+    pub fn end_device(&mut self, number: u32, result: Result<()>, cx: &mut Context) -> bool {
+        let (owner, awaited) = match self.channel.inflight.get(number) {
+            Some((&Owner::Op(id), &mut awaited)) if awaited.is_device() => (Some(id), awaited),
+            Some((_, &mut awaited)) if awaited.is_device() => (None, awaited),
+            _ => return true,
+        };
+        let sound = result.is_ok() || !owner.is_some_and(|id| self.ordering.op(id).is_announced());
+        let result = match (result, awaited, self.channel.gone()) {
+            // A blocking call that gave the peer up no longer lends its slice.
+            (Err(_), _, Some(gone))
+            | (_, Awaited::Transfer { copy_out: Some(_), .. }, Some(gone)) => Err(gone.clone()),
+            (Err(error), ..) => Err(error),
+            (_, Awaited::Transfer { staged: Some(staged), copy_out: Some((to, len)) }, _) => {
+                // SAFETY: the slot holds what was read, and the open operation holds the destination.
+                unsafe { copy(staged.place.address, to, len) };
+                Ok(0)
+            }
+            (_, Awaited::Atomic(staged), _) => {
+                // SAFETY: the slot is aligned, and the device has let go of it. It is there until the
+                // port is closed, after which every fragment fails.
+                Ok(unsafe { staged.place.address.cast::<u64>().read_volatile() })
+            }
+            _ => Ok(0),
+        };
+        if let (Some(staged), Some(net)) = (awaited.staged(), cx.transport.net_mut()) {
+            net.staging().give(staged);
+        }
+        self.end_fragment(number, result, cx);
+        sound
+    }
+
+    /// Ends, or lets the device end, every operation, because the peer has gone.
+    pub fn abandon(&mut self, error: &Error, cx: &mut Context) {
+        self.channel.set_gone(error);
+        cx.scheduler.set(Flag::Bereft, true);
+        stir(&mut cx.scheduler);
+        cx.rkeys.forget(Some(self.rank()));
+        for number in self.channel.inflight.numbers(false) {
+            self.end_fragment(number, Err(error.clone()), cx);
+        }
+        self.advance(cx, true);
+    }
+
+    /// The same, and ends the connection. Ids that have arrived stay.
+    pub fn give_up(&mut self, error: &Error, cx: &mut Context) {
+        self.channel.link.close(&mut cx.transport);
+        self.channel.take_fault();
+        self.replies = Replies::default();
+        self.abandon(error, cx);
+        cx.scheduler.note_activity();
+        cx.scheduler.stop_polling(|rank, _| rank == self.rank());
+        self.note_records(cx);
+    }
+
+    /// Polls a neighbour from now on, if there is room.
+    pub fn start_polling(&mut self, cx: &mut Context) {
+        if self.channel.link.can_poll() && cx.scheduler.start_polling(self.rank()) {
+            self.channel.link.set_polled(true, &cx.transport);
+        }
+    }
+
+    /// Queues a peer that is not polled for a probe, if its ledger holds something.
+    #[inline(always)]
+    pub fn note_records(&self, cx: &mut Context) {
+        if !cx.scheduler.is_polled(self.rank()) && self.has_record() {
+            cx.scheduler.push(Queue::Ready, self.rank());
+        }
+    }
+}

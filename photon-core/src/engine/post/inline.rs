@@ -1,0 +1,91 @@
+//! The first rung. To a neighbour that polls, it makes no call, no allocation and no atomic
+//! read-modify-write of its own.
+
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
+
+use super::call::{Post, What};
+use crate::RemoteAddress;
+use crate::counters::Stat;
+use crate::coverage::Path;
+use crate::engine::completions::Completion;
+use crate::engine::context::Context;
+use crate::engine::peer::{Peer, Peers};
+use crate::engine::proto::amo;
+use crate::engine::proto::eager::write_cell;
+use crate::memory::{SHORT, copy_short};
+use crate::wire::ledger::{EAGER, MESSAGE};
+
+/// Finishes a post and returns its value, or does nothing.
+///
+/// # Safety
+/// As for [`Engine::post`](crate::engine::Engine::post).
+#[inline(always)]
+pub unsafe fn post(
+    Post { peer: rank, what, mode }: Post<'_>,
+    peers: &mut Peers,
+    cx: &mut Context,
+) -> Option<u64> {
+    let ((local, remote), peer) = (mode.notify().values()?, peers.get_mut(rank)?);
+    (local.is_none() || peer.admission.can_hold(cx)).then_some(())?;
+    let channel = &mut peer.channel;
+    let mapped = |place: &RemoteAddress, len: usize| {
+        ((1..=SHORT).contains(&len) && channel.is_clear()).then_some(())?;
+        cx.rkeys.hit(rank, place, len).and_then(|(rkey, offset)| rkey.mapped(offset))
+    };
+    let (len, value) = match (what, remote) {
+        (What::Put(from, to), Some(id)) if (1..=8).contains(&from.len) => {
+            let (rkey, offset) = cx.rkeys.hit(rank, &to, from.len)?;
+            let (kind, head) = ((EAGER, u32::try_from(offset).ok()?), [id, rkey.handle()]);
+            write_cell(&mut channel.link.rings.ledger_out, kind, head, from.bytes())?;
+            Path::InlineEagerPut.taken();
+            channel.count_write();
+            channel.stats.count(Stat::Eager);
+            channel.stats.transfer(Stat::Puts, from.len);
+            channel.announce(cx);
+            (from.len, 0)
+        }
+        (What::Send(from), Some(id)) if from.len <= cx.env.limits.max_message => {
+            let head = [id, from.len as u64];
+            write_cell(&mut channel.link.rings.ledger_out, (MESSAGE, 0), head, from.bytes())?;
+            Path::InlineSend.taken();
+            channel.stats.transfer(Stat::Messages, from.len);
+            channel.announce(cx);
+            (from.len, 0)
+        }
+        (What::Put(from, to), None) => {
+            // SAFETY: the range is inside the mapping, and the span is borrowed.
+            unsafe { copy_short(from.start, mapped(&to, from.len)?, from.len) };
+            Path::InlineMappedPut.taken();
+            channel.stats.transfer(Stat::Puts, from.len);
+            (from.len, 0)
+        }
+        (What::Get(to, from), None) if mode.may_land_in(to) => {
+            // SAFETY: the range is inside the mapping, and the span may be written.
+            unsafe { copy_short(mapped(&from, to.len)?, to.start, to.len) };
+            fence(Acquire);
+            Path::InlineGet.taken();
+            channel.stats.transfer(Stat::Gets, to.len);
+            (to.len, 0)
+        }
+        (What::Atomic(word, op, result), None) => {
+            // SAFETY: the word is inside the mapping, and the result may be written.
+            let old = unsafe { amo::apply(mapped(&word, 8)?, op, amo::result_place(result)?) }?;
+            Path::InlineAtomic.taken();
+            channel.stats.count(Stat::Atomics);
+            (8, old)
+        }
+        _ => return None,
+    };
+    complete(peer, local, (len, value), cx);
+    Some(value)
+}
+
+/// Gives out the local id of a post that has ended on the spot.
+#[inline(always)]
+pub fn complete(peer: &mut Peer, local: Option<u64>, (len, value): (usize, u64), cx: &mut Context) {
+    if let Some(id) = local {
+        peer.admission.hold();
+        cx.completions.push_plain(Completion { peer: peer.rank(), id, len, value });
+    }
+}

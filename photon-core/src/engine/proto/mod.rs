@@ -1,0 +1,9 @@
+//! The protocols. Each module holds both sides of one, and the state of its open operations.
+
+pub mod amo;
+pub mod collective;
+pub mod eager;
+pub mod flush;
+pub mod message;
+pub mod rma;
+pub mod segment;

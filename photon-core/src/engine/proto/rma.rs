@@ -1,0 +1,363 @@
+//! Puts and gets whose bytes go straight to their place.
+//!
+//! Each fragment takes the best way that there is: a plain copy through mapped memory, the device,
+//! or *software RMA*, a command that the target's CPU carries out.
+
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
+
+use smallvec::SmallVec;
+
+use super::segment::{Extent, Local, Segment};
+use crate::Result;
+use crate::backend::{Capabilities, LocalPlace, Port, Read, Report, Write};
+use crate::collective::Data;
+use crate::counters::Stat;
+use crate::coverage::Path;
+use crate::engine::channel::{Channel, Stop};
+use crate::engine::context::Context;
+use crate::engine::env::Env;
+use crate::engine::inflight::{Awaited, Owner};
+use crate::engine::transport::{Link, Net, SLOT_BYTES, Transport};
+use crate::memory::{Bytes, copy};
+use crate::regions::Accessor;
+use crate::ring::cells;
+use crate::wire::control::UNANSWERED;
+use crate::wire::ledger::{GENERAL_HEAD, SHORT_HEAD};
+use crate::wire::{Bulk, Carriage, Control, MAX_PAYLOAD};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Put,
+    Get,
+}
+
+/// What comes behind a transfer's bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sequel {
+    Nothing,
+    RemoteId,
+    /// An atomic, once they are visible.
+    Signal,
+}
+
+/// An open put or get.
+pub struct Transfer {
+    direction: Direction,
+    sequel: Sequel,
+    segments: SmallVec<[Segment; 1]>,
+    /// How many segments' keys are resolved.
+    resolved: usize,
+    /// The segment that is being issued, and how much of it has been.
+    cursor: usize,
+    done: usize,
+    /// Whether the payload travels in the record of its remote id.
+    eager: bool,
+    /// Where in the control ring its last software write ended.
+    written_until: Option<u64>,
+}
+
+/// The length of a fragment that was issued, and what it waits for.
+type Issued = (usize, Option<Awaited>);
+
+impl Transfer {
+    pub fn new(direction: Direction, sequel: Sequel, segments: SmallVec<[Segment; 1]>) -> Self {
+        let (resolved, cursor, done, eager, written_until) = Default::default();
+        Self { direction, sequel, segments, resolved, cursor, done, eager, written_until }
+    }
+
+    pub fn direction(&self) -> Direction {
+        self.direction
+    }
+
+    pub fn segments(&mut self) -> &mut [Segment] {
+        &mut self.segments
+    }
+
+    /// Its length if it is a put that may be eager, should the region be so reached.
+    pub fn eager_len(&self) -> Option<usize> {
+        let [segment] = &self.segments[..] else { return None };
+        let named_put = (self.direction, self.sequel) == (Direction::Put, Sequel::RemoteId);
+        Some(segment.len()).filter(|len| named_put && (1..=MAX_PAYLOAD).contains(len))
+    }
+
+    /// Whether it has begun to move bytes, and so can go on while fragments are under way.
+    pub fn has_begun(&self) -> bool {
+        self.cursor > 0 || self.done > 0
+    }
+
+    /// Checks every segment before any is issued, so that a bad one changes nothing.
+    pub fn resolve(
+        &mut self,
+        op: usize,
+        channel: &mut Channel,
+        cx: &mut Context,
+    ) -> Result<(), Stop> {
+        while let Some(segment) = self.segments.get_mut(self.resolved) {
+            segment.resolve(op, channel, cx)?;
+            self.resolved += 1;
+        }
+        Ok(())
+    }
+
+    /// Leaves the payload to the record, if it is short and the ledger can spare the room beside
+    /// what is `reserved`. Says whether it did.
+    pub fn go_eager(&mut self, reserved: u64, link: &mut Link, spare: usize) -> bool {
+        self.eager = self.eager_len().is_some_and(|len| {
+            self.segments[0].rest(0).is_some_and(|all| len <= all.rkey.eager_limit())
+                && (spare == 0
+                    || SHORT_HEAD + len <= GENERAL_HEAD
+                    || link.has_ledger_room(reserved + cells(spare)))
+        });
+        self.eager
+    }
+
+    /// Issues fragments of operation `op`, no more than `budget`, until all have been.
+    pub fn issue(
+        &mut self,
+        op: usize,
+        budget: &mut usize,
+        channel: &mut Channel,
+        cx: &mut Context,
+    ) -> Result<(), Stop> {
+        while let Some(segment) = self.segments.get(self.cursor) {
+            let rest = segment.live_rest(self.done, channel)?;
+            *budget = budget.checked_sub(1).ok_or(Stop::Blocked)?;
+            let (transport, env) = (&mut cx.transport, &cx.env);
+            let (len, awaited) = match self.direction {
+                _ if rest.len == 0 => (0, None),
+                Direction::Put => {
+                    write(rest, (self.sequel, &mut self.written_until), channel, transport, env)?
+                }
+                Direction::Get if read_by_cpu(rest, &mut channel.link, transport) => {
+                    (rest.len, None)
+                }
+                Direction::Get => read(rest, channel, transport, env).map(|(n, a)| (n, Some(a)))?,
+            };
+            awaited.into_iter().for_each(|awaited| channel.inflight.insert(Owner::Op(op), awaited));
+            cx.scheduler.note_activity();
+            (self.cursor, self.done) =
+                if len == rest.len { (self.cursor + 1, 0) } else { (self.cursor, self.done + len) };
+        }
+        Ok(())
+    }
+
+    /// How the bytes get to their place, for the record of its remote id.
+    pub fn carriage(&self) -> Carriage<'_> {
+        match (self.segments.first().filter(|_| self.eager), self.written_until) {
+            (Some(segment), _) => match segment.rest(0) {
+                Some(all) => Carriage::Eager(all.bytes(), all.offset),
+                None => Carriage::Placed,
+            },
+            (None, position) => position.map_or(Carriage::Placed, Carriage::AfterControl),
+        }
+    }
+
+    /// What a get has fetched in place of a plain slice.
+    pub fn take_landing(&mut self) -> Data {
+        match self.segments.first_mut().map(Segment::local) {
+            Some(Local::Landing(room)) => std::mem::take(room).into(),
+            _ => Data::new(),
+        }
+    }
+}
+
+/// Issues the next fragment of a put.
+fn write(
+    rest: Extent<'_>,
+    (sequel, written_until): (Sequel, &mut Option<u64>),
+    channel: &mut Channel,
+    transport: &mut Transport,
+    env: &Env,
+) -> Result<Issued, Stop> {
+    if let Some(to) = rest.rkey.mapped(rest.offset) {
+        Path::MappedWrite.taken();
+        // SAFETY: the extent is inside the mapping.
+        unsafe { channel.link.copy_out(rest.bytes(), to, transport) };
+        return Ok((rest.len, None));
+    }
+    if let Some(net) = channel.link.device(transport) {
+        return write_by_device(
+            rest,
+            sequel == Sequel::Signal && net.runs_atomics(),
+            channel,
+            net,
+            env,
+        );
+    }
+    // A remote id is delivered only after the copy, and its key is checked then. Without one, the
+    // last fragment's reply says that the bytes are in place, or that the region has gone.
+    let number = if sequel == Sequel::RemoteId { UNANSWERED } else { channel.command_number()? };
+    let bulk = channel.pack(2, rest.bytes(), transport).ok_or(Stop::Blocked)?;
+    let len = bulk.len();
+    let number = if len == rest.len { number } else { UNANSWERED };
+    if let Bulk::Inline(_) = bulk { Path::SoftwareWrite } else { Path::BouncedWrite }.taken();
+    let ring = &mut channel.link.rings.control_out;
+    Control::Write { handle: rest.rkey.handle(), offset: rest.offset, bulk }.write(ring, number);
+    if written_until.replace(ring.written()).is_none() {
+        channel.stats.count(Stat::Software);
+    }
+    // The target starts on this fragment while the next one is copied.
+    channel.link.announce(transport);
+    if number == UNANSWERED {
+        channel.count_write();
+    }
+    Ok((len, (number != UNANSWERED).then_some(Awaited::Ack)))
+}
+
+/// If a device's atomic `signals` the put, its bytes must have been delivered by then.
+fn write_by_device(
+    rest: Extent<'_>,
+    signals: bool,
+    channel: &mut Channel,
+    net: &mut Net,
+    env: &Env,
+) -> Result<Issued, Stop> {
+    let Capabilities { ordered_writes, max_transfer, inline, .. } = *net.can();
+    let (peer, to, mut len) =
+        (channel.rank(), rest.rkey.device(rest.offset), rest.len.min(max_transfer));
+    let (delivered, mut staged) = (signals || !ordered_writes, None);
+    let from = match rest.memory {
+        Some(memory) => memory.local(env.index, rest.local),
+        None if len <= inline => LocalPlace { address: rest.local, key: [0; 2] },
+        None => {
+            Path::StagedWrite.taken();
+            len = len.min(SLOT_BYTES);
+            let place = staged.insert(channel.stage(net, env)?).place;
+            // SAFETY: the slot is ours, and long enough.
+            unsafe { copy(rest.local, place.address, len) };
+            place
+        }
+    };
+    let write = |report| Write { peer, from, to, len, immediate: None, report };
+    let mut awaited = None;
+    if len <= inline && !delivered && staged.is_none() {
+        Path::InlineWrite.taken();
+        // The port copies so short a source, so no report is asked for. A failure loses the peer.
+        // SAFETY: an inline source need only outlive the call.
+        unsafe { net.port_mut().write(&write(Report::Never)) }?;
+    } else {
+        Path::DeviceWrite.taken();
+        let report = if delivered { Report::Delivered } else { Report::SourceFree };
+        // SAFETY: the operation holds the memory, or the slot, until the report.
+        let post = |port: &mut dyn Port, token| unsafe { port.write(&write(report(token))) };
+        awaited = Some(channel.post(net, Awaited::Transfer { staged, copy_out: None }, post)?);
+    }
+    if ordered_writes {
+        channel.count_write();
+    }
+    Ok((len, awaited))
+}
+
+/// Makes all of a get with this CPU, if it can: from mapped memory, or through the kernel.
+#[inline(always)]
+pub fn read_by_cpu(all: Extent<'_>, link: &mut Link, transport: &mut Transport) -> bool {
+    let Some(from) = all.rkey.mapped(all.offset) else {
+        // SAFETY: a get's local bytes may be written.
+        let read = unsafe {
+            link.read_through_kernel((all.rkey, all.offset), (all.local, all.len), transport)
+        };
+        return read.then(|| Path::KernelRead.taken()).is_some();
+    };
+    Path::MappedRead.taken();
+    // SAFETY: as above, and the extent is inside the mapping.
+    unsafe { copy(from, all.local, all.len) };
+    // What is read after this get has ended is no older than what it read.
+    fence(Acquire);
+    true
+}
+
+/// Whether a device reads all of an extent at once, and in place.
+#[inline(always)]
+pub fn is_one_read(all: Extent<'_>, can: &Capabilities) -> bool {
+    let addresses = all.rkey.device(all.offset).address as usize | all.local.addr() | all.len;
+    all.memory.is_some() && all.len <= can.max_transfer && addresses & (can.read_alignment - 1) == 0
+}
+
+/// Issues the next fragment of a get. Without a device, that is all of it.
+#[inline(always)]
+pub fn read(
+    rest: Extent<'_>,
+    channel: &mut Channel,
+    transport: &mut Transport,
+    env: &Env,
+) -> Result<(usize, Awaited), Stop> {
+    let mut len = rest.len;
+    if let Some(net) = channel.link.device(transport) {
+        // The target's CPU serves the ragged ends that the device cannot read.
+        let below = net.can().read_alignment - 1;
+        match (rest.rkey.device(rest.offset).address as usize).wrapping_neg() & below {
+            0 if len > below => return read_by_device(rest, channel, net, env),
+            0 => {}
+            head => len = len.min(head),
+        }
+        Path::RaggedRead.taken();
+    }
+    Path::SoftwareRead.taken();
+    channel.command(Control::Read { handle: rest.rkey.handle(), offset: rest.offset, len })?;
+    channel.stats.count(Stat::Software);
+    Ok((len, Awaited::Data { to: rest.local, left: len }))
+}
+
+fn read_by_device(
+    rest: Extent<'_>,
+    channel: &mut Channel,
+    net: &mut Net,
+    env: &Env,
+) -> Result<(usize, Awaited), Stop> {
+    let (below, most) = (net.can().read_alignment - 1, net.can().max_transfer);
+    let direct = rest.memory.filter(|_| rest.local.addr() & below == 0);
+    let len = rest.len.min(most).min(if direct.is_some() { most } else { SLOT_BYTES }) & !below;
+    if direct.is_some() { Path::DeviceRead } else { Path::StagedRead }.taken();
+    let (to, staged) = match direct {
+        Some(memory) => (memory.local(env.index, rest.local), None),
+        None => channel.stage(net, env).map(|staged| (staged.place, Some(staged)))?,
+    };
+    let awaited = Awaited::Transfer { staged, copy_out: staged.map(|_| (rest.local, len)) };
+    let (peer, from) = (channel.rank(), rest.rkey.device(rest.offset));
+    // SAFETY: the operation holds the memory, or the slot, until the report.
+    let posted = channel.post(net, awaited, |port, token| unsafe {
+        port.read(&Read { peer, from, to, len, token })
+    });
+    Ok((len, posted?))
+}
+
+/// Takes in the next bytes of a software read that has `left` to come at `to`, unless they are more.
+///
+/// # Safety
+/// Those bytes may be written.
+#[inline(always)]
+pub unsafe fn take_data(bytes: Bytes<'_>, to: &mut *mut u8, left: &mut usize) -> Option<()> {
+    *left = left.checked_sub(bytes.len())?;
+    // SAFETY: the caller's.
+    unsafe { bytes.copy_to(*to) };
+    *to = to.wrapping_add(bytes.len());
+    Some(())
+}
+
+/// The target's side of a software write. Returns false if it names no live region.
+#[inline(always)]
+pub fn serve_write(bytes: Bytes<'_>, handle: u64, offset: u64, regions: &Accessor) -> bool {
+    // SAFETY: the accessor checks the destination.
+    regions.with(handle, offset, bytes.len(), |to| unsafe { bytes.copy_to(to) }).is_some()
+}
+
+/// The target's side of a software read: sends its next fragment, and returns that one's length.
+/// The outer `None` means no room, and the inner one no such region.
+#[inline(always)]
+pub fn serve_read(
+    number: u32,
+    (handle, offset, left): (u64, u64, usize),
+    channel: &mut Channel,
+    cx: &mut Context,
+) -> Option<Option<usize>> {
+    // The reader waits for the last fragment's two copies in turn, so a read ends in short ones.
+    let len = if left <= 64 << 10 { left.min(16 << 10) } else { left };
+    let Some(source) = cx.regions.open(handle, offset, len) else { return Some(None) };
+    // SAFETY: the accessor has checked them, and keeps the region from being released.
+    let bulk = channel.pack(0, unsafe { Bytes::new(source.start, len) }, &cx.transport)?;
+    Control::Data(bulk).write(&mut channel.link.rings.control_out, number);
+    drop(source);
+    channel.link.announce(&mut cx.transport);
+    Some(Some(bulk.len()))
+}

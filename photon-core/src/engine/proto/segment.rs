@@ -1,0 +1,165 @@
+//! The two ends of a contiguous part of an operation, and finding out what its key stands for.
+
+use std::sync::Arc;
+
+use crate::collective::Data;
+use crate::coverage::Path;
+use crate::engine::channel::{Channel, Stop};
+use crate::engine::context::Context;
+use crate::engine::errors::no_memory;
+use crate::engine::inflight::{Awaited, Owner};
+use crate::engine::rkeys::{Mapped, Rkey};
+use crate::memory::{Bytes, Memory, Span};
+use crate::wire::Control;
+use crate::{RemoteAddress, Result};
+
+/// The local bytes of an open operation.
+pub enum Local {
+    /// In registered memory, which it keeps alive.
+    Held(*mut u8, Arc<Memory>),
+    /// In a slice of a caller who blocks, which no device is ever given. Null for no bytes at all.
+    Lent(*mut u8),
+    /// A copy of a plain slice.
+    Copied(Data),
+    /// What stands in for a plain slice as a destination. It stays put while the operation moves.
+    Landing(Vec<u8>),
+}
+
+impl Local {
+    /// The bytes of `span`, in place.
+    pub fn of(span: Span<'_>) -> Result<Self> {
+        Ok(span.hold()?.map_or(Self::Lent(span.start()), |held| Self::Held(span.start(), held)))
+    }
+
+    /// Replaces a plain slice of `len` bytes with a copy, or as a destination with room of its own.
+    ///
+    /// # Safety
+    /// The slice is still borrowed.
+    pub unsafe fn own(&mut self, len: usize, is_destination: bool) -> Result<()> {
+        let &mut Self::Lent(start) = self else { return Ok(()) };
+        let mut copy = Data::new();
+        copy.try_reserve_exact(len).map_err(|_| no_memory(format_args!("copy {len} bytes")))?;
+        *self = if is_destination {
+            copy.resize(len, 0);
+            Self::Landing(copy.into_vec())
+        } else {
+            // SAFETY: the caller's.
+            copy.extend_from_slice(unsafe { std::slice::from_raw_parts(start, len) });
+            Self::Copied(copy)
+        };
+        Ok(())
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        match self {
+            Self::Held(start, _) | Self::Lent(start) => *start,
+            Self::Copied(copy) => copy.as_ptr().cast_mut(),
+            Self::Landing(room) => room.as_ptr().cast_mut(),
+        }
+    }
+}
+
+/// Bytes to move between this process and a live region. Both ranges have been checked.
+#[derive(Clone, Copy)]
+pub struct Extent<'a> {
+    pub local: *mut u8,
+    /// What the local bytes are part of, if a device may be given them.
+    pub memory: Option<&'a Memory>,
+    pub len: usize,
+    pub rkey: &'a Rkey,
+    pub offset: u64,
+}
+
+impl<'a> Extent<'a> {
+    #[inline(always)]
+    pub fn bytes(&self) -> Bytes<'a> {
+        // SAFETY: whoever made the extent holds them.
+        unsafe { Bytes::new(self.local, self.len) }
+    }
+}
+
+pub struct Segment {
+    local: Local,
+    len: usize,
+    place: RemoteAddress,
+    /// The region, once its key is resolved, and the offset in it.
+    region: Option<(Arc<Mapped>, u64)>,
+}
+
+impl Segment {
+    pub fn new(local: Local, len: usize, place: RemoteAddress) -> Self {
+        Self { local, len, place, region: None }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn handle(&self) -> u64 {
+        self.place.key()[0]
+    }
+
+    pub fn local(&mut self) -> &mut Local {
+        &mut self.local
+    }
+
+    /// Resolves its key if that needs no round trip, and says whether it is resolved.
+    pub fn look_up(&mut self, channel: &mut Channel, cx: &mut Context) -> Result<bool> {
+        if self.region.is_none() {
+            let key = self.place.key();
+            let rkey = match cx.rkeys.get(key) {
+                Some(rkey) if rkey.is_live() => rkey,
+                Some(_) => return Err(channel.dead_key()),
+                None => match channel.link.look_up(key, &cx.transport, &mut cx.rkeys) {
+                    Some(found) => found.map_err(|error| channel.blame(error))?,
+                    None => return Ok(false),
+                },
+            };
+            let offset = rkey.locate(&self.place, self.len)?;
+            self.region = Some((rkey, offset));
+        }
+        Ok(true)
+    }
+
+    /// Resolves its key, or has operation `op` ask the owner.
+    pub fn resolve(
+        &mut self,
+        op: usize,
+        channel: &mut Channel,
+        cx: &mut Context,
+    ) -> Result<(), Stop> {
+        if self.look_up(channel, cx)? {
+            return Ok(());
+        }
+        Path::RkeyQuery.taken();
+        channel.command(Control::RkeyQuery { handle: self.handle() })?;
+        channel.inflight.insert(Owner::Op(op), Awaited::Rkey(self.place.key()));
+        Err(Stop::Blocked)
+    }
+
+    /// Its bytes from `done` on, once its key is resolved. They may be in a released region.
+    pub fn rest(&self, done: usize) -> Option<Extent<'_>> {
+        let (rkey, offset) = self.region.as_ref()?;
+        Some(Extent {
+            local: self.local.start().wrapping_add(done),
+            memory: if let Local::Held(_, memory) = &self.local { Some(memory) } else { None },
+            len: self.len - done,
+            rkey,
+            offset: offset + done as u64,
+        })
+    }
+
+    /// The same, unless the region is known to have been released.
+    pub fn live_rest(&self, done: usize, channel: &Channel) -> Result<Extent<'_>> {
+        self.rest(done).filter(|rest| rest.rkey.is_live()).ok_or_else(|| channel.dead_key())
+    }
+}
+
+/// The target's reply to a query about `handle`.
+pub fn describe(handle: u64, cx: &Context) -> Control<'static> {
+    cx.regions.memory(handle).map_or(Control::Refused, |memory| Control::Rkey {
+        address: memory.start().as_ptr() as u64,
+        len: memory.size() as u64,
+        device: memory.remote(cx.env.index),
+    })
+}

@@ -1,0 +1,208 @@
+//! The bounded cache of rkeys: what peers' keys stand for.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Deref;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Acquire;
+
+use super::errors::outside;
+use crate::backend::RemotePlace;
+use crate::host::Pages;
+use crate::regions::{Entry, Table};
+use crate::ring::CELL;
+use crate::wire::{MAX_PAYLOAD, ledger};
+use crate::{RemoteAddress, Result};
+
+const KNOWN: usize = 16 << 10;
+const RECENT: usize = 256;
+/// A put to mapped memory is eager only while its record is sure to lie in two cache lines.
+const EAGER_IF_MAPPED: usize = 3 * CELL - 8 - ledger::SHORT_HEAD;
+
+/// A peer's region. All that a post on shared memory needs is in its first cache line.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+pub struct Rkey {
+    key: [u64; 2],
+    peer: usize,
+    address: u64,
+    len: u64,
+    /// The region in this process.
+    mapped: Option<NonNull<u8>>,
+    /// The handle in a neighbour's table, or null.
+    live: *const AtomicU64,
+    eager_limit: usize,
+    device: RemotePlace,
+}
+
+impl Rkey {
+    /// Matches nothing, since there is no such rank.
+    const NONE: Self = Self {
+        key: [0; 2],
+        peer: crate::MAX_RANKS,
+        address: u64::MAX,
+        len: 0,
+        mapped: None,
+        live: ptr::null(),
+        eager_limit: MAX_PAYLOAD,
+        device: RemotePlace { address: 0, key: [0; 2] },
+    };
+
+    #[inline(always)]
+    pub fn handle(&self) -> u64 {
+        self.key[0]
+    }
+
+    /// The longest put with a remote id that travels in its record.
+    #[inline(always)]
+    pub fn eager_limit(&self) -> usize {
+        self.eager_limit
+    }
+
+    /// Where `offset` is in this process, if the region is mapped.
+    #[inline(always)]
+    pub fn mapped(&self, offset: u64) -> Option<*mut u8> {
+        self.mapped.map(|start| start.as_ptr().wrapping_add(offset as usize))
+    }
+
+    /// Where it is in the owner's process.
+    #[inline(always)]
+    pub fn address(&self, offset: u64) -> u64 {
+        self.address.wrapping_add(offset)
+    }
+
+    /// Where it is for the device.
+    #[inline(always)]
+    pub fn device(&self, offset: u64) -> RemotePlace {
+        self.device.offset(offset)
+    }
+
+    /// False if the region is known to have been released.
+    #[inline(always)]
+    pub fn is_live(&self) -> bool {
+        // SAFETY: an rkey is reached only through a `Mapped`, or a cache that holds it.
+        unsafe { self.live.as_ref() }.is_none_or(|handle| handle.load(Acquire) == self.key[0])
+    }
+
+    /// The offset of `place` in the region, if `len` bytes there are inside it.
+    #[inline(always)]
+    fn offset(&self, place: &RemoteAddress, len: usize) -> Option<u64> {
+        // A place before the region wraps round to an offset beyond it.
+        let offset = place.address().wrapping_sub(self.address);
+        (place.has_room(len) && offset.checked_add(len as u64)? <= self.len).then_some(offset)
+    }
+
+    /// The same, with the reason for a refusal.
+    pub fn locate(&self, place: &RemoteAddress, len: usize) -> Result<u64> {
+        self.offset(place, len).ok_or_else(|| {
+            outside(self.peer, place.address().wrapping_sub(self.address) as i64, len, self.len)
+        })
+    }
+}
+
+/// An rkey, with the mappings that it points into.
+pub struct Mapped {
+    rkey: Rkey,
+    _mappings: [Option<Arc<dyn Pages>>; 2],
+}
+
+// SAFETY: it does not change, and its pointers lead into its own mappings.
+unsafe impl Send for Mapped {}
+// SAFETY: as above.
+unsafe impl Sync for Mapped {}
+
+impl Mapped {
+    /// A region as its owner has described it over a network.
+    pub fn described(peer: usize, key: [u64; 2], bounds: [u64; 2], device: RemotePlace) -> Self {
+        let [address, len] = bounds;
+        let rkey = Rkey { key, peer, address, len, device, ..Rkey::NONE };
+        Self { rkey, _mappings: [None, None] }
+    }
+
+    /// A region that was found in a neighbour's `table`, with its `pages` if it can be mapped.
+    pub fn found(
+        (peer, key): (usize, [u64; 2]),
+        Entry { address, len, .. }: Entry,
+        table: Arc<dyn Pages>,
+        pages: Option<Arc<dyn Pages>>,
+    ) -> Self {
+        let live = &raw const Table::of(&*table).slot(key[0]).handle;
+        let mapped = pages.as_ref().map(|pages| pages.start());
+        let eager_limit = if mapped.is_some() { EAGER_IF_MAPPED } else { MAX_PAYLOAD };
+        let rkey = Rkey { key, peer, address, len, mapped, live, eager_limit, ..Rkey::NONE };
+        Self { rkey, _mappings: [Some(table), pages] }
+    }
+}
+
+impl Deref for Mapped {
+    type Target = Rkey;
+
+    fn deref(&self) -> &Rkey {
+        &self.rkey
+    }
+}
+
+/// Two levels: a map that forgets its oldest entry, and copies of recent entries by hash.
+/// Invariant: whatever is in `recent` is in `known`.
+pub struct RkeyCache {
+    recent: Box<[Rkey; RECENT]>,
+    known: HashMap<[u64; 2], Arc<Mapped>>,
+    ages: VecDeque<[u64; 2]>,
+}
+
+impl Default for RkeyCache {
+    fn default() -> Self {
+        // Not by way of the stack, which may be small.
+        let recent = vec![Rkey::NONE; RECENT].into_boxed_slice().try_into();
+        let recent = recent.unwrap_or_else(|_| unreachable!("the length is RECENT"));
+        Self { recent, known: HashMap::new(), ages: VecDeque::new() }
+    }
+}
+
+#[inline(always)]
+fn bucket([handle, identity]: [u64; 2]) -> usize {
+    handle.wrapping_add(identity.wrapping_mul(9)) as usize % RECENT
+}
+
+impl RkeyCache {
+    /// The region and the offset in it, if it was used lately, is live, and has room for `len`.
+    #[inline(always)]
+    pub fn hit(&self, peer: usize, place: &RemoteAddress, len: usize) -> Option<(&Rkey, u64)> {
+        let key = place.key();
+        let rkey = &self.recent[bucket(key)];
+        let same = rkey.key[0] == key[0] && rkey.key[1] == key[1] && rkey.peer == peer;
+        if !same || !rkey.is_live() {
+            return None;
+        }
+        Some((rkey, rkey.offset(place, len)?))
+    }
+
+    pub fn get(&mut self, key: [u64; 2]) -> Option<Arc<Mapped>> {
+        let known = self.known.get(&key)?;
+        self.recent[bucket(key)] = known.rkey;
+        Some(known.clone())
+    }
+
+    pub fn insert(&mut self, rkey: Mapped) -> Arc<Mapped> {
+        let (key, known) = (rkey.key, Arc::new(rkey));
+        if self.known.insert(key, known.clone()).is_none() {
+            self.ages.push_back(key);
+        }
+        self.recent[bucket(key)] = known.rkey;
+        if self.ages.len() > KNOWN
+            && let Some(oldest) = self.ages.pop_front()
+        {
+            self.recent[bucket(oldest)] = Rkey::NONE;
+            self.known.remove(&oldest);
+        }
+        known
+    }
+
+    /// Forgets the regions of `peer`, or of all, and so unmaps them.
+    pub fn forget(&mut self, peer: Option<usize>) {
+        self.recent.fill(Rkey::NONE);
+        self.known.retain(|_, known| peer.is_some_and(|peer| peer != known.peer));
+        self.ages.retain(|key| self.known.contains_key(key));
+    }
+}

@@ -1,0 +1,404 @@
+//! The rings between two endpoints, and the medium that carries them.
+
+use std::any::Any;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
+
+use super::net::{Net, NetLink, Pulse, WriteKind};
+use super::ports::Transport;
+use super::rings::Rings;
+use super::shm::ShmLink;
+use crate::backend::RemotePlace;
+use crate::copier::Copier;
+use crate::counters::{Stat, Stats};
+use crate::doorbell::Watch;
+use crate::engine::rkeys::{Mapped, Rkey, RkeyCache};
+use crate::memory::Bytes;
+use crate::rcq::Code64;
+use crate::wire::{Bulk, MAX_PAYLOAD};
+use crate::{Result, Route, error};
+
+/// The lengths at which the kernel reads a neighbour's own memory faster than the neighbour serves it.
+const KERNEL_READS: RangeInclusive<usize> = MAX_PAYLOAD + 1..=256 << 10;
+
+static UNPOLLED: Watch = Watch::unpolled();
+
+enum Medium {
+    /// A neighbour that has yet to answer. The rings have no memory.
+    Pending,
+    Shm(ShmLink),
+    Net(NetLink),
+    /// Nothing more is sent. The inbound rings' memory stays, since they may hold ids.
+    Closed {
+        _inbound: Option<Box<dyn Any>>,
+    },
+}
+
+pub struct Link {
+    pub rings: Rings,
+    /// A neighbour's word on whether it polls this link. Any other peer never does.
+    watch: *const Watch,
+    peer: usize,
+    medium: Medium,
+    route: Route,
+    copier: Copier,
+}
+
+impl Link {
+    /// A link that has yet to be made.
+    pub fn pending(peer: usize, transport: &Transport) -> Self {
+        let (rings, route) = (Rings::absent(&transport.env.layout), transport.route(peer));
+        let copier = Copier::default();
+        Self { rings, watch: &UNPOLLED, peer, medium: Medium::Pending, route, copier }
+    }
+
+    /// Starts to reach `peer`.
+    pub fn connect(peer: usize, transport: &mut Transport) -> Result<Self> {
+        let mut link = Self::pending(peer, transport);
+        tracing::debug!(peer, route = ?link.route, "first contact");
+        match (link.route, &mut transport.shm, &mut transport.net) {
+            (Route::SharedMemory, ..) if peer == transport.env.rank => link.map(transport)?,
+            (Route::SharedMemory, Some(port), _) => port.connect(peer)?,
+            (_, _, Some(net)) => {
+                let (medium, rings) = NetLink::open(peer, net, &transport.env)?;
+                (link.medium, link.rings) = (Medium::Net(medium), rings);
+            }
+            _ => return Err(error!(Unavailable, "there is no route to rank {peer}")),
+        }
+        Ok(link)
+    }
+
+    /// Opens a pending link to a neighbour whose arena has become available.
+    pub fn map(&mut self, transport: &Transport) -> Result<()> {
+        if let (Medium::Pending, Some(port)) = (&self.medium, &transport.shm) {
+            let (medium, rings) = ShmLink::open(self.peer, &**port, &transport.env)?;
+            self.watch = medium.their_watch();
+            (self.medium, self.rings) = (Medium::Shm(medium), rings);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn peer(&self) -> usize {
+        self.peer
+    }
+
+    pub fn route(&self) -> Route {
+        self.route
+    }
+
+    #[inline(always)]
+    fn shm(&mut self) -> Option<&mut ShmLink> {
+        if let Medium::Shm(shm) = &mut self.medium { Some(shm) } else { None }
+    }
+
+    #[inline(always)]
+    fn net(&mut self) -> Option<&mut NetLink> {
+        if let Medium::Net(net) = &mut self.medium { Some(net) } else { None }
+    }
+
+    /// Whether records can be written.
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        match &self.medium {
+            Medium::Shm(_) => true,
+            Medium::Net(net) => net.is_wired_up(),
+            _ => false,
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        matches!(self.medium, Medium::Closed { .. })
+    }
+
+    /// Whether it has a device. If so, all that the peer does comes as news of the port, and the
+    /// peer learns of a finalize only from a record.
+    #[inline(always)]
+    pub fn has_device(&self) -> bool {
+        matches!(self.medium, Medium::Net(_))
+    }
+
+    /// That device.
+    #[inline(always)]
+    pub fn device<'a>(&self, transport: &'a mut Transport) -> Option<&'a mut Net> {
+        transport.net.as_mut().filter(|_| self.has_device())
+    }
+
+    /// The bytes of its rings that a device knows.
+    pub fn registered_bytes(&self) -> usize {
+        if let Medium::Net(net) = &self.medium { net.registered_bytes() } else { 0 }
+    }
+
+    /// Whether the peer polls this link, and so needs no telling of what was just published.
+    #[inline(always)]
+    pub fn is_watched(&self) -> bool {
+        // SAFETY: it is static, or in the inbound ring area, which lives as long as the link.
+        unsafe { &*self.watch }.is_surely_polled()
+    }
+
+    /// Makes sure that a neighbour notices what was just stored.
+    #[inline(always)]
+    pub fn announce(&mut self, transport: &mut Transport) {
+        if !self.is_watched() {
+            self.ring(transport);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn ring(&mut self, transport: &mut Transport) {
+        if self.shm().is_some_and(|shm| shm.ring(transport.env.rank)) {
+            transport.shm.iter_mut().for_each(|port| port.wake(self.peer));
+        }
+    }
+
+    /// Leaves a ledger record that was just published to wait for more, if it can.
+    #[inline(always)]
+    pub fn coalesces(&mut self, transport: &Transport) -> bool {
+        let Medium::Net(net) = &mut self.medium else { return false };
+        net.sender().coalesces(&self.rings.ledger_out, &transport.env)
+    }
+
+    /// Whether ledger records wait for the next probe.
+    #[inline(always)]
+    pub fn is_coalescing(&mut self) -> bool {
+        self.net().is_some_and(|net| net.sender().is_coalescing())
+    }
+
+    #[inline(always)]
+    pub fn stop_coalescing(&mut self) {
+        self.net().into_iter().for_each(|net| net.sender().stop_coalescing());
+    }
+
+    /// Gets what was published on its way. Unless `urgent`, ledger records may be coalesced. An
+    /// error means that the peer is lost.
+    #[inline(always)]
+    pub fn push(&mut self, via: &mut Transport, stats: &mut Stats, urgent: bool) -> Result<()> {
+        if let (Medium::Net(link), Some(net)) = (&mut self.medium, &mut via.net) {
+            return link.sender().transmit(&self.rings, (net, &via.env), stats, urgent);
+        } else if let Medium::Shm(shm) = &mut self.medium
+            && shm.take_news(&self.rings)
+        {
+            self.announce(via);
+        }
+        Ok(())
+    }
+
+    /// Whether nothing is left to send.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        if let Medium::Net(net) = &self.medium { net.is_idle(&self.rings) } else { true }
+    }
+
+    /// Takes in the credit that a neighbour has returned. A network's comes as news.
+    #[inline(never)]
+    pub fn collect_credit(&mut self) -> bool {
+        let Medium::Shm(shm) = &mut self.medium else { return false };
+        shm.collect_credit(&mut self.rings)
+    }
+
+    /// Whether so many cells may be written to the ledger.
+    #[inline(always)]
+    pub fn has_ledger_room(&mut self, cells: u64) -> bool {
+        let fits = |link: &Self| cells <= link.rings.ledger_out.room();
+        fits(self) || (self.collect_credit() && fits(self))
+    }
+
+    #[inline(always)]
+    pub fn has_control_room(&mut self, cells: u64) -> bool {
+        let fits = |link: &Self| cells <= link.rings.control_out.room();
+        fits(self) || (self.collect_credit() && fits(self))
+    }
+
+    /// Returns the credit that is due. Returns true if the link must now be [pushed](Self::push).
+    pub fn return_credit(&mut self, transport: &mut Transport) -> bool {
+        if let Medium::Shm(shm) = &self.medium {
+            shm.return_credit(&mut self.rings);
+            self.announce(transport);
+            return false;
+        }
+        self.rings.ledger_in.take_credit();
+        self.rings.control_in.take_credit();
+        self.send_heartbeat()
+    }
+
+    /// Copies bytes to where the peer will read them.
+    ///
+    /// # Safety
+    /// They may be written at `to`.
+    #[inline(always)]
+    pub unsafe fn copy_out(&mut self, from: Bytes<'_>, to: *mut u8, transport: &Transport) {
+        // SAFETY: the caller's.
+        unsafe { self.copier.copy(from.start(), to, from.len(), &*transport.env.host) };
+    }
+
+    /// Whether `len` bytes for a control record go through a bounce ring.
+    #[inline(always)]
+    pub fn bounces(&self, len: usize) -> bool {
+        len > MAX_PAYLOAD && !self.has_device()
+    }
+
+    /// Readies the first of `bytes` for a control record, which has to follow at once. `None` means
+    /// that the bounce ring is full.
+    #[inline(always)]
+    pub fn pack<'a>(&mut self, bytes: Bytes<'a>, transport: &Transport) -> Option<Bulk<'a>> {
+        if !self.bounces(bytes.len()) {
+            return Some(Bulk::Inline(bytes.split_at(MAX_PAYLOAD).0));
+        }
+        let room = |link: &mut Self| link.shm()?.bounce_room(bytes.len());
+        let (to, len) = room(self).or_else(|| self.collect_credit().then(|| room(self))?)?;
+        // SAFETY: the bounce ring has that room.
+        unsafe { self.copy_out(bytes.split_at(len).0, to, transport) };
+        self.shm()?.bounce_sent(len);
+        Some(Bulk::Bounced(len))
+    }
+
+    /// Runs `work` on the bytes that a control record brings, unless it cannot have any such.
+    #[inline(always)]
+    pub fn unpack<T>(
+        &mut self,
+        bulk: Bulk<'_>,
+        transport: &mut Transport,
+        work: impl FnOnce(Bytes<'_>) -> T,
+    ) -> Option<T> {
+        let len = match bulk {
+            Bulk::Inline(bytes) => return Some(work(bytes)),
+            Bulk::Bounced(len) => len,
+        };
+        let shm = self.shm()?;
+        // SAFETY: they are inside the bounce ring.
+        let result = work(unsafe { Bytes::new(shm.bounced(len)?, len) });
+        shm.bounce_done(len);
+        self.announce(transport);
+        Some(result)
+    }
+
+    /// Reads `len` bytes at `offset` of a neighbour's own memory through the kernel, if that is
+    /// allowed and worth it. After a failure, the bytes at `to` may have changed.
+    ///
+    /// # Safety
+    /// They may be written.
+    #[inline(always)]
+    pub unsafe fn read_through_kernel(
+        &mut self,
+        (rkey, offset): (&Rkey, u64),
+        (to, len): (*mut u8, usize),
+        transport: &mut Transport,
+    ) -> bool {
+        let worth_it = KERNEL_READS.contains(&len) && self.shm().is_some();
+        let Some(port) = transport.shm.as_mut().filter(|_| worth_it) else { return false };
+        // SAFETY: the caller's.
+        let read = unsafe { port.read(self.peer, rkey.address(offset), to, len) };
+        // The bytes count only if the region was still there after they were read.
+        fence(Acquire);
+        read && rkey.is_live()
+    }
+
+    /// What `key` stands for, if the peer's table of regions can be read from here.
+    pub fn look_up(
+        &mut self,
+        key: [u64; 2],
+        transport: &Transport,
+        rkeys: &mut RkeyCache,
+    ) -> Option<Result<Arc<Mapped>>> {
+        let peer = self.peer;
+        Some(self.shm()?.look_up((peer, key), transport.shm.as_deref()?, rkeys))
+    }
+
+    /// Whether the peer's rings can be polled.
+    pub fn can_poll(&self) -> bool {
+        matches!(self.medium, Medium::Shm(_))
+    }
+
+    /// Tells the peer whether they are. After a stop, the heavy fence and one more look must follow.
+    pub fn set_polled(&mut self, polled: bool, transport: &Transport) {
+        match self.shm() {
+            Some(shm) if polled => shm.our_watch().start_polling(transport.env.fence),
+            Some(shm) => shm.our_watch().stop_polling(),
+            None => {}
+        }
+    }
+
+    /// Notes that this side does not wait for the peer, or has just heard from it.
+    #[inline(always)]
+    pub fn heard(&mut self) {
+        self.shm().into_iter().for_each(ShmLink::heard);
+    }
+
+    /// Wakes a neighbour's progress thread if its program has left this side waiting.
+    pub fn wake_if_overdue(&mut self, transport: &mut Transport, stats: &mut Stats) {
+        if self.shm().is_some_and(|shm| shm.is_wake_up_due(transport.env.host.now())) {
+            stats.count(Stat::RemoteWakeUps);
+            transport.shm.iter_mut().for_each(|port| port.wake_progress_thread(self.peer));
+        }
+    }
+
+    /// Tells a neighbour that this rank's going is no death.
+    pub fn leave(&mut self) {
+        self.shm().inspect(|shm| shm.leave());
+    }
+
+    /// Whether a neighbour has said so.
+    pub fn has_left(&self) -> bool {
+        matches!(&self.medium, Medium::Shm(shm) if shm.has_left())
+    }
+
+    /// Learns where the peer's ring area is, and says whether that is new.
+    pub fn take_wireup(&mut self, area: RemotePlace) -> bool {
+        self.net().is_some_and(|link| link.take_wireup(area))
+    }
+
+    /// Takes in the immediate of a write that has landed.
+    #[inline(always)]
+    pub fn arrived(&mut self, code: Code64) {
+        if let Medium::Net(net) = &mut self.medium {
+            net.arrived(&mut self.rings, code);
+        }
+    }
+
+    /// Takes in the peer's status block, and says whether it held news.
+    pub fn read_status(&mut self) -> bool {
+        let Medium::Net(net) = &mut self.medium else { return false };
+        net.read_status(&mut self.rings)
+    }
+
+    /// Takes in the report of one of the link's own writes.
+    pub fn reported(&mut self, kind: WriteKind) {
+        self.net().into_iter().for_each(|net| net.sender().reported(kind));
+    }
+
+    /// Notes that it has left the port's list of those that found the send queue full.
+    pub fn unblock(&mut self) {
+        self.net().into_iter().for_each(|net| net.sender().unblock());
+    }
+
+    /// Has the next push send a status block, and says whether the link has such a thing.
+    pub fn send_heartbeat(&mut self) -> bool {
+        self.net().map(|net| net.sender().want_status()).is_some()
+    }
+
+    /// Counts one period of the heartbeat timer, if the link has one.
+    pub fn count_period(&mut self) -> Option<Pulse> {
+        self.net().map(NetLink::count_period)
+    }
+
+    /// Ends the connection, and lets go of the peer's memory.
+    pub fn close(&mut self, transport: &mut Transport) {
+        let inbound: Option<Box<dyn Any>> =
+            match std::mem::replace(&mut self.medium, Medium::Pending) {
+                Medium::Closed { _inbound } => _inbound,
+                Medium::Net(link) => {
+                    transport.net.iter_mut().for_each(|net| net.disconnect(self.peer));
+                    Some(Box::new(link.into_area()))
+                }
+                medium => {
+                    transport.shm.iter_mut().for_each(|port| port.disconnect(self.peer));
+                    let shm = if let Medium::Shm(shm) = medium { Some(shm) } else { None };
+                    Some(Box::new(shm.map(ShmLink::into_inbound)))
+                }
+            };
+        self.medium = Medium::Closed { _inbound: inbound };
+    }
+}

@@ -1,0 +1,12 @@
+//! Shared memory and the network. Only this module knows which of them carries a peer's traffic: the
+//! others ask a [`Link`] what it can do.
+
+mod link;
+mod net;
+mod ports;
+mod rings;
+mod shm;
+
+pub use self::link::Link;
+pub use self::net::{Net, NetworkSetup, News, Pulse, SLOT_BYTES, Staged, WriteKind, token};
+pub use self::ports::Transport;

@@ -1,0 +1,140 @@
+//! A link over a network: its ring area, and what the peer's writes to it say.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use super::codes::{STATUS_WORDS, WriteKind, unguard};
+use super::port::Net;
+use super::sender::Sender;
+use crate::Result;
+use crate::backend::{Access, Immediate, RemotePlace};
+use crate::engine::env::Env;
+use crate::engine::transport::rings::Rings;
+use crate::memory::Memory;
+use crate::rcq::{Code64, Cursor};
+use crate::ring::Reader;
+
+/// The state of a link's heartbeat, in periods of the timer.
+pub struct Pulse {
+    /// Since the link was made.
+    pub age: u32,
+    /// Since anything was heard.
+    pub silence: u32,
+}
+
+pub struct NetLink {
+    sender: Sender,
+    /// The inbound ring area, and then the mirror.
+    area: Memory,
+    width: Immediate,
+    statuses_seen: u32,
+    age: u32,
+    silence: u32,
+}
+
+impl NetLink {
+    /// Makes a ring area for `peer`, and starts to connect.
+    pub fn open(peer: usize, net: &mut Net, env: &Env) -> Result<(Self, Rings)> {
+        let half = env.layout.rings_bytes().next_multiple_of(128);
+        let area = env.registrar.allocate(&*env.host, 2 * half, Access::Remote)?;
+        net.port_mut().connect(peer)?;
+        let width = net.can().immediate;
+        // SAFETY: the memory is zeroed, holds both halves, and outlives the port and the link.
+        let (rings, sender) = unsafe {
+            let mirror = area.start().add(half);
+            let rings = Rings::new(&env.layout, [area.start(), mirror], Reader::marked);
+            let mirror = area.local(env.index, mirror.as_ptr());
+            (rings, Sender::new(peer, mirror, area.remote(env.index), width))
+        };
+        Ok((Self { sender, area, width, statuses_seen: 0, age: 0, silence: 0 }, rings))
+    }
+
+    #[inline(always)]
+    pub fn sender(&mut self) -> &mut Sender {
+        &mut self.sender
+    }
+
+    #[inline(always)]
+    pub fn is_wired_up(&self) -> bool {
+        self.sender.is_wired_up()
+    }
+
+    #[inline(always)]
+    pub fn is_idle(&self, rings: &Rings) -> bool {
+        self.sender.is_idle(rings)
+    }
+
+    /// Learns where the peer's ring area is, and says whether that is new.
+    pub fn take_wireup(&mut self, area: RemotePlace) -> bool {
+        let new = self.sender.aim(area);
+        if new {
+            self.silence = 0;
+        }
+        new
+    }
+
+    pub fn registered_bytes(&self) -> usize {
+        self.area.size()
+    }
+
+    pub fn into_area(self) -> Memory {
+        self.area
+    }
+
+    pub fn count_period(&mut self) -> Pulse {
+        (self.age, self.silence) = (self.age + 1, self.silence + 1);
+        Pulse { age: self.age, silence: self.silence }
+    }
+
+    fn status(&self) -> &[AtomicU64; STATUS_WORDS] {
+        // SAFETY: the area starts with an aligned status block.
+        unsafe { self.area.start().cast().as_ref() }
+    }
+
+    /// Takes in a write's immediate, and a status block that rode in front of that write.
+    #[inline(always)]
+    pub fn arrived(&mut self, rings: &mut Rings, code: Code64) {
+        self.silence = 0;
+        let kind = WriteKind::of_code(code.low);
+        let count = self.status()[STATUS_WORDS - 1].load(Relaxed);
+        if kind == WriteKind::Status || count as u32 != self.statuses_seen {
+            self.read_status(rings);
+        }
+        let reader = match kind {
+            WriteKind::Ledger => &mut rings.ledger_in,
+            WriteKind::Control => &mut rings.control_in,
+            _ => return,
+        };
+        let mark = reader.arrived();
+        reader.mark(match self.width {
+            Immediate::Bits64 => mark + u64::from(code.cursor.wrapping_sub(mark as u32)),
+            _ => mark + code.low.cursor.get().wrapping_sub(mark) % Cursor::LIMIT,
+        });
+    }
+
+    /// Takes in the peer's status block, and says whether it held news.
+    #[inline(never)]
+    pub fn read_status(&mut self, rings: &mut Rings) -> bool {
+        let [ledger_credit, control_credit, ledger_mark, control_mark, count] =
+            self.status().each_ref().map(|word| word.load(Acquire));
+        let mut news = false;
+        for (writer, word) in
+            [(&mut rings.ledger_out, ledger_credit), (&mut rings.control_out, control_credit)]
+        {
+            news |= unguard(word, writer.freed()).is_some_and(|freed| writer.credit(freed));
+        }
+        if self.width == Immediate::None {
+            for (reader, word) in
+                [(&mut rings.ledger_in, ledger_mark), (&mut rings.control_in, control_mark)]
+            {
+                let before = reader.arrived();
+                reader.mark(unguard(word, before).unwrap_or(before));
+                news |= reader.arrived() != before;
+            }
+        }
+        if std::mem::replace(&mut self.statuses_seen, count as u32) != count as u32 {
+            self.silence = 0;
+        }
+        news
+    }
+}

@@ -1,0 +1,14 @@
+//! Links over a network. Records are built in a local mirror of the peer's ring area, and written
+//! across in runs.
+
+mod codes;
+mod link;
+mod mailbox;
+mod port;
+mod sender;
+mod staging;
+
+pub use self::codes::{WriteKind, token};
+pub use self::link::{NetLink, Pulse};
+pub use self::port::{Net, NetworkSetup, News};
+pub use self::staging::{SLOT_BYTES, Staged};

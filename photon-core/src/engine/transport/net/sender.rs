@@ -1,0 +1,332 @@
+//! The writes that a link makes from its mirror: wireup, runs of records, and status blocks.
+//!
+//! Where a post is costly, the first ledger record leaves at once, and those that follow are
+//! coalesced until the next probe, a full batch or the progress thread's tick.
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+
+use super::codes::{STATUS_WORDS, WriteKind, guard, token};
+use super::mailbox::{WIREUP_BYTES, wireup};
+use super::port::Net;
+use crate::Result;
+use crate::backend::{Immediate, LocalPlace, Refusal, RemotePlace, Report, Write};
+use crate::counters::{Stat, Stats};
+use crate::coverage::Path;
+use crate::engine::env::Env;
+use crate::engine::transport::rings::Rings;
+use crate::layout::Layout;
+use crate::rcq::Cursor;
+use crate::ring::{CELL, Writer};
+
+/// Where the wireup is kept, behind the mirror's status block.
+const WIREUP: usize = 64;
+/// How many posts in a row may fail before the peer counts as lost.
+const MAX_FAILURES: u32 = 16;
+
+/// How much of a mirrored ring has left. Invariant: `landed <= sent <= written`.
+#[derive(Default)]
+struct Outbound {
+    sent: u64,
+    /// The cell of the mirror at `sent`, which may be in the spill.
+    cell: u64,
+    /// What a later write can rely on having landed first.
+    landed: u64,
+}
+
+/// Bytes of the mirror that go to the peer.
+struct Run {
+    kind: WriteKind,
+    offset: usize,
+    len: usize,
+    to: RemotePlace,
+    /// The cursor of its code, if it has one: for a ring, the position at which the bytes end.
+    position: Option<u64>,
+}
+
+pub struct Sender {
+    peer: usize,
+    mirror: LocalPlace,
+    width: Immediate,
+    /// The peer's ring area, once its wireup has come.
+    remote: Option<RemotePlace>,
+    /// Of the ledger, and of the control ring.
+    outbound: [Outbound; 2],
+    /// By kind: whether a write awaits its report.
+    in_flight: [bool; 5],
+    /// The next write of this side's wireup, until it is over.
+    wireup: Option<WriteKind>,
+    status_due: bool,
+    statuses_sent: u32,
+    /// Whether ledger records wait for the next probe.
+    coalescing: bool,
+    /// Whether some do, and the progress thread has been told.
+    told: bool,
+    /// Whether the port has it down as having found the send queue full.
+    blocked: bool,
+    failures: u32,
+}
+
+impl Sender {
+    /// A sender whose wireup will name `inbound`.
+    ///
+    /// # Safety
+    /// The mirror is a zeroed ring area that outlives both this and the port.
+    pub unsafe fn new(
+        peer: usize,
+        mirror: LocalPlace,
+        inbound: RemotePlace,
+        width: Immediate,
+    ) -> Self {
+        // SAFETY: the status block's room holds it, aligned.
+        unsafe { mirror.address.add(WIREUP).cast::<[u64; 4]>().write(wireup(inbound)) };
+        Self {
+            peer,
+            mirror,
+            width,
+            remote: None,
+            outbound: Default::default(),
+            in_flight: [false; 5],
+            wireup: Some(WriteKind::Wireup),
+            status_due: false,
+            statuses_sent: 0,
+            coalescing: false,
+            told: false,
+            blocked: false,
+            failures: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_wired_up(&self) -> bool {
+        self.remote.is_some()
+    }
+
+    /// Writes to `area` from now on, unless it has one already.
+    pub fn aim(&mut self, area: RemotePlace) -> bool {
+        let new = self.remote.is_none();
+        self.remote.get_or_insert(area);
+        new
+    }
+
+    /// Asks for a status block to be sent, which returns credit and is a heartbeat.
+    pub fn want_status(&mut self) {
+        self.status_due = true;
+    }
+
+    pub fn unblock(&mut self) {
+        self.blocked = false;
+    }
+
+    #[inline(always)]
+    pub fn is_idle(&self, rings: &Rings) -> bool {
+        self.wireup.is_none()
+            && !self.coalescing
+            && !self.status_due
+            && self.outbound[0].landed == rings.ledger_out.written()
+            && self.outbound[1].landed == rings.control_out.written()
+    }
+
+    #[inline(always)]
+    pub fn is_coalescing(&self) -> bool {
+        self.coalescing
+    }
+
+    #[inline(always)]
+    pub fn stop_coalescing(&mut self) {
+        self.coalescing = false;
+    }
+
+    /// Leaves a record that was just published to wait for more, if it can.
+    #[inline(always)]
+    pub fn coalesces(&mut self, ledger: &Writer, env: &Env) -> bool {
+        let waits =
+            self.coalescing && ledger.written() - self.outbound[0].sent < ledger.capacity() / 4;
+        if waits && !std::mem::replace(&mut self.told, true) {
+            Path::Coalesced.taken();
+            env.host.note_coalescing(env.index);
+        }
+        waits
+    }
+
+    /// Posts whatever is due and can be posted. An error means that the peer is lost.
+    pub fn transmit(
+        &mut self,
+        rings: &Rings,
+        (net, env): (&mut Net, &Env),
+        stats: &mut Stats,
+        urgent: bool,
+    ) -> Result<()> {
+        if self.wireup.is_some() {
+            self.send_wireup(net, env.rank)?;
+        }
+        if let Some(area) = self.remote {
+            let ledger = self.outbound[0].sent != rings.ledger_out.written()
+                && (urgent || !self.coalesces(&rings.ledger_out, env));
+            let control = self.outbound[1].sent != rings.control_out.written();
+            if self.status_due && (ledger || control) && net.joins_writes() {
+                Path::StatusRides.taken();
+                self.send_status(rings, area, None, net, env.rank)?;
+            }
+            if ledger {
+                let writes =
+                    self.send_ring(WriteKind::Ledger, &rings.ledger_out, area, net, env.rank)?;
+                stats.add(Stat::LedgerWrites, writes);
+                self.told = false;
+                self.coalescing |= !urgent && writes > 0 && net.can().costly_posts;
+            }
+            if control {
+                self.send_ring(WriteKind::Control, &rings.control_out, area, net, env.rank)?;
+            }
+            if self.status_due && self.send_status(rings, area, Some(0), net, env.rank)? {
+                stats.count(Stat::CreditWrites);
+            }
+        }
+        net.port_mut().submit();
+        Ok(())
+    }
+
+    #[cold]
+    fn send_wireup(&mut self, net: &mut Net, rank: usize) -> Result<()> {
+        while let Some(kind) = self.wireup {
+            // The wireup's last word raises the flag.
+            let (offset, len, slot) = match kind {
+                WriteKind::Wireup => (WIREUP, WIREUP_BYTES, Some(rank)),
+                _ => (WIREUP + WIREUP_BYTES - 8, 8, None),
+            };
+            let to = net.mailbox().place(self.peer, slot);
+            if !self.post(Run { kind, offset, len, to, position: Some(0) }, net, rank)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the number of writes.
+    #[inline(always)]
+    fn send_ring(
+        &mut self,
+        kind: WriteKind,
+        writer: &Writer,
+        area: RemotePlace,
+        net: &mut Net,
+        rank: usize,
+    ) -> Result<usize> {
+        let start = if kind == WriteKind::Ledger { Layout::LEDGER } else { Layout::CONTROL };
+        // A run is short enough for the 13-bit cursor to tell its end.
+        let longest = (Cursor::LIMIT / 2).min((net.can().max_transfer / CELL) as u64);
+        let mut writes = 0;
+        loop {
+            let Outbound { sent, cell, .. } = self.outbound[kind as usize];
+            let stop = if writer.lap_end() > sent { writer.lap_end() } else { writer.written() };
+            let end = stop.min(sent + longest);
+            let (offset, len) = (start + cell as usize * CELL, (end - sent) as usize * CELL);
+            let run =
+                Run { kind, offset, len, to: area.offset(offset as u64), position: Some(end) };
+            if len == 0 || !self.post(run, net, rank)? {
+                return Ok(writes);
+            }
+            writes += 1;
+            self.outbound[kind as usize].cell =
+                if end == writer.lap_end() { end % writer.capacity() } else { cell + (end - sent) };
+        }
+    }
+
+    /// One without a `position` has no code, and is noticed with the ring's write that follows it.
+    #[inline(never)]
+    fn send_status(
+        &mut self,
+        rings: &Rings,
+        to: RemotePlace,
+        position: Option<u64>,
+        net: &mut Net,
+        rank: usize,
+    ) -> Result<bool> {
+        let kind = WriteKind::Status;
+        if self.in_flight[kind as usize] {
+            return Ok(false);
+        }
+        self.statuses_sent = self.statuses_sent.wrapping_add(1);
+        let values = [
+            rings.ledger_in.returned(),
+            rings.control_in.returned(),
+            self.outbound[0].landed,
+            self.outbound[1].landed,
+            self.statuses_sent.into(),
+        ];
+        // SAFETY: the mirror starts with an aligned status block.
+        let words = unsafe { &*self.mirror.address.cast::<[AtomicU64; STATUS_WORDS]>() };
+        words.iter().zip(values).for_each(|(word, value)| word.store(guard(value), Relaxed));
+        let run = Run { kind, offset: 0, len: STATUS_WORDS * 8, to, position };
+        self.status_due = !self.post(run, net, rank)?;
+        Ok(!self.status_due)
+    }
+
+    /// Posts one write from the mirror. Returns false if it has to be tried again later.
+    #[inline(always)]
+    fn post(&mut self, run: Run, net: &mut Net, rank: usize) -> Result<bool> {
+        let (Run { kind, offset, len, to, position }, peer) = (run, self.peer);
+        if self.in_flight[kind as usize] {
+            return Ok(false);
+        }
+        // A ring's cells are rewritten only after their credit is back, so they need no report
+        // unless that is the only way to order them.
+        let token = token(peer, kind.number());
+        let report = match kind {
+            _ if !net.can().ordered_writes => Report::Delivered(token),
+            WriteKind::Status if len > net.can().inline => Report::SourceFree(token),
+            _ => Report::Never,
+        };
+        let from = LocalPlace { address: self.mirror.address.wrapping_add(offset), ..self.mirror };
+        let immediate = position.and_then(|at| kind.immediate(rank, at, self.width));
+        let write = Write { peer, from, to, len, immediate, report };
+        // A device's own barrier orders only stores. Credit must also follow the reads of its cells.
+        fence(Release);
+        // SAFETY: the mirror outlives the port, and these bytes stay until they have landed.
+        let mut attempt = || unsafe { net.port_mut().write(&write) };
+        // Trying again at once keeps a fault that comes at intervals from hitting this link each time.
+        let outcome = match attempt() {
+            Err(Refusal::Failed(_)) => attempt(),
+            outcome => outcome,
+        };
+        match outcome {
+            Ok(()) => self.failures = 0,
+            Err(Refusal::Again) => {
+                Path::SendQueueFull.taken();
+                if !std::mem::replace(&mut self.blocked, true) {
+                    net.block(peer);
+                }
+                return Ok(false);
+            }
+            Err(Refusal::Failed(error)) => {
+                self.failures += 1;
+                return if self.failures < MAX_FAILURES { Ok(false) } else { Err(error) };
+            }
+        }
+        if let (Some(outbound), Some(position)) = (self.outbound.get_mut(kind as usize), position) {
+            outbound.sent = position;
+        }
+        match report {
+            Report::Never => self.reported(kind),
+            _ => self.in_flight[kind as usize] = true,
+        }
+        Ok(true)
+    }
+
+    /// Notes that whatever is written from now on lands after the last write of this kind.
+    #[inline(always)]
+    pub fn reported(&mut self, kind: WriteKind) {
+        let scanned = self.width == Immediate::None;
+        self.in_flight[kind as usize] = false;
+        match kind {
+            WriteKind::Ledger | WriteKind::Control => {
+                let outbound = &mut self.outbound[kind as usize];
+                outbound.landed = outbound.sent;
+                self.status_due |= scanned;
+            }
+            WriteKind::Wireup if scanned => self.wireup = Some(WriteKind::WireupFlag),
+            WriteKind::Wireup | WriteKind::WireupFlag => self.wireup = None,
+            WriteKind::Status => {}
+        }
+    }
+}

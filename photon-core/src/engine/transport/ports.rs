@@ -1,0 +1,69 @@
+//! An endpoint's ports.
+
+use super::net::{Net, NetworkSetup};
+use super::shm::map_doorbell;
+use crate::doorbell::Doorbell;
+use crate::engine::env::Env;
+use crate::host::{LinkEvent, Pages, SharedPort};
+use crate::{Result, Route};
+
+pub struct Transport {
+    // First, so that the device lets go before anything else is freed.
+    pub(super) net: Option<Net>,
+    pub(super) shm: Option<Box<dyn SharedPort>>,
+    /// It outlives the port, since an idle snapshot may still be reading it.
+    doorbell: Option<(Doorbell, Box<dyn Pages>)>,
+    pub(super) env: Env,
+}
+
+impl Transport {
+    pub fn new(
+        env: &Env,
+        shm: Option<Box<dyn SharedPort>>,
+        net: Option<NetworkSetup>,
+    ) -> Result<Self> {
+        let doorbell = shm.as_deref().map(|port| map_doorbell(port, env, env.rank)).transpose()?;
+        let net = net.map(|setup| Net::new(setup, env)).transpose()?;
+        Ok(Self { net, shm, doorbell, env: env.clone() })
+    }
+
+    pub fn route(&self, rank: usize) -> Route {
+        let shares = self.shm.as_ref().is_some_and(|port| port.reaches(rank));
+        if shares { Route::SharedMemory } else { Route::Network }
+    }
+
+    #[inline(always)]
+    pub fn net(&self) -> Option<&Net> {
+        self.net.as_ref()
+    }
+
+    #[inline(always)]
+    pub fn net_mut(&mut self) -> Option<&mut Net> {
+        self.net.as_mut()
+    }
+
+    /// This endpoint's own doorbell, if it has neighbours.
+    #[inline(always)]
+    pub fn doorbell(&self) -> Option<Doorbell> {
+        self.doorbell.as_ref().map(|(doorbell, _)| *doorbell)
+    }
+
+    #[inline(always)]
+    pub fn is_rung(&self) -> bool {
+        self.doorbell().is_some_and(|doorbell| doorbell.is_rung())
+    }
+
+    /// Accepts neighbours and notices their departures. Returns true if it is due again soon.
+    pub fn meet_neighbours(&mut self, events: &mut Vec<LinkEvent>) -> bool {
+        self.shm.as_mut().is_some_and(|port| port.slow_progress(events))
+    }
+
+    /// Lets posted writes leave, and has the device let go of all memory.
+    pub fn close_net(&mut self) {
+        self.net = None;
+    }
+
+    pub fn close_shm(&mut self) {
+        self.shm = None;
+    }
+}

@@ -1,0 +1,173 @@
+//! All that the C library needs beyond the public API.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+pub use photon_core::collective::{Collective, NumberType};
+pub use photon_core::engine::check_parts;
+use photon_core::engine::{Allowance, Engine, What};
+pub use photon_core::make::ending;
+use photon_core::memory::Span;
+pub use photon_core::memory::{Memory, Registry};
+pub use photon_core::regions::SLOTS;
+pub use photon_core::settings::Settings;
+pub use photon_core::wire::{MAX_ID, MAX_PAYLOAD, room_for_id};
+pub use photon_core::{error, sync::rarely};
+
+pub use super::{all_settings, bootstrap_from, config_from_env, settings};
+use crate::{
+    AtomicOp, Destination, Endpoint, Event, Filter, Group, Notify, PeerState, Photon,
+    RemoteAddress, Result, SharedEndpoint, Source,
+};
+
+/// [`Endpoint::into_shared`], which also keeps `spare` bytes of each ledger for ids.
+pub fn share(endpoint: Endpoint, backlog: usize, spare: usize) -> SharedEndpoint {
+    endpoint.share(Allowance { backlog, spare })
+}
+
+/// Does what cannot be left undone when a process exits without finalizing.
+pub fn at_exit(photon: &Photon) {
+    photon.0.at_exit();
+}
+
+/// The memory of the live region whose key begins with `handle`.
+pub fn memory(photon: &Photon, handle: u64) -> Option<Arc<Memory>> {
+    photon.0.space.regions.memory(handle)
+}
+
+/// Bytes that are named by a pointer, as either side of a transfer. Without a `registry` they count
+/// as a plain slice.
+///
+/// # Safety
+/// They stay valid for `'a`, and writable if they are used as a destination. Registered ones stay so
+/// until their operation has ended, and lie in the memory that the registry finds.
+#[inline(always)]
+pub unsafe fn local<'a>(
+    start: *mut u8,
+    len: usize,
+    registry: Option<&'a dyn Registry>,
+) -> (Source<'a>, Destination<'a>) {
+    // SAFETY: the caller's.
+    let span = unsafe { Span::of_raw(start, len, registry) };
+    (Source(span), Destination(span))
+}
+
+/// A put or a get whose parts lie in any regions, on both sides.
+pub fn transfer_parts<'a>(
+    endpoint: &SharedEndpoint,
+    (peer, is_put): (usize, bool),
+    parts: impl Iterator<Item = (Destination<'a>, RemoteAddress)>,
+    notify: Notify<'_>,
+) -> Result<()> {
+    let parts: Vec<_> = parts.map(|(local, place)| (local.0, place)).collect();
+    let is_put = is_put || parts.is_empty();
+    endpoint.0.post(
+        peer,
+        if is_put { What::PutParts(&parts, None) } else { What::GetParts(&parts) },
+        notify,
+    )
+}
+
+/// [`SharedEndpoint::atomic_with_completion`], which also stores the old value in `result`.
+///
+/// # Safety
+/// That is registered memory.
+#[inline(always)]
+pub unsafe fn atomic_into(
+    endpoint: &SharedEndpoint,
+    (peer, word): (usize, RemoteAddress),
+    op: AtomicOp,
+    result: Option<Destination<'_>>,
+    notify: Notify<'_>,
+) -> Result<()> {
+    endpoint.0.post(peer, What::Atomic(word, op, result.map(|result| result.0)), notify)
+}
+
+/// [`SharedEndpoint::wait_until`] for any word.
+pub fn wait_until(
+    endpoint: &SharedEndpoint,
+    word: &AtomicU64,
+    condition: impl FnMut(u64) -> bool,
+    timeout: Option<Duration>,
+) -> Result<u64> {
+    endpoint.0.wait_until(word, condition, timeout)
+}
+
+/// Runs a collective whose type is known only now, and returns this member's result. With an `id`
+/// it only posts it.
+pub fn collective(
+    endpoint: &SharedEndpoint,
+    (group, kind, own): (&Group, Collective, &[u8]),
+    id: Option<u64>,
+) -> Result<impl AsRef<[u8]> + use<>> {
+    match id {
+        Some(id) => endpoint.0.post_collective(group, kind, own, id).map(|()| Default::default()),
+        None => endpoint.0.collective(group, kind, own),
+    }
+}
+
+/// An endpoint that no other thread is in, so that taking an event and setting it aside are one step.
+pub struct Exclusive<'a>(&'a mut Engine);
+
+impl Exclusive<'_> {
+    /// As [`SharedEndpoint::probe`].
+    #[inline(always)]
+    pub fn probe(&mut self, filter: Filter) -> Result<Option<Event>> {
+        self.0.probe(filter)
+    }
+
+    /// As [`SharedEndpoint::outstanding`].
+    #[inline(always)]
+    pub fn outstanding(&self, peer: Option<usize>) -> usize {
+        self.0.outstanding(peer)
+    }
+
+    /// As [`SharedEndpoint::peer_state`].
+    pub fn peer_state(&self, peer: usize) -> Result<PeerState> {
+        self.0.peer_state(peer)
+    }
+
+    /// The peers that have gone, unless nothing has happened since the call that set `seen`.
+    pub fn departed(&self, seen: &mut u64) -> Vec<(usize, PeerState)> {
+        let changed = std::mem::replace(seen, self.0.activity()) != self.0.activity();
+        let contacted = self.0.contacted().iter().filter(|_| changed);
+        let states = contacted.filter_map(|&peer| Some((peer, self.peer_state(peer).ok()?)));
+        states.filter(|&(_, state)| state != PeerState::Active).collect()
+    }
+
+    /// Has the threads that wait look again at what was set aside.
+    pub fn wake(&mut self) {
+        self.0.note_activity();
+    }
+}
+
+/// Runs `work`, which does not poll.
+pub fn exclusively<T>(endpoint: &SharedEndpoint, work: impl FnOnce(&mut Exclusive<'_>) -> T) -> T {
+    endpoint.0.with(|engine| work(&mut Exclusive(engine)))
+}
+
+/// Runs `probe` once, unless the endpoint is known to have nothing for the filter that `needs` gives.
+#[inline(always)]
+pub fn probe_by<T>(
+    endpoint: &SharedEndpoint,
+    needs: impl FnOnce() -> Option<Filter>,
+    probe: impl FnOnce(&mut Exclusive<'_>) -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    endpoint.0.probe_by(
+        needs,
+        #[inline(always)]
+        move |engine| probe(&mut Exclusive(engine)),
+    )
+}
+
+/// Repeats `probe` until it gives something or the time is up. It sleeps while nothing happens and
+/// `filter` has nothing to take.
+#[inline(always)]
+pub fn wait_by<T>(
+    endpoint: &SharedEndpoint,
+    (filter, timeout): (Filter, Option<Duration>),
+    mut probe: impl FnMut(&mut Exclusive<'_>) -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    endpoint.0.block(Some(filter), timeout, |engine| probe(&mut Exclusive(engine)))
+}
