@@ -163,16 +163,16 @@ def mpich(prefix: Path | None, suffix: str) -> list[Entry]:
     return mpi("mpich" + suffix, BOTH, compiler=cc, launcher=launcher, env=env)
 
 
-def photon(checkout: Path) -> list[Entry]:
+def photon(checkout: Path, suffix: str = "") -> list[Entry]:
     """The Rust endpoint through its adapter archive, and the classic C interface."""
     built = checkout / "target" / "release"
     rust = (f"{built}/libphoton_yardstick.a", "-Wl,--as-needed", "-lm", "-ldl", "-lpthread")
     classic = (f"-I{checkout}/photon-capi/include", f"-L{built}", f"-Wl,-rpath,{built}", "-lphoton")
     tcp = dict(env={"FI_PROVIDER": "tcp,ofi_rxm,net"}, startup=0.3)
     return [
-        *entries("photon-shm", "", "shm", BOTH, flags=rust),
-        *entries("photon-tcp", "", "fabric", USER, flags=rust, **tcp),
-        *entries("libphoton-shm", "libphoton.c", "shm", BOTH, flags=classic),
+        *entries("photon-shm" + suffix, "", "shm", BOTH, flags=rust),
+        *entries("photon-tcp" + suffix, "", "fabric", USER, flags=rust, **tcp),
+        *entries("libphoton-shm" + suffix, "libphoton.c", "shm", BOTH, flags=classic),
     ]
 
 
@@ -185,8 +185,13 @@ LIBRARIES = [
 ]
 
 
-def contestants(checkout: Path | None, prefix: Path | None, keep_system: bool) -> list[Entry]:
+def contestants(
+    checkout: Path | None, baseline: Path | None, prefix: Path | None, keep_system: bool
+) -> list[Entry]:
     found = floors() + (photon(checkout) if checkout else [])
+    if baseline:
+        # It runs twice, so that the noise between two runs of one build is known.
+        found += photon(baseline, "@before") + photon(baseline, "@again")
     for library, marker in LIBRARIES:
         in_prefix = prefix is not None and (prefix / marker).exists()
         if not in_prefix or keep_system:

@@ -1,6 +1,7 @@
 //! One rank of the two of the runtime benchmark. `bench/runtime/run` builds and starts it.
 
 mod beside;
+mod forms;
 mod shared;
 
 use anyhow::{Result, bail};
@@ -34,8 +35,8 @@ impl Comparison {
         let [ours, theirs] = [0, 1].map(|way| median(self.pairs.iter().map(|pair| pair[way])));
         let speed = median(self.pairs.iter().map(|[ours, theirs]| theirs / ours));
         let verdict = match target {
-            Some(target) if speed >= target => format!("{target:6.1}  met"),
-            Some(target) => format!("{target:6.1}  MISSED"),
+            Some(target) if speed >= target => format!("{target:6.2}  met"),
+            Some(target) => format!("{target:6.2}  MISSED"),
             None => format!("{:>6}", "-"),
         };
         println!("{test:<28} {ours:>9.1}  {against:<14} {theirs:>9.1} {speed:>6.2} {verdict}");
@@ -46,7 +47,10 @@ fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["beside", name, twin] => beside::run(name, twin),
+        ["forms", library] => forms::run(library),
         ["shared"] => shared::run(),
-        _ => bail!("usage: photon-runtime-bench beside NAME TWIN_LIBRARY | shared"),
+        _ => {
+            bail!("usage: photon-runtime-bench beside NAME TWIN_LIBRARY | forms C_LIBRARY | shared")
+        }
     }
 }
