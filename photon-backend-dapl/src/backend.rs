@@ -6,11 +6,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use photon_core::backend::{
-    Access, Atomics, Attribute, Backend, Capabilities, Context, Device, Immediate, Port,
-    Registration,
+    Access, Atomics, Attribute, Backend, Capabilities, Device, Immediate, Port, Registration,
 };
-use photon_core::settings::{Kind, Setting, Settings, lock_limit_text, size_text, wrong};
 use photon_core::{Error, Result, error, make};
+use photon_sys::backend::Context;
+use photon_sys::settings::{Kind, Setting, Settings, lock_limit_text, size_text, wrong};
 use photon_sys::spare_descriptor;
 use rustix::process::{Resource, getrlimit};
 

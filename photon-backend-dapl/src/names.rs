@@ -1,8 +1,8 @@
 //! Readable names for DAT's events and codes. The layout test checks each against the headers.
 
-use photon_core::backend::send_queue::Operation;
 use photon_core::backend::{DeviceEvent, DeviceEventKind as Kind};
 use photon_core::{Error, ErrorKind, make};
+use photon_sys::send_queue::Operation;
 
 use crate::dat::abi::{self, Event};
 

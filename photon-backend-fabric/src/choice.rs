@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use photon_core::backend::{Attribute, Capabilities, Device};
-use photon_core::settings::{Settings, wrong};
 use photon_core::{Result, error, make};
+use photon_sys::settings::{Settings, wrong};
 
 use crate::ffi::*;
 use crate::interface::{self, Merit};

@@ -14,7 +14,7 @@ use std::os::fd::OwnedFd;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use photon_core::backend::{caller, wireup_message};
+use photon_sys::backend::{caller, wireup_message};
 use photon_sys::spare_descriptor;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 

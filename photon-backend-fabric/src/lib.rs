@@ -37,11 +37,12 @@ use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
 use photon_core::backend::{
-    Access, Atomics, Attribute, Backend, Capabilities, Context, Device, Port, Registration,
+    Access, Atomics, Attribute, Backend, Capabilities, Device, Port, Registration,
 };
-use photon_core::settings::{Kind, Setting, Settings, size_text};
 use photon_core::{Result, error, make};
 use photon_sys::ForkGuard;
+use photon_sys::backend::Context;
+use photon_sys::settings::{Kind, Setting, Settings, size_text};
 
 use crate::choice::Choice;
 use crate::domain_lock::DomainLock;

@@ -6,8 +6,8 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, OnceLock};
 
 use photon_core::backend::{Access, DeviceKey, RemotePlace};
-use photon_core::settings::lock_limit_text;
 use photon_core::{Error, error};
+use photon_sys::settings::lock_limit_text;
 use rustix::process::{Resource, getrlimit};
 
 use crate::choice::Choice;

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use corosensei::stack::DefaultStack;
 use photon_core::backend::{
-    Access, Atomic, Atomics, Capabilities, Context, Directory, Port, PortEvent, Read, Refusal,
-    Report, Write,
+    Access, Atomic, Atomics, Capabilities, Directory, Port, PortEvent, Read, Refusal, Report, Write,
 };
 use photon_core::{Result, error};
+use photon_sys::backend::Context;
 use photon_sys::{EventFd, ForkGuard};
 
 use crate::choice::Choice;

@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use photon_core::backend::Context;
 use photon_core::{Result, error};
+use photon_sys::backend::Context;
 
 use crate::PORTS;
 use crate::choice::{Choice, ports};

@@ -6,7 +6,7 @@ use photon_testkit::conformance::Target;
 fn on(provider: &str) -> Option<Target> {
     const LIBRARY: &str = "PHOTON_FABRIC_LIBRARY";
     let library = std::env::var(LIBRARY).unwrap_or_default();
-    let mut settings = photon_core::settings::Settings::default();
+    let mut settings = photon_sys::settings::Settings::default();
     settings.set(LIBRARY, &library);
     if let Err(why) = photon_backend_fabric::survey(&settings) {
         photon_testkit::missing(&format!("libfabric: {why}"));

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use photon_core::host::Pages;
 use photon_core::layout::PAGE;
-use photon_core::settings::size_text;
 use photon_core::{Result, error};
+use photon_sys::settings::size_text;
 use photon_sys::{ForkGuard, lock, os_error};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::retry_on_intr;

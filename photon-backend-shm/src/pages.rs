@@ -4,8 +4,8 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null_mut};
 
 use photon_core::host::Pages;
-use photon_core::settings::size_text;
 use photon_core::{Error, Result, error};
+use photon_sys::settings::size_text;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;

@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::RwLock;
 use photon_core::backend::{
-    Access, Attribute, Backend, Capabilities, Context, DeviceKey, Port, Registration, RemotePlace,
+    Access, Attribute, Backend, Capabilities, DeviceKey, Port, Registration, RemotePlace,
 };
 use photon_core::{Result, error, make};
+use photon_sys::backend::Context;
 
 use crate::domain::{Domain, Pinned};
 use crate::identity::Identity;

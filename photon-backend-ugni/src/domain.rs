@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use parking_lot::ReentrantMutex;
 use photon_core::backend::Access;
-use photon_core::settings::{lock_limit_text, size_text};
 use photon_core::{Error, Result, error};
 use photon_sys::ForkGuard;
+use photon_sys::settings::{lock_limit_text, size_text};
 use rustix::process::{Resource, getrlimit};
 
 use crate::identity::Identity;

@@ -15,9 +15,10 @@ mod sys;
 #[cfg(test)]
 mod tests;
 
-use photon_core::backend::{Atomics, Attribute, Backend, Capabilities, Context, Device, Immediate};
-use photon_core::settings::{Kind, Setting, Settings};
+use photon_core::backend::{Atomics, Attribute, Backend, Capabilities, Device, Immediate};
 use photon_core::{Result, make};
+use photon_sys::backend::Context;
+use photon_sys::settings::{Kind, Setting, Settings};
 
 use crate::identity::Identity;
 use crate::sys::Library;

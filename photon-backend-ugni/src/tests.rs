@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use photon_core::backend::*;
 use photon_core::{ErrorKind, make};
+use photon_sys::backend::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::*;

@@ -8,12 +8,12 @@ use std::sync::{Arc, Mutex};
 
 use ibverbs_sys::{IBV_ATOMIC_GLOB, IBV_ATOMIC_HCA, IBV_LINK_LAYER_ETHERNET, ibv_port_state};
 use photon_core::backend::{
-    Access, Atomics, Attribute, Backend, Capabilities, Context, Device, Immediate, Port,
-    Registration,
+    Access, Atomics, Attribute, Backend, Capabilities, Device, Immediate, Port, Registration,
 };
-use photon_core::settings::{Setting, Settings, lock_limit_text, size_text, wrong};
 use photon_core::{Error, Result, error, make};
+use photon_sys::backend::Context;
 use photon_sys::lock;
+use photon_sys::settings::{Setting, Settings, lock_limit_text, size_text, wrong};
 use rustix::process::{Resource, getrlimit};
 
 use crate::choice::{Candidate, Gid, choose};

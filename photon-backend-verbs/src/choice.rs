@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::fmt;
 use std::net::Ipv6Addr;
 
-use photon_core::settings::{Settings, wrong};
 use photon_core::{Result, error};
+use photon_sys::settings::{Settings, wrong};
 
 use crate::options::{DEVICE, GID_INDEX};
 

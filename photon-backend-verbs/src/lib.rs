@@ -32,9 +32,10 @@ pub use unbuilt::{open, survey};
 
 #[cfg(not(feature = "verbs"))]
 mod unbuilt {
-    use photon_core::backend::{Backend, Context, Device};
-    use photon_core::settings::Settings;
+    use photon_core::backend::{Backend, Device};
     use photon_core::{Error, Result, error};
+    use photon_sys::backend::Context;
+    use photon_sys::settings::Settings;
 
     fn missing() -> Error {
         error!(

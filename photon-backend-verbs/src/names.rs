@@ -1,8 +1,8 @@
 //! Readable names for libibverbs's numbers.
 
-use photon_core::backend::send_queue::Operation;
 use photon_core::backend::{DeviceEvent, DeviceEventKind as Kind};
 use photon_core::{Error, ErrorKind, make};
+use photon_sys::send_queue::Operation;
 
 /// What an asynchronous event is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

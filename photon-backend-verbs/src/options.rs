@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use photon_core::settings::{Kind, Setting};
+use photon_sys::settings::{Kind, Setting};
 
 const fn number(
     name: &'static str,
@@ -130,7 +130,7 @@ mod tests {
 
     #[test]
     fn every_default_is_a_legal_value() {
-        let settings = photon_core::settings::Settings::default();
+        let settings = photon_sys::settings::Settings::default();
         assert!(SETTINGS.iter().all(|setting| settings.check(setting).is_ok()));
     }
 }

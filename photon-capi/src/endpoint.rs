@@ -74,7 +74,7 @@ impl CEndpoint {
         &self,
         mut look: impl FnMut(&mut Deferred) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        c::probe_by(&self.shared, || None, |inside| self.attempt(inside, &mut look))
+        c::probe_by(&self.shared, None, |inside| self.attempt(inside, &mut look))
     }
 
     /// Defers what arrives until `look` finds something.

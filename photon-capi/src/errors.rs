@@ -6,7 +6,7 @@ use std::fmt;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use api::internal::c::error;
+use api::internal::c::{error, rarely};
 use api::{Error, ErrorKind, Result};
 
 use crate::abi::{Cid, ERROR, ERROR_NOINIT, ERROR_RESOURCE, OK, Out};
@@ -96,6 +96,14 @@ pub fn guard(call: impl FnOnce() -> Result<()>) -> c_int {
         #[inline(always)]
         || call().map(|()| OK),
     )
+}
+
+/// As [`guard_code`], for a call that may leave its work to another function.
+#[inline(always)]
+pub fn attempt(call: impl FnOnce() -> Option<c_int>) -> Option<c_int> {
+    let code =
+        catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|payload| Some(panicked(payload)));
+    code.or_else(|| (rarely(), None).1)
 }
 
 #[cold]

@@ -163,7 +163,7 @@ extern "C" fn photon_wait_event(
         event.require("event")?;
         let attempt = |inside: &mut Exclusive<'_>| next(endpoint, inside, filter);
         let found = match abi::timeout(timeout) {
-            Some(Duration::ZERO) => c::probe_by(&endpoint.shared, || None, attempt)?,
+            Some(Duration::ZERO) => c::probe_by(&endpoint.shared, None, attempt)?,
             timeout => c::wait_by(&endpoint.shared, (filter, timeout), attempt)?,
         };
         found.into_iter().for_each(|found| event.set(CEvent::new(found)));

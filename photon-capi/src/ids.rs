@@ -98,11 +98,16 @@ impl Ids {
         ((flags & NO_LCE == 0).then_some(local), (flags & NO_RCE == 0).then_some(remote))
     }
 
-    /// A copy for a function that is out of line, so that the original can stay in registers.
     #[inline(always)]
-    pub fn copied(self) -> Self {
-        let copy = |Cid { word, size }| Cid { word, size };
-        Self { local: copy(self.local), remote: copy(self.remote), flags: self.flags }
+    pub fn values(local: u64, remote: u64, flags: i32) -> Self {
+        Self { local: Cid::value(local), remote: Cid::value(remote), flags }
+    }
+
+    /// The value that names a failed post.
+    #[inline(always)]
+    pub fn first_value(self) -> Option<u64> {
+        let (local, remote) = self.wanted();
+        local.or(remote).map(|id| id.word)
     }
 
     /// The ids, unless one that is wanted is a byte string.

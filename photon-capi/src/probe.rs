@@ -3,13 +3,13 @@
 use std::cell::RefCell;
 use std::ffi::c_int;
 
-use api::internal::c::{self, Exclusive, error, rarely};
+use api::internal::c::{self, Exclusive, error};
 use api::{Event, Filter, Result};
 
 use crate::abi::{self, ANY_SOURCE, Cid, OK, Out, PROBE_EVQ, PROBE_LEDGER};
 use crate::deferred::{Deferred, FULL};
 use crate::endpoint::CEndpoint;
-use crate::errors::{guard_code, report_operation};
+use crate::errors::{attempt, guard_code, report_operation};
 use crate::ids::{Id, IdBytes};
 use crate::library::{self, running};
 
@@ -47,44 +47,60 @@ fn has_deferred(endpoint: &CEndpoint, flags: c_int) -> bool {
     endpoint.has(flags & (PROBE_EVQ | PROBE_LEDGER) | FULL)
 }
 
-/// A probe with the usual arguments, which finds a value or nothing. It defers whatever else it
-/// meets, and then leaves the call to [`probe_deferred`].
+/// The endpoint and the filter of a probe with the usual arguments.
 #[inline(always)]
-fn probe_value(index: c_int, proc: c_int, results: Results, flags: c_int) -> Option<()> {
-    let Results { flag, remaining, id, source, callback } = results;
-    (flag.is_given() && id.is_given() && source.is_given()).then_some(())?;
-    (proc == ANY_SOURCE && callback.is_none()).then_some(())?;
-    let (endpoint, filter) = (running()?.endpoint(index)?, abi::filter(flags)?);
-    let found = c::probe_by(
-        &endpoint.shared,
-        move || (!remaining.is_given() && !has_deferred(endpoint, flags)).then_some(filter),
-        #[inline(always)]
-        move |inside| {
-            if has_deferred(endpoint, flags) {
-                return Ok(Some(None));
-            }
-            let found = match inside.probe(filter)? {
-                None => None,
-                Some(Event::Local { id, id_bytes: None, .. }) => Some(Some((id, ANY_SOURCE))),
-                Some(Event::Remote { peer, id, id_bytes: None, .. }) => {
-                    Some(Some((id, peer as c_int)))
-                }
-                Some(event) => {
-                    endpoint.defer(inside, event);
-                    return Ok(Some(None));
-                }
-            };
-            if remaining.is_given() {
-                remaining.set(count(endpoint.remaining(inside)));
-            }
-            Ok(found)
-        },
-    );
-    match found.ok()? {
+fn usual(
+    index: c_int,
+    proc: c_int,
+    results: Results,
+    flags: c_int,
+) -> Option<(&'static CEndpoint, Filter)> {
+    let given = results.flag.is_given() && results.id.is_given() && results.source.is_given();
+    (given && proc == ANY_SOURCE && results.callback.is_none()).then_some(())?;
+    Some((running()?.endpoint(index)?, abi::filter(flags)?))
+}
+
+/// Gives such a probe what it has found, if that is a value or nothing. It defers any other event.
+#[inline(always)]
+fn give_value(
+    found: Option<Event>,
+    results: Results,
+    endpoint: &CEndpoint,
+    inside: &mut Exclusive<'_>,
+) -> bool {
+    match found {
         None => results.set(false, Cid::default(), ANY_SOURCE),
-        Some(found) => found.map(|(id, source)| results.set(true, Cid::value(id), source))?,
+        Some(Event::Local { id, id_bytes: None, .. }) => {
+            results.set(true, Cid::value(id), ANY_SOURCE)
+        }
+        Some(Event::Remote { peer, id, id_bytes: None, .. }) => {
+            results.set(true, Cid::value(id), peer as c_int)
+        }
+        Some(event) => {
+            endpoint.defer(inside, event);
+            return false;
+        }
     }
-    Some(())
+    if results.remaining.is_given() {
+        results.remaining.set(count(endpoint.remaining(inside)));
+    }
+    true
+}
+
+/// A whole probe, which says whether it has answered the call.
+#[inline(always)]
+fn probe_value(endpoint: &CEndpoint, filter: Filter, results: Results, flags: c_int) -> bool {
+    let plain = !results.remaining.is_given() && !has_deferred(endpoint, flags);
+    results.set(false, Cid::default(), ANY_SOURCE);
+    let answered = c::probe_by(&endpoint.shared, plain.then_some(filter), |inside| {
+        if has_deferred(endpoint, flags) {
+            return Ok(Some(false));
+        }
+        let found = inside.probe(filter)?;
+        let (any, given) = (found.is_some(), give_value(found, results, endpoint, inside));
+        Ok(any.then_some(given))
+    });
+    answered.is_ok_and(|answered| answered.unwrap_or(true))
 }
 
 #[inline(always)]
@@ -101,21 +117,15 @@ fn probe_deferred(index: c_int, proc: c_int, results: Results, flags: c_int) -> 
     results.flag.require("flag")?;
     results.id.require("comp")?;
     results.source.require("src")?;
-    let event = c::probe_by(
-        &endpoint.shared,
-        || None,
-        |inside| {
-            endpoint.with_deferred(inside, |deferred, inside| {
-                let event = take(deferred, inside, peer, flags);
-                if results.remaining.is_given() {
-                    results
-                        .remaining
-                        .set(count(inside.outstanding(peer) + deferred.unretired(peer)));
-                }
-                event
-            })
-        },
-    )?;
+    let event = c::probe_by(&endpoint.shared, None, |inside| {
+        endpoint.with_deferred(inside, |deferred, inside| {
+            let event = take(deferred, inside, peer, flags);
+            if results.remaining.is_given() {
+                results.remaining.set(count(inside.outstanding(peer) + deferred.unretired(peer)));
+            }
+            event
+        })
+    })?;
     match &event {
         Some(Event::Local { id, id_bytes, .. }) => give(Id::of(*id, id_bytes), None, proc, results),
         Some(Event::Remote { peer, id, id_bytes, .. }) => {
@@ -189,30 +199,56 @@ fn keep(id: Id<'_>) -> Cid {
     ID_BYTES.with_borrow_mut(|room| id.copy_into(room))
 }
 
-/// Defines the classic call and its twin that takes an endpoint.
+/// Defines the classic call and its twin that takes an endpoint. The functions inside have the
+/// call's own signature, so each is only a jump away, and `in_line` is compiled for each kind of id.
 macro_rules! probe {
-    ($($name:ident($($endpoint:ident)?) on $index:expr;)*) => {$(
+    ($name:ident($($parameter:ident: $type:ty),*) on $index:expr, $proc:expr, $results:expr, $flags:expr) => {
         #[unsafe(no_mangle)]
-        extern "C" fn $name(
-            $($endpoint: c_int,)?
-            proc: c_int,
-            flag: Out<c_int>,
-            remaining: Out<c_int>,
-            id: Out<Cid>,
-            source: Out<c_int>,
-            callback: Callback,
-            flags: c_int,
-        ) -> c_int {
-            let results = move || Results { flag, remaining, id, source, callback };
-            guard_code(#[inline(always)] || match probe_value($index, proc, results(), flags) {
-                Some(()) => Ok(OK),
-                None => {
-                    rarely();
-                    probe_deferred($index, proc, results(), flags)
-                }
-            })
+        extern "C" fn $name($($parameter: $type),*) -> c_int {
+            #[inline(never)]
+            extern "C" fn in_line<const LOCAL: bool>($($parameter: $type),*) -> c_int {
+                let flags = if LOCAL { PROBE_EVQ } else { $flags };
+                let answered = attempt(#[inline(always)] || {
+                    let (endpoint, filter) = usual($index, $proc, $results, flags)?;
+                    c::probe_or(
+                        (&endpoint.shared, filter),
+                        || !has_deferred(endpoint, flags),
+                        #[inline(always)] |found, inside| give_value(found, $results, endpoint, inside).then_some(OK),
+                        || None,
+                    )
+                });
+                answered.unwrap_or_else(|| whole($($parameter),*))
+            }
+
+            #[inline(never)]
+            extern "C" fn whole($($parameter: $type),*) -> c_int {
+                guard_code(|| match usual($index, $proc, $results, $flags) {
+                    Some((endpoint, filter)) if probe_value(endpoint, filter, $results, $flags) => Ok(OK),
+                    _ => probe_deferred($index, $proc, $results, $flags),
+                })
+            }
+
+            match $flags {
+                PROBE_EVQ => in_line::<true>($($parameter),*),
+                _ => in_line::<false>($($parameter),*),
+            }
         }
-    )*};
+    };
+    ($name:ident($($endpoint:ident)?) on $index:expr) => {
+        probe!(
+            $name(
+                $($endpoint: c_int,)?
+                proc: c_int,
+                flag: Out<c_int>,
+                remaining: Out<c_int>,
+                id: Out<Cid>,
+                source: Out<c_int>,
+                callback: Callback,
+                flags: c_int
+            ) on $index, proc, Results { flag, remaining, id, source, callback }, flags
+        );
+    };
 }
 
-probe!(photon_probe_completion() on 0; photon_endpoint_probe(endpoint) on endpoint;);
+probe!(photon_probe_completion() on 0);
+probe!(photon_endpoint_probe(endpoint) on endpoint);

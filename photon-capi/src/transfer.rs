@@ -5,20 +5,22 @@
 
 use std::ffi::c_int;
 
-use api::internal::c::{self, MAX_PAYLOAD, error, rarely};
+use api::internal::c::{self, MAX_PAYLOAD, error};
 use api::{
     AtomicOp, Destination, Error, ErrorKind, Notify, RemoteAddress, Result, SharedEndpoint, Source,
 };
 
-use crate::abi::{Cid, Descriptor, INT64, OK, UINT64, rank, required};
-use crate::errors::{guard, guard_code};
-use crate::ids::Ids;
+use crate::abi::{Cid, Descriptor, INT64, NO_LCE, NO_RCE, OK, UINT64, rank, required};
+use crate::errors::{attempt, guard};
+use crate::ids::{Ids, Marked};
 use crate::index::holds;
 use crate::library::{self, library, running};
 use crate::memory::Held;
 
 /// The longest put whose source need not be registered, because it is copied.
 const COPIED: u64 = MAX_PAYLOAD as u64;
+
+const NO_IDS: c_int = NO_LCE | NO_RCE;
 
 /// The values of `photon_atomic_op`.
 const MIN: c_int = 1;
@@ -80,26 +82,25 @@ impl Direction {
 }
 
 /// Runs a post with any ids.
+#[inline]
 pub fn submit(
-    (endpoint, proc): (c_int, c_int),
+    call: (c_int, c_int),
     ids: Ids,
     post: impl FnOnce(&SharedEndpoint, Notify<'_>) -> Result<()>,
 ) -> Result<()> {
-    let (shared, marked) = (&library::endpoint(endpoint)?.shared, ids.mark(library()?.longest_id)?);
-    post(shared, marked.notify()).or_else(|error| refused(error, (endpoint, proc), ids))
+    let (shared, ids) = (&library::endpoint(call.0)?.shared, ids.mark(library()?.longest_id)?);
+    post(shared, ids.notify()).or_else(|error| refused(error, call, ids.local.or(ids.remote)))
 }
 
 /// A wrong key or range of the peer's is reported by a probe, since over a network only a probe
 /// could: a program sees the same on every backend.
 #[cold]
-fn refused(error: Error, (endpoint, proc): (c_int, c_int), ids: Ids) -> Result<()> {
+fn refused(error: Error, (endpoint, proc): (c_int, c_int), id: Option<Marked>) -> Result<()> {
     match error.kind() {
         ErrorKind::InvalidKey | ErrorKind::OutOfBounds => {
-            let ids = ids.mark(library()?.longest_id)?;
-            let id = ids.local.or(ids.remote).map(|id| (id.value, id.bytes));
-            library::endpoint(endpoint)?
-                .edit(|deferred| deferred.add(c::ending(rank(proc), id, Err(error))));
-            Ok(())
+            let event = c::ending(rank(proc), id.map(|id| (id.value, id.bytes)), Err(error));
+            library::endpoint(endpoint)
+                .map(|endpoint| endpoint.edit(|deferred| deferred.add(event)))
         }
         ErrorKind::Busy => Err(error!(
             Exhausted,
@@ -117,73 +118,101 @@ pub fn with_part(
     (local, remote): (Place<'_>, Place<'_>),
     post: impl FnOnce(Option<(Local<'_>, RemoteAddress)>) -> Result<()>,
 ) -> Result<()> {
-    let library = library()?;
+    library()?;
     if len == 0 {
         return post(None);
     }
     let (local, place) = (required(local, "lbuf")?, required(remote, "rbuf")?.place());
-    match direction.local(local, len) {
-        Some(local) => post(Some((local, place))),
-        None => post(Some((Held::new(library, local, len)?.local(), place))),
-    }
+    with_local(direction, len, Some(local), |local| post(local.map(|local| (local, place))))
 }
 
+/// Gives `post` the caller's `len` bytes, if there are any, wherever they are registered.
+#[inline]
+fn with_local(
+    direction: Direction,
+    len: u64,
+    local: Place<'_>,
+    post: impl FnOnce(Option<Local<'_>>) -> Result<()>,
+) -> Result<()> {
+    let held;
+    post(match local.map(|local| (local, direction.local(local, len))) {
+        Some((local, None)) => {
+            held = Held::new(library()?, local, len)?;
+            Some(held.local())
+        }
+        found => found.and_then(|(_, local)| local),
+    })
+}
+
+/// Gives the result code, unless the arguments are not the usual ones: ids that are values, and
+/// either a put that is copied or a get into memory whose key is at hand.
 #[inline(always)]
-fn transfer(
+fn usual_transfer(
     direction: Direction,
     call: (c_int, c_int),
     len: u64,
     (lbuf, rbuf): (Place<'_>, Place<'_>),
     ids: Ids,
-) -> Result<c_int> {
-    if let Some(endpoint) = running().and_then(|library| library.endpoint(call.0))
-        && let (Some(lbuf), Some(rbuf), 1..) = (lbuf, rbuf, len)
-        && let (Some(local), Some(notify)) = (direction.local(lbuf, len), ids.as_values())
-    {
-        let posted =
-            direction.post(&endpoint.shared, rank(call.1), Some((local, rbuf.place())), notify);
-        return posted.or_else(|error| refused(error, call, ids.copied())).map(|()| OK);
-    }
-    rarely();
-    Ok(any_transfer(direction, call, len, (lbuf, rbuf), ids.copied()))
+) -> Option<c_int> {
+    (len > 0 && (direction == Direction::Get || len <= COPIED)).then_some(())?;
+    let (endpoint, notify, lbuf) = (running()?.endpoint(call.0)?, ids.as_values()?, lbuf?);
+    let part = (direction.local(lbuf, len).filter(|_| lbuf.address != 0)?, rbuf?.place());
+    Some(code(direction.post(&endpoint.shared, rank(call.1), Some(part), notify), call, ids))
 }
 
+/// The result code of a post whose ids are values.
+#[inline(always)]
+fn code(posted: Result<()>, call: (c_int, c_int), ids: Ids) -> c_int {
+    posted.map_or_else(|error| code_of(error, call, ids.first_value()), |()| OK)
+}
+
+#[cold]
 #[inline(never)]
-fn any_transfer(
-    direction: Direction,
-    call: (c_int, c_int),
-    len: u64,
-    places: (Place<'_>, Place<'_>),
-    ids: Ids,
-) -> c_int {
-    guard(|| {
-        with_part(direction, len, places, |part| {
-            submit(call, ids, |endpoint, notify| {
-                direction.post(endpoint, rank(call.1), part, notify)
-            })
-        })
-    })
+fn code_of(error: Error, call: (c_int, c_int), id: Option<u64>) -> c_int {
+    guard(|| refused(error, call, id.map(|value| Marked { value, bytes: None })))
+}
+
+/// Defines a call that posts. The functions inside have its own signature, so each is only a jump
+/// away: `usual` is compiled for each choice of ids, and `any` takes what that leaves.
+macro_rules! post {
+    ($name:ident($($parameter:ident: $type:ty),*; $flags:ident) { $usual:expr, $any:expr }) => {
+        #[unsafe(no_mangle)]
+        extern "C" fn $name($($parameter: $type,)* $flags: c_int) -> c_int {
+            #[inline(never)]
+            extern "C" fn usual<const FLAGS: c_int>($($parameter: $type,)* all: c_int) -> c_int {
+                let $flags = FLAGS;
+                attempt(#[inline(always)] || $usual).unwrap_or_else(|| any($($parameter,)* all))
+            }
+
+            #[inline(never)]
+            extern "C" fn any($($parameter: $type,)* $flags: c_int) -> c_int {
+                guard(|| $any)
+            }
+
+            match $flags & NO_IDS {
+                NO_LCE => usual::<NO_LCE>($($parameter,)* $flags),
+                NO_RCE => usual::<NO_RCE>($($parameter,)* $flags),
+                NO_IDS => usual::<NO_IDS>($($parameter,)* $flags),
+                _ => usual::<0>($($parameter,)* $flags),
+            }
+        }
+    };
 }
 
 /// Defines a classic call and its twin that takes an endpoint.
 macro_rules! transfer {
     ($direction:ident: $($name:ident($($endpoint:ident)?) on $index:expr;)*) => {$(
-        #[unsafe(no_mangle)]
-        extern "C" fn $name(
-            $($endpoint: c_int,)?
-            proc: c_int,
-            len: u64,
-            lbuf: Place<'_>,
-            rbuf: Place<'_>,
-            local: Cid,
-            remote: Cid,
-            flags: c_int,
-        ) -> c_int {
-            guard_code(#[inline(always)] || {
-                let ids = Ids { local, remote, flags };
-                transfer(Direction::$direction, ($index, proc), len, (lbuf, rbuf), ids)
+        post!($name(
+            $($endpoint: c_int,)? proc: c_int, len: u64, lbuf: Place<'_>, rbuf: Place<'_>,
+            local: Cid, remote: Cid; flags
+        ) {
+            usual_transfer(Direction::$direction, ($index, proc), len, (lbuf, rbuf), Ids { local, remote, flags }),
+            with_part(Direction::$direction, len, (lbuf, rbuf), |part| {
+                submit(($index, proc), Ids { local, remote, flags }, |endpoint, notify| {
+                    Direction::$direction.post(endpoint, rank(proc), part, notify)
+                })
             })
-        }
+        });
     )*};
 }
 
@@ -198,85 +227,67 @@ pub fn atomic(
     op: impl FnOnce() -> Result<AtomicOp>,
     ids: Ids,
 ) -> Result<()> {
-    let local = result.map(|result| Direction::Get.local(result, 8));
-    if let Some(endpoint) = running().and_then(|library| library.endpoint(call.0))
-        && let (None | Some(Some(_)), Some(notify)) = (&local, ids.as_values())
-    {
-        let (target, result) = ((rank(call.1), word), local.flatten().map(|(_, result)| result));
+    let post = |result: Option<Local<'_>>| {
+        let (op, result) = (op()?, result.map(|(_, result)| result));
         // SAFETY: a get's local bytes are registered.
-        let posted = unsafe { c::atomic_into(&endpoint.shared, target, op()?, result, notify) };
-        return posted.or_else(|error| refused(error, call, ids.copied()));
-    }
-    rarely();
-    let library = library()?;
-    let held = result.map(|result| Held::new(library, result, 8)).transpose()?;
-    any_atomic(call, (held, word.offset(0)), op()?, ids.copied())
+        submit(call, ids, |endpoint, notify| unsafe {
+            c::atomic_into(endpoint, (rank(call.1), word), op, result, notify)
+        })
+    };
+    with_local(Direction::Get, 8, result, post)
 }
 
-#[inline(never)]
+/// As [`usual_transfer`], for the classic fetch-add.
+#[inline(always)]
+fn usual_atomic(
+    proc: c_int,
+    (lbuf, rbuf): (Place<'_>, Place<'_>),
+    kind: (c_int, c_int),
+    ids: Ids,
+) -> Option<c_int> {
+    let (endpoint, lbuf) =
+        (&running()?.first, lbuf.filter(|_| matches!(kind, (INT64 | UINT64, SUM)))?);
+    let (target, (_, result)) = ((rank(proc), rbuf?.place()), Direction::Get.local(lbuf, 8)?);
+    // SAFETY: a get's local bytes are registered.
+    let posted = unsafe {
+        let op = AtomicOp::Add((lbuf.address as *const u64).read_unaligned());
+        c::atomic_into(&endpoint.shared, target, op, Some(result), ids.as_values()?)
+    };
+    Some(code(posted, (0, proc), ids))
+}
+
 fn any_atomic(
-    call: (c_int, c_int),
-    (held, word): (Option<Held>, RemoteAddress),
-    op: AtomicOp,
+    proc: c_int,
+    (lbuf, rbuf): (Place<'_>, Place<'_>),
+    (datatype, op): (c_int, c_int),
     ids: Ids,
 ) -> Result<()> {
-    let result = held.as_ref().map(|held| held.local().1);
-    // SAFETY: what is held is registered.
-    submit(call, ids, |endpoint, notify| unsafe {
-        c::atomic_into(endpoint, (rank(call.1), word), op, result, notify)
-    })
+    library()?;
+    let (lbuf, rbuf) = (required(lbuf, "lbuf")?, required(rbuf, "rbuf")?);
+    // SAFETY: it is called only once the bytes are known to be registered.
+    let op = || classic_op(datatype, op, unsafe { (lbuf.address as *const u64).read_unaligned() });
+    atomic((0, proc), (Some(lbuf), rbuf.place()), op, ids)
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn photon_atomic(
-    proc: c_int,
-    lbuf: Place<'_>,
-    rbuf: Place<'_>,
-    datatype: c_int,
-    op: c_int,
-    local: u64,
-    remote: u64,
-    flags: c_int,
-) -> c_int {
-    guard(
-        #[inline(always)]
-        || {
-            library()?;
-            let (lbuf, rbuf) = (required(lbuf, "lbuf")?, required(rbuf, "rbuf")?);
-            let ids = Ids { local: Cid::value(local), remote: Cid::value(remote), flags };
-            // SAFETY: it is called only once the bytes are known to be registered.
-            let operand = || unsafe { (lbuf.address as *const u64).read_unaligned() };
-            atomic(
-                (0, proc),
-                (Some(lbuf), rbuf.place()),
-                #[inline(always)]
-                || classic_op(datatype, op, operand()),
-                ids,
-            )
-        },
-    )
-}
+post!(photon_atomic(
+    proc: c_int, lbuf: Place<'_>, rbuf: Place<'_>, datatype: c_int, op: c_int,
+    local: u64, remote: u64; flags
+) {
+    usual_atomic(proc, (lbuf, rbuf), (datatype, op), Ids::values(local, remote, flags)),
+    any_atomic(proc, (lbuf, rbuf), (datatype, op), Ids::values(local, remote, flags))
+});
 
-#[inline(always)]
 fn classic_op(datatype: c_int, op: c_int, operand: u64) -> Result<AtomicOp> {
-    if let (INT64 | UINT64, SUM) = (datatype, op) {
-        return Ok(AtomicOp::Add(operand));
-    }
-    rarely();
     match (datatype, op) {
+        (INT64 | UINT64, SUM) => Ok(AtomicOp::Add(operand)),
         (INT64, MIN) => Ok(AtomicOp::SignedMin(operand as i64)),
         (INT64, MAX) => Ok(AtomicOp::SignedMax(operand as i64)),
         (UINT64, MIN) => Ok(AtomicOp::Min(operand)),
         (UINT64, MAX) => Ok(AtomicOp::Max(operand)),
-        _ => Err(no_such_atomic(datatype, op)),
+        _ => Err(error!(
+            InvalidArgument,
+            "photon_atomic takes PHOTON_INT64 or PHOTON_UINT64 with PHOTON_ATOMIC_MIN, _MAX or _SUM, \
+             not datatype {datatype} with op {op}"
+        )),
     }
-}
-
-#[cold]
-fn no_such_atomic(datatype: c_int, op: c_int) -> Error {
-    error!(
-        InvalidArgument,
-        "photon_atomic takes PHOTON_INT64 or PHOTON_UINT64 with PHOTON_ATOMIC_MIN, _MAX or _SUM, \
-         not datatype {datatype} with op {op}"
-    )
 }

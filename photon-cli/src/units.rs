@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use photon_core::settings::{parse_time, size_text};
+use photon_sys::settings::{parse_time, size_text};
 
 pub(crate) fn time(text: &str) -> Result<Duration, &'static str> {
     parse_time(text).ok_or("a time is at least 1ms, and is written like 500ms or 2s")

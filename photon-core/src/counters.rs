@@ -105,21 +105,23 @@ counters! {
 pub(crate) struct Stats([u64; size_of::<Counters>() / 8]);
 
 impl Stats {
-    #[inline(always)]
     pub fn add(&mut self, stat: Stat, count: usize) {
         self.0[stat as usize] += count as u64;
     }
 
-    #[inline(always)]
     pub fn count(&mut self, stat: Stat) {
         self.add(stat, 1);
     }
 
-    /// Counts a put, a get or a message of `len` bytes.
+    /// Counts a put, a get, an atomic or a message of `len` bytes.
     #[inline(always)]
-    pub fn transfer(&mut self, kind: Stat, len: usize) {
+    pub fn post(&mut self, kind: Stat, len: usize) {
         self.count(kind);
-        self.add(if let Stat::Gets = kind { Stat::BytesFetched } else { Stat::BytesSent }, len);
+        match kind {
+            Stat::Gets => self.add(Stat::BytesFetched, len),
+            Stat::Atomics => {}
+            _ => self.add(Stat::BytesSent, len),
+        }
     }
 
     /// For the program: the counters of a peer that is so reached.

@@ -32,7 +32,6 @@ mod payload;
 pub mod rcq;
 pub mod regions;
 pub mod ring;
-pub mod settings;
 pub mod sync;
 pub mod wire;
 

@@ -147,20 +147,17 @@ pub(crate) struct MessageFragment<T> {
 }
 
 impl MessageFragment<Bytes<'_>> {
-    #[inline(always)]
     pub fn cells(len: usize) -> u64 {
         cells(ledger::SHORT_HEAD + len)
     }
 
     /// Publishes it. The ring has room for it.
-    #[inline(always)]
     pub fn write(&self, ring: &mut Writer) {
         write(ring, ledger::MESSAGE, 0, &[self.id, self.total as u64], self.bytes);
     }
 }
 
 impl<'a> MessageFragment<&'a [u8]> {
-    #[inline(always)]
     pub fn parse(record: &'a Record) -> Option<Self> {
         let (id, total) = (record.body.get(0), record.body.get(1) as usize);
         Some(Self { id, total, bytes: tail_slice(record, ledger::SHORT_HEAD)? })
@@ -262,7 +259,6 @@ impl<'a> Control<'a> {
         }
     }
 
-    #[inline(always)]
     pub fn cells(self) -> u64 {
         self.encode(|_, words, payload| cells(size_of_val(words) + payload.len()))
     }
@@ -333,13 +329,11 @@ pub(crate) struct CollectiveHead {
 }
 
 impl CollectiveHead {
-    #[inline(always)]
     pub fn cells(payload: &[u8]) -> u64 {
         cells(16 + payload.len())
     }
 
     /// Publishes it. The ring has room for it.
-    #[inline(always)]
     pub fn write(self, ring: &mut Writer, payload: &[u8]) {
         let aux = (self.form as u32) << Collective::CODE_BITS | self.code;
         write(ring, control::COLLECTIVE, aux, &[self.key, self.len as u64], Bytes::of(payload));
@@ -384,7 +378,6 @@ fn tail_slice(record: &Record, head: usize) -> Option<&[u8]> {
     Some(unsafe { std::slice::from_raw_parts(record.body.bytes(head), len) })
 }
 
-#[inline(always)]
 fn tail(record: &Record, head: usize) -> Option<Bytes<'_>> {
     tail_slice(record, head).map(Bytes::of)
 }

@@ -1,17 +1,26 @@
-//! What several of Photon's crates need from the process and the operating system.
+//! Plumbing outside the protocol: what Photon's crates need from the process, its settings, the
+//! operating system and a device.
 //!
 //! This crate is internal: its interface changes without notice. Programs use `photon-rdma`.
 
+pub mod backend;
+pub mod biased_lock;
 mod descriptor;
 pub mod environment;
+mod fences;
 mod fork;
+mod poller;
+pub mod send_queue;
+pub mod settings;
 pub mod signals;
 
 use std::ffi::{CStr, c_char};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use descriptor::{EventFd, os_error, spare_descriptor};
+pub use fences::{heavy_fence, register_fences};
 pub use fork::ForkGuard;
+pub use poller::Poller;
 
 /// Locks a mutex whose contents stay sound if a holder panics.
 #[inline]

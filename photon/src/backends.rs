@@ -1,8 +1,9 @@
 //! The network backends that are linked in.
 
 use photon_core::Result;
-use photon_core::backend::{Backend, Context, Device};
-use photon_core::settings::{Setting, Settings};
+use photon_core::backend::{Backend, Device};
+use photon_sys::backend::Context;
+use photon_sys::settings::{Setting, Settings};
 
 /// What a backend crate exports.
 pub struct Network {

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use photon_core::engine::Limits;
-use photon_core::settings::{Kind, Setting, Settings, wrong};
 use photon_core::wire::MAX_ID;
 use photon_core::{Result, error};
+use photon_sys::settings::{Kind, Setting, Settings, wrong};
 
 use crate::backends::NETWORKS;
 

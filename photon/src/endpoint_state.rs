@@ -9,11 +9,11 @@ use crossbeam_utils::CachePadded;
 use photon_backend_shm::Sockets;
 use photon_core::engine::{Engine, IdleSnapshot, PostedQueue};
 use photon_core::{Filter, Result};
-use photon_sys::EventFd;
+use photon_sys::biased_lock::BiasedLock;
+use photon_sys::{EventFd, Poller};
 use rustix::event::epoll::EventFlags;
 
-use crate::biased_lock::BiasedLock;
-use crate::system::{Poller, System, new_alarm};
+use crate::system::{System, new_alarm};
 
 /// What is behind the lock.
 pub struct Locked {
@@ -57,11 +57,7 @@ pub struct EndpointState {
 }
 
 impl EndpointState {
-    pub fn new(
-        engine: Engine,
-        sockets: Option<Arc<Sockets>>,
-        system: &Arc<System>,
-    ) -> Result<Self> {
+    pub fn new(engine: Engine, sockets: Option<Arc<Sockets>>, system: &System) -> Result<Self> {
         let (alarm, poller) = (new_alarm()?, Poller::new()?);
         let network = engine.port().and_then(|port| port.descriptor());
         let sources =
@@ -73,7 +69,7 @@ impl EndpointState {
         let posted = engine.posted();
         let locked = Locked { engine, armed_at: (0, 0), poster: 0, posts: 0 };
         Ok(Self {
-            lock: BiasedLock::new(locked, system.fence, system.clone()),
+            lock: BiasedLock::new(locked, system.fence),
             probed: CachePadded::default(),
             hold_off: CachePadded::default(),
             idle: CachePadded::default(),

@@ -8,11 +8,10 @@ use std::time::{Duration, Instant};
 use photon_core::engine::{Engine, Mode, Post, Status, What};
 use photon_core::sync::rarely;
 use photon_core::{Event, Filter, Notify, Result};
+use photon_sys::biased_lock::{Guard, SOLE, thread_token};
 
-use crate::biased_lock::{Guard, SOLE};
 use crate::endpoint_state::{EndpointState, Locked};
 use crate::job::Job;
-use crate::system::thread_token;
 
 /// For each post that another thread made since the last probe, the next one holds off this long.
 const HOLD_OFF_NS: u64 = 200;
@@ -61,12 +60,6 @@ impl<A: Access> Handle<A> {
         unsafe { self.state.lock.lock(Self::identity(), polite) }
     }
 
-    #[inline(always)]
-    fn lock_as_owner(&self) -> Option<Guard<'_, Locked>> {
-        // SAFETY: as above.
-        unsafe { self.state.lock.lock_as_owner(Self::identity()) }
-    }
-
     /// Ends a use of the engine.
     #[inline(always)]
     fn unlock(&self, mut locked: Guard<'_, Locked>) {
@@ -87,36 +80,60 @@ impl<A: Access> Handle<A> {
         result
     }
 
-    /// Hands a post to the engine.
+    /// Runs a short piece of work, if this thread has the lock's bias. If that gives nothing, a
+    /// call that takes the lock has to follow.
+    #[inline(always)]
+    fn as_owner<T>(&self, work: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
+        // SAFETY: a token is one thread's, and the sole handle is borrowed mutably.
+        let mut locked = unsafe { self.state.lock.lock_as_owner(Self::identity()) }?;
+        let result = work(&mut locked.engine)?;
+        self.unlock(locked);
+        Some(result)
+    }
+
+    /// Hands a post to the engine, and its status to `then`. Every form of every call comes here.
     ///
     /// # Safety
     /// As for [`Engine::post`].
     #[inline(always)]
-    pub(crate) unsafe fn start(&self, post: Post<'_>) -> Result<Status> {
-        let Some(mut locked) = self.lock_as_owner() else {
-            rarely();
-            // SAFETY: the caller's.
-            return unsafe { self.start_unbiased(&post.moved()) };
-        };
+    pub(crate) unsafe fn start<T>(
+        &self,
+        post: Post<'_>,
+        then: impl FnOnce(Result<Status>) -> T,
+    ) -> T {
         // SAFETY: the caller's.
-        let status = unsafe { locked.engine.post(post) };
-        self.unlock(locked);
-        status
+        unsafe {
+            match self.as_owner(
+                #[inline(always)]
+                |engine| engine.post_inline(post),
+            ) {
+                Some(value) => then(Ok(Status::Done(value))),
+                None => {
+                    rarely();
+                    then(self.start_locked(&post.moved()))
+                }
+            }
+        }
     }
 
     /// # Safety
     /// As above.
     #[inline(never)]
-    unsafe fn start_unbiased(&self, post: &Post<'_>) -> Result<Status> {
+    unsafe fn start_locked(&self, post: &Post<'_>) -> Result<Status> {
         // SAFETY: the caller's.
-        self.with(|engine| unsafe { engine.post(*post) })
+        self.with(
+            #[inline(always)]
+            |engine| unsafe { engine.post(post) },
+        )
     }
 
     /// Posts an operation that ends in events. The spans that it writes come from `Destination`s.
     #[inline(always)]
     pub(crate) fn post(&self, peer: usize, what: What<'_>, notify: Notify<'_>) -> Result<()> {
         // SAFETY: those may be written, and nothing blocks.
-        unsafe { self.start(Post { peer, what, mode: Mode::Posted(notify) }) }.map(drop)
+        unsafe {
+            self.start(Post { peer, what, mode: Mode::Posted(notify) }, |status| status.map(drop))
+        }
     }
 
     /// Whether a call may spin for a moment inside the engine. That must not keep a peer off the CPU,
@@ -168,57 +185,72 @@ impl<A: Access> Handle<A> {
 
     #[inline(always)]
     pub(crate) fn probe(&self, filter: Filter) -> Result<Option<Event>> {
-        self.probe_by(
-            move || Some(filter),
-            #[inline(always)]
-            move |engine| engine.probe(filter),
-        )
-    }
-
-    /// Runs `probe` once. It is left out if the engine is known to have nothing for the filter that
-    /// `needs` gives. On an oversubscribed host, finding nothing gives up the CPU.
-    #[inline(always)]
-    pub(crate) fn probe_by<T>(
-        &self,
-        needs: impl FnOnce() -> Option<Filter>,
-        probe: impl FnOnce(&mut Engine) -> Result<Option<T>>,
-    ) -> Result<Option<T>> {
-        let result = match self.lock_as_owner() {
-            Some(mut locked) => {
-                self.state.probed.store(true, Relaxed);
-                let result = probe(&mut locked.engine);
-                self.unlock(locked);
-                result
-            }
-            None => {
-                rarely();
-                self.probe_unbiased(needs(), probe)
-            }
-        };
-        if matches!(result, Ok(None)) && self.state.oversubscribed {
-            rarely();
-            std::thread::yield_now();
-        }
-        result
+        self.probe_or(filter, || true, |found, _| Ok(found), move || self.probe_locked(filter))
     }
 
     #[inline(never)]
-    fn probe_unbiased<T>(
+    fn probe_locked(&self, filter: Filter) -> Result<Option<Event>> {
+        self.probe_by(
+            Some(filter),
+            #[inline(always)]
+            |engine| engine.probe(filter),
+        )
+    }
+
+    /// Gives what a probe finds to `then`, if that can be told in line and the caller is `ready` for
+    /// it. Otherwise it is up to `whole` to probe.
+    #[inline(always)]
+    pub(crate) fn probe_or<T>(
+        &self,
+        filter: Filter,
+        ready: impl FnOnce() -> bool,
+        then: impl FnOnce(Option<Event>, &mut Engine) -> T,
+        whole: impl FnOnce() -> T,
+    ) -> T {
+        // This does not tell the progress thread that the program is probing: whatever that would
+        // have to do takes a whole probe.
+        let found = self.as_owner(
+            #[inline(always)]
+            |engine| {
+                let found = ready().then(
+                    #[inline(always)]
+                    || engine.probe_inline(filter),
+                )??;
+                (found.is_some() || !self.state.oversubscribed).then(|| then(found, engine))
+            },
+        );
+        found.unwrap_or_else(
+            #[inline(always)]
+            || (rarely(), whole()).1,
+        )
+    }
+
+    /// Runs `probe` once, unless there is a `filter` for which the engine is known to have nothing.
+    /// On an oversubscribed host, finding nothing gives up the CPU.
+    #[inline(always)]
+    pub(crate) fn probe_by<T>(
         &self,
         filter: Option<Filter>,
         probe: impl FnOnce(&mut Engine) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        if A::SHARED && filter.is_some_and(|filter| self.state.is_idle(filter)) {
-            return Ok(None);
+        let result = match A::SHARED && filter.is_some_and(|filter| self.state.is_idle(filter)) {
+            true => Ok(None),
+            false => self.poll(
+                #[inline(always)]
+                |engine| {
+                    let result = probe(engine);
+                    // If other threads use the engine, the next probe can stay out.
+                    if A::SHARED && matches!(result, Ok(None)) && !self.state.lock.is_biased() {
+                        engine.publish_idle(&self.state.idle);
+                    }
+                    result
+                },
+            ),
+        };
+        if self.state.oversubscribed && matches!(result, Ok(None)) {
+            std::thread::yield_now();
         }
-        self.poll(|engine| {
-            let result = probe(engine);
-            // If other threads use the engine, the next probe can stay out.
-            if A::SHARED && matches!(result, Ok(None)) && !self.state.lock.is_biased() {
-                engine.publish_idle(&self.state.idle);
-            }
-            result
-        })
+        result
     }
 
     pub(crate) fn probe_batch(
@@ -238,6 +270,6 @@ impl<A: Access> Handle<A> {
             }
             Ok(Some(events.len() - before).filter(|&count| count > 0))
         };
-        self.probe_by(|| Some(filter), probe).map(|count| count.unwrap_or(0))
+        self.probe_by(Some(filter), probe).map(|count| count.unwrap_or(0))
     }
 }

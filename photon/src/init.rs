@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use photon_backend_shm::{Arena, Mapping, Name, ShmPort, Sockets};
-use photon_core::backend::{Atomics, Backend, Capabilities, Context, Directory, Immediate, Port};
+use photon_core::backend::{Atomics, Backend, Capabilities, Directory, Immediate, Port};
 use photon_core::bootstrap::Bootstrap;
 use photon_core::engine::{Engine, Env, NetworkSetup, Setup};
 use photon_core::host::{Pages, SharedPort};
@@ -11,6 +11,7 @@ use photon_core::layout::Layout;
 use photon_core::memory::Registrar;
 use photon_core::regions::{self, Regions, TABLE_BYTES};
 use photon_core::{Result, error};
+use photon_sys::backend::Context;
 use photon_sys::{ForkGuard, os_error};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -20,7 +21,7 @@ use crate::endpoint_state::EndpointState;
 use crate::handshake::{Hello, Offer, round};
 use crate::job::{Job, Space};
 use crate::progress_thread::ProgressThread;
-use crate::system::{System, register_fences};
+use crate::system::System;
 
 /// Opens a network.
 pub type Opener<'a> = Box<dyn FnOnce(&Context) -> Result<Box<dyn Backend>> + 'a>;
@@ -126,7 +127,7 @@ fn hello(resolved: &Resolved, name: Name) -> Result<Hello> {
         name: name.0,
         kernel: u128::from_str_radix(&boot.trim().replace('-', ""), 16).unwrap_or(0),
         cpus,
-        asymmetric: register_fences(),
+        asymmetric: photon_sys::register_fences(),
         random: random()?,
     })
 }

@@ -39,7 +39,6 @@
 #[cfg(feature = "tokio")]
 mod asynchronous;
 mod backends;
-mod biased_lock;
 mod bootstrap;
 mod buffer;
 mod collectives;

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use photon_core::Result;
-use photon_core::settings::Settings;
+use photon_sys::settings::Settings;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::{Registry, fmt, reload};

@@ -14,12 +14,13 @@ use std::time::Duration;
 use photon_core::engine::Engine;
 use photon_core::host::Host;
 use photon_core::{Result, error};
+use photon_sys::Poller;
 use photon_sys::signals;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 use crate::endpoint_state::EndpointState;
-use crate::system::{Poller, System};
+use crate::system::System;
 
 const TICK: Duration = Duration::from_millis(1);
 /// Work that is stuck, and a network with nothing to sleep on, are looked at ever less often.

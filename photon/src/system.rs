@@ -1,44 +1,18 @@
 //! The operating system, as the engine and the progress thread use it.
 
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU8, fence};
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::time::{Duration, Instant};
 
 use photon_backend_shm::Mapping;
 use photon_core::Result;
 use photon_core::host::{Host, Pages, Scope};
 use photon_core::sync::LightFence;
-use photon_sys::{EventFd, os_error};
-use rustix::event::epoll;
-use rustix::thread::{MembarrierCommand, membarrier};
+use photon_sys::{EventFd, heavy_fence, os_error};
 
 /// A descriptor that one thread raises to wake another.
 pub fn new_alarm() -> Result<EventFd> {
     EventFd::new().map_err(|errno| os_error("create an event descriptor", errno))
-}
-
-/// A set of descriptors to sleep on.
-pub struct Poller(pub OwnedFd);
-
-impl Poller {
-    pub fn new() -> Result<Self> {
-        let created = epoll::create(epoll::CreateFlags::CLOEXEC);
-        created.map(Self).map_err(|errno| os_error("create an epoll descriptor", errno))
-    }
-
-    pub fn add(&self, descriptor: impl AsFd, token: u64, flags: epoll::EventFlags) -> Result<()> {
-        epoll::add(&self.0, descriptor, epoll::EventData::new_u64(token), flags)
-            .map_err(|errno| os_error("watch a descriptor", errno))
-    }
-}
-
-/// Asks the kernel for `membarrier`, which lets a fence's rare side pay for its frequent one.
-pub fn register_fences() -> bool {
-    use MembarrierCommand::*;
-    [RegisterPrivateExpedited, RegisterGlobalExpedited, PrivateExpedited]
-        .into_iter()
-        .all(|command| membarrier(command).is_ok())
 }
 
 /// The [`Host`] of a real process.
@@ -88,15 +62,7 @@ impl Host for System {
     }
 
     fn heavy_fence(&self, scope: Scope) {
-        fence(SeqCst);
-        let command = match scope {
-            Scope::Process => MembarrierCommand::PrivateExpedited,
-            Scope::Host => MembarrierCommand::GlobalExpedited,
-        };
-        // Once registered, it fails only while the kernel is short of memory.
-        while self.fence.asymmetric && membarrier(command) == Err(rustix::io::Errno::NOMEM) {
-            self.yield_now();
-        }
+        heavy_fence(self.fence, scope);
     }
 
     fn yield_now(&self) {
@@ -114,24 +80,4 @@ impl Host for System {
             self.wake_progress_thread(index);
         }
     }
-}
-
-/// A number that no other living thread has, and that is never 0.
-#[inline(always)]
-pub fn thread_token() -> usize {
-    let token: usize;
-    // A shared library reaches its thread-locals through a call, and the thread pointer will do.
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: the ABI keeps the thread control block's own address in its first word.
-    unsafe {
-        std::arch::asm!("mov {}, fs:0", out(reg) token, options(nostack, readonly, preserves_flags));
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    {
-        // SAFETY: it has no preconditions.
-        token = unsafe { libc::pthread_self() } as usize;
-    }
-    // SAFETY: it is an address, and nothing is mapped at the lowest. This spares callers a branch.
-    unsafe { std::hint::assert_unchecked(token >= 64) };
-    token
 }

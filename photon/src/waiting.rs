@@ -108,12 +108,19 @@ impl<A: Access> Handle<A> {
     #[inline(always)]
     pub(crate) fn run(&self, peer: usize, what: What<'_>) -> Result<u64> {
         let lends = matches!(what, What::Put(..) | What::Get(..));
+        let post = Post { peer, what, mode: Mode::Blocking };
         // SAFETY: those may be written, and this returns only when the operation has let go of them.
-        match unsafe { self.start(Post { peer, what, mode: Mode::Blocking }) }? {
-            Status::Done(value) => Ok(value),
-            Status::Pending(request) => {
-                self.finish(request, lends.then_some(peer), |output| output.value)
-            }
+        unsafe {
+            self.start(
+                post,
+                #[inline(always)]
+                |status| match status? {
+                    Status::Done(value) => Ok(value),
+                    Status::Pending(request) => {
+                        self.finish(request, lends.then_some(peer), |output| output.value)
+                    }
+                },
+            )
         }
     }
 
@@ -122,7 +129,7 @@ impl<A: Access> Handle<A> {
     pub(crate) fn collective(&self, group: &Group, kind: Collective, own: &[u8]) -> Result<Data> {
         let post = Post { peer: 0, what: What::Collective(group, kind, own), mode: Mode::Blocking };
         // SAFETY: it has no spans.
-        match unsafe { self.start(post) }? {
+        match unsafe { self.start(post, |status| status) }? {
             Status::Done(_) => Ok(Data::new()),
             Status::Pending(request) => self.finish(request, None, |output| output.data),
         }

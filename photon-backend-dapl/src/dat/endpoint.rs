@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Zeroable;
-use photon_core::backend::send_queue::Verb;
 use photon_core::backend::{DeviceAtomic, LocalPlace, RemotePlace};
+use photon_sys::send_queue::Verb;
 use photon_sys::signals;
 
 use super::abi::{

@@ -5,9 +5,10 @@
 
 use std::time::Instant;
 
-use photon_core::backend::send_queue::SendQueue;
-use photon_core::backend::{Port, PortEvent, caller, wireup_message};
+use photon_core::backend::{Port, PortEvent};
 use photon_core::{Error, Result, error};
+use photon_sys::backend::{caller, wireup_message};
+use photon_sys::send_queue::SendQueue;
 
 use super::{Address, BATCH, DaplPort, OWN_RECEIVE, count};
 use crate::backend::{Notice, failure};

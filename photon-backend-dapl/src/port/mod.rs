@@ -13,11 +13,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
-use photon_core::backend::send_queue::{Budget, Verb, token_of};
 use photon_core::backend::{
     Atomic, Directory, LocalPlace, Port, PortEvent, Read, Refusal, RemotePlace, Token, Write,
 };
 use photon_core::{Result, error};
+use photon_sys::send_queue::{Budget, Verb, token_of};
 
 use self::links::{Link, State};
 use crate::backend::{Counters, Notice, Shared, failure};

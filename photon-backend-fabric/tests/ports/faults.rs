@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use photon_core::ErrorKind;
 use photon_core::backend::*;
+use photon_sys::backend::Context;
 
 use crate::rig::*;
 

@@ -8,8 +8,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use photon_core::backend::*;
-use photon_core::settings::Settings;
 use photon_core::{Error, Result};
+use photon_sys::backend::Context;
+use photon_sys::settings::Settings;
 
 pub const PROVIDERS: [&str; 3] = ["net", "tcp;ofi_rxm", "sockets"];
 pub const PATIENCE: Duration = Duration::from_secs(20);

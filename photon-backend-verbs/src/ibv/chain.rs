@@ -5,8 +5,8 @@ use std::ptr::null_mut;
 
 use ibverbs_sys::ibv_wr_opcode::*;
 use ibverbs_sys::*;
-use photon_core::backend::send_queue::Verb;
 use photon_core::backend::{DeviceAtomic, LocalPlace, RemotePlace};
+use photon_sys::send_queue::Verb;
 
 use super::QueuePair;
 use crate::counters::{Count, Counters};

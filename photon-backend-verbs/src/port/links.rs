@@ -4,9 +4,9 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use ibverbs_sys::ibv_wc;
-use photon_core::backend::send_queue::SendQueue;
 use photon_core::backend::{PortEvent, Refusal};
 use photon_core::{Error, Result, error};
+use photon_sys::send_queue::SendQueue;
 use rustix::time::{Itimerspec, TimerfdTimerFlags, Timespec, timerfd_settime};
 
 use super::{BATCH, VerbsPort};

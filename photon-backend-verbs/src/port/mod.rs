@@ -9,11 +9,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ibverbs_sys::ibv_wc;
-use photon_core::backend::send_queue::{Budget, Verb, token_of};
 use photon_core::backend::{
     Atomic, Directory, LocalPlace, Port, PortEvent, Read, Refusal, RemotePlace, Token, Write,
 };
 use photon_core::{Result, error};
+use photon_sys::send_queue::{Budget, Verb, token_of};
 use rustix::event::epoll;
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
 

@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use photon::{Config, Photon};
-use photon_core::settings::parse_size;
+use photon_sys::settings::parse_size;
 
 use crate::run::{self, Bind};
 use crate::units::{size_label, time};

@@ -24,7 +24,7 @@ use anyhow::{anyhow, ensure};
 use clap::ValueEnum;
 use photon::{Config, Photon, internal};
 use photon_core::MAX_RANKS;
-use photon_core::settings::parse_size;
+use photon_sys::settings::parse_size;
 
 use crate::run::{self, Bind};
 use failure::{Cause, Failure, Result};

@@ -12,7 +12,7 @@ use photon::internal::{self, NETWORKS, Network};
 use photon::{Attribute, Config, Photon};
 use photon_core::backend::{Atomics, Capabilities, Immediate};
 use photon_core::bootstrap::Bootstrap;
-use photon_core::settings::Settings;
+use photon_sys::settings::Settings;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -144,7 +144,7 @@ fn gather(mut config: Config) -> Info {
     ];
     let attribute =
         |Attribute { name, value, settable, .. }| JobAttribute { name, value, settable };
-    let in_force = |setting: &photon_core::settings::Setting| Setting {
+    let in_force = |setting: &photon_sys::settings::Setting| Setting {
         name: setting.name,
         value: settings.text(setting).map(str::to_owned),
         set: settings.given().any(|(name, _)| name == setting.name),

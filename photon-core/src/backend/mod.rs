@@ -4,55 +4,14 @@
 //! to the k-th port of every rank, its own included. A backend moves bytes and reports what the
 //! hardware says. Ledgers, credit, fragmenting, coalescing, heartbeats, and stand-ins for whatever
 //! [`Capabilities`] denies are the core's.
-//!
-//! A backend crate exports three items:
-//!
-//! - `const SETTINGS: &[Setting]`, the `PHOTON_*` variables that it reads;
-//! - `fn open(&Context) -> Result<Box<dyn Backend>>`;
-//! - `fn survey(&Settings) -> Result<Vec<Device>>`, for `photon info` and for `auto`. Its error
-//!   says why the backend is unavailable, and the remedy.
 
-pub mod send_queue;
 pub mod share;
 
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::time::Duration;
 
-use crate::settings::Settings;
 use crate::{Error, Result, error};
-
-/// What a backend is told when it opens.
-#[derive(Clone, Debug)]
-pub struct Context {
-    /// This process's rank.
-    pub rank: usize,
-    /// The number of ranks.
-    pub size: usize,
-    /// How many ports will be opened.
-    pub endpoints: usize,
-    /// A random number that the job's ranks share. Connections that do not know it are refused.
-    pub job: u64,
-    /// Whether all ranks share one network stack, so that only loopback may be listened on.
-    pub one_host: bool,
-    /// How long a peer may stay silent.
-    pub timeout: Duration,
-    /// The settings in force.
-    pub settings: Settings,
-}
-
-/// What a caller says first on a connection: the job's number, then its rank.
-pub fn wireup_message(job: u64, rank: usize) -> Vec<u8> {
-    [job, rank as u64].map(u64::to_le_bytes).concat()
-}
-
-/// The sender of a [`wireup_message`], which may be padded, if it is one of the `size` ranks of
-/// `job`.
-pub fn caller(message: &[u8], job: u64, size: usize) -> Option<usize> {
-    let rank = u64::from_le_bytes(*message.strip_prefix(&job.to_le_bytes())?.first_chunk()?);
-    (rank < size as u64).then_some(rank as usize)
-}
 
 /// How many bits a write can hand to the target's completion queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

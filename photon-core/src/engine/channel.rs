@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering::Release;
 use std::sync::atomic::fence;
 
 use super::context::Context;
-use super::env::Env;
 use super::errors::{left, stale};
 use super::inflight::{Awaited, Inflight, MAX_COMMANDS};
 use super::transport::{Link, Net, Staged, Transport, token};
@@ -62,31 +61,26 @@ impl Channel {
         Self { link, inflight, stats, clear, writes, flushed, starved, gone, fault }
     }
 
-    #[inline(always)]
     pub fn rank(&self) -> usize {
         self.link.peer()
     }
 
-    #[inline(always)]
     pub fn is_clear(&self) -> bool {
         self.clear
     }
 
     /// Lets posts pass the queues, if they are `empty` and the link is sound. Unless ledger room is
     /// `reserved`, a record of one cell then needs no other check.
-    #[inline(always)]
     pub fn set_clear(&mut self, empty: bool, reserved: bool) {
         self.clear = empty && self.link.is_open() && self.gone.is_none() && self.fault.is_none();
         self.reopen_run(reserved);
     }
 
     /// Extends that to the room that has come since.
-    #[inline(always)]
     pub fn reopen_run(&mut self, reserved: bool) {
         self.link.rings.ledger_out.open_run(self.clear && !reserved);
     }
 
-    #[inline(always)]
     pub fn gone(&self) -> Option<&Error> {
         self.gone.as_ref()
     }
@@ -104,7 +98,6 @@ impl Channel {
         cx.scheduler.mark_busy(self.rank());
     }
 
-    #[inline(always)]
     pub fn take_fault(&mut self) -> Option<Error> {
         self.fault.take()
     }
@@ -119,13 +112,11 @@ impl Channel {
         if self.link.has_left() { left(self.rank()) } else { error }
     }
 
-    #[inline(always)]
     pub fn count_write(&mut self) {
         self.writes += 1;
     }
 
     /// The count of writes, if a flush has yet to cover some.
-    #[inline]
     pub fn unflushed(&self) -> Option<u64> {
         (self.writes != self.flushed).then_some(self.writes)
     }
@@ -135,7 +126,6 @@ impl Channel {
     }
 
     /// Whether nothing is left to send, or to act on.
-    #[inline(always)]
     pub fn is_idle(&self) -> bool {
         self.link.is_idle() && self.fault.is_none()
     }
@@ -220,14 +210,12 @@ impl Channel {
     }
 
     /// The number for a command whose reply is about to be awaited, if one more may be.
-    #[inline(always)]
     pub fn command_number(&self) -> Result<u32, Stop> {
         let more = self.inflight.commands() < MAX_COMMANDS;
         more.then(|| self.inflight.next_number()).ok_or(Stop::Blocked)
     }
 
     /// Publishes a command. The caller adds its fragment to those in flight.
-    #[inline(always)]
     pub fn command(&mut self, command: Control<'_>) -> Result<(), Stop> {
         let number = self.command_number()?;
         self.send(command, number).then_some(()).ok_or(Stop::Blocked)
@@ -249,8 +237,8 @@ impl Channel {
     }
 
     /// A staging slot, unless this peer has its share.
-    pub fn stage(&self, net: &mut Net, env: &Env) -> Result<Staged, Stop> {
-        net.staging().take(self.inflight.staged(), env)?.ok_or(Stop::Blocked)
+    pub fn stage(&self, net: &mut Net) -> Result<Staged, Stop> {
+        net.stage(self.inflight.staged())?.ok_or(Stop::Blocked)
     }
 
     /// Gives the device a fragment, which the caller adds to those in flight.
@@ -263,9 +251,6 @@ impl Channel {
     ) -> Result<Awaited, Stop> {
         fence(Release);
         let posted = post(net.port_mut(), token(self.rank(), self.inflight.next_number()));
-        if let (Err(_), Some(staged)) = (&posted, awaited.staged()) {
-            net.staging().give(staged);
-        }
-        Ok(posted.map(|()| awaited)?)
+        Ok(posted.map(|()| awaited).inspect_err(|_| net.unstage(awaited.staged()))?)
     }
 }

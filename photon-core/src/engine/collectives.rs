@@ -306,7 +306,6 @@ impl Arrival {
     }
 }
 
-#[inline]
 fn first_fragment(bytes: &[u8]) -> &[u8] {
     &bytes[..bytes.len().min(MAX_PAYLOAD)]
 }

@@ -22,6 +22,13 @@ pub struct Output {
     pub data: Data,
 }
 
+impl Output {
+    /// Only a value.
+    pub fn of(value: u64) -> Self {
+        Self { value, data: Data::new() }
+    }
+}
+
 /// Who learns that an operation has ended.
 pub enum Completer {
     /// The program, by probing: of success only if there is an id.
@@ -52,13 +59,11 @@ pub struct Completion {
 }
 
 impl Completion {
-    #[inline(always)]
     pub fn local(self) -> Event {
         let Self { peer, id, len, value } = self;
         Event::Local { peer, id, id_bytes: None, len, value }
     }
 
-    #[inline(always)]
     pub fn remote(self) -> Event {
         Event::Remote { peer: self.peer, id: self.id, id_bytes: None, len: self.len }
     }
@@ -103,7 +108,6 @@ pub struct Completions {
 
 impl Completions {
     /// The operations that are open, or whose event has not been probed.
-    #[inline]
     pub fn outstanding(&self) -> usize {
         self.open + usize::from(self.first.is_some()) + self.rest.len()
     }
@@ -116,7 +120,6 @@ impl Completions {
         self.detached
     }
 
-    #[inline(always)]
     pub fn has_events(&self) -> bool {
         self.first.is_some() || !self.rest.is_empty()
     }
@@ -187,13 +190,11 @@ impl Completions {
     }
 
     /// A request for a post that is accepted, and that waits for `peer`.
-    #[inline(always)]
     pub fn request(&mut self, peer: usize) -> Request {
         Request(self.requests.insert(Slot::Open(peer)))
     }
 
     /// The peer that a request waits for, unless it has ended or is detached.
-    #[inline(always)]
     pub fn awaited(&self, request: Request) -> Option<usize> {
         if let Some(&Slot::Open(peer)) = self.requests.get(request.0) { Some(peer) } else { None }
     }
@@ -250,13 +251,11 @@ impl Completions {
     }
 
     /// Counts an operation, which has to [`end`](Self::end) once.
-    #[inline(always)]
     pub fn begin(&mut self) {
         self.open += 1;
     }
 
     /// Reports an operation's end. Returns true if that queued an event, which its peer now holds.
-    #[inline(always)]
     pub fn end(&mut self, completer: Completer, outcome: Outcome) -> bool {
         self.open -= 1;
         self.report(completer, outcome, true)
@@ -324,7 +323,6 @@ impl Completions {
     }
 
     /// Counts a collective, which has to [end](Self::end_collective) once.
-    #[inline]
     pub fn begin_collective(&mut self, completer: &Completer) {
         self.open += 1;
         self.unheld += usize::from(matches!(completer, Completer::Event(_)));

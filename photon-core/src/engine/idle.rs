@@ -35,7 +35,6 @@ impl Default for IdleSnapshot {
 
 impl IdleSnapshot {
     /// Whether it is published.
-    #[inline(always)]
     pub fn is_published(&self) -> bool {
         // Acquire: pairs with the Release in `publish`, so the words are that publishing's.
         self.version.load(Acquire) % 2 == 1
@@ -78,7 +77,6 @@ impl IdleSnapshot {
     }
 
     /// Publishes or withdraws it.
-    #[inline(always)]
     pub(super) fn flip(&self) {
         self.version.store(self.version.load(Relaxed) + 1, Release);
     }

@@ -50,7 +50,6 @@ pub enum Awaited {
 
 impl Awaited {
     /// Whether the port ends it, and not the peer's reply.
-    #[inline(always)]
     pub fn is_device(&self) -> bool {
         matches!(self, Self::Transfer { .. } | Self::Atomic(_))
     }
@@ -73,13 +72,11 @@ pub struct Inflight {
 }
 
 impl Inflight {
-    #[inline(always)]
     pub fn len(&self) -> usize {
         self.fragments.len()
     }
 
     /// How many await a reply.
-    #[inline(always)]
     pub fn commands(&self) -> usize {
         self.commands
     }
@@ -90,7 +87,6 @@ impl Inflight {
     }
 
     /// The number that the next one gets.
-    #[inline(always)]
     pub fn next_number(&self) -> u32 {
         self.fragments.vacant_key() as u32
     }
@@ -102,7 +98,6 @@ impl Inflight {
         self.fragments.insert((owner, awaited));
     }
 
-    #[inline(always)]
     pub fn get(&mut self, number: u32) -> Option<(&Owner, &mut Awaited)> {
         self.fragments.get_mut(number as usize).map(|(owner, awaited)| (&*owner, awaited))
     }

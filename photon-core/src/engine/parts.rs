@@ -76,7 +76,7 @@ impl Engine {
 
     /// What ranks on the network need in order to reach this engine; empty without a network.
     pub fn address(&self) -> Vec<u8> {
-        self.cx.transport.net().map(|net| net.address(self.cx.env.index)).unwrap_or_default()
+        self.cx.transport.net().map(|net| net.address()).unwrap_or_default()
     }
 
     /// Takes every rank's [`address`](Self::address), if there is a network.
@@ -101,7 +101,6 @@ impl Engine {
     }
 
     /// A number that changes whenever the engine gets something done.
-    #[inline]
     pub fn activity(&self) -> u64 {
         self.cx.scheduler.activity()
     }
@@ -148,7 +147,6 @@ impl Engine {
     }
 
     /// Fails once the engine is closed.
-    #[inline]
     pub fn check_open(&self) -> Result<()> {
         let closed = self.cx.scheduler.is_raised(Flag::Closed);
         if closed { Err(error!(Finalized, "this rank has finalized")) } else { Ok(()) }

@@ -1,12 +1,11 @@
 //! Taking events, and the results of requests.
 
-use super::completions::{Completion, Output, Request};
+use super::completions::{Output, Request};
 use super::control::{ALL, serve};
 use super::parts::Engine;
 use super::proto::eager::{Behind, Peeked};
 use super::scheduler::{Flag, Queue};
 use crate::coverage::Path;
-use crate::sync::rarely;
 use crate::{Event, Filter, Result};
 
 /// How often a call looks for a neighbour's reply before it makes progress: a test for under 1 µs,
@@ -14,69 +13,56 @@ use crate::{Event, Filter, Result};
 const LOOKS_OF_A_TEST: usize = 1024;
 const LOOKS_OF_A_PROBE: usize = 256;
 
-/// What a probe finds in line. It is plain data, so that it stays in registers.
-enum Found {
-    Nothing,
-    Local(Completion),
-    Remote(Completion),
-    Unsure,
-}
-
 impl Engine {
     /// The next event that `filter` takes, after a bounded amount of work.
     #[inline(always)]
     pub fn probe(&mut self, filter: Filter) -> Result<Option<Event>> {
         match self.probe_inline(filter) {
-            Found::Nothing => Ok(None),
-            Found::Local(completion) => Ok(Some(completion.local())),
-            Found::Remote(completion) => Ok(Some(completion.remote())),
-            Found::Unsure => {
-                rarely();
-                self.probe_everywhere(filter)
-            }
+            Some(found) => Ok(found),
+            None => self.probe_everywhere(filter),
         }
     }
 
-    /// The oldest local id, or the next record of the polled peer whose turn it is.
+    /// The start of a [`probe`](Self::probe), to be compiled into a program's own loop: the oldest
+    /// local id, or the next record of the polled peer whose turn it is. The outer `None` means that
+    /// it takes the whole probe to tell.
     #[inline(always)]
-    fn probe_inline(&mut self, filter: Filter) -> Found {
+    pub fn probe_inline(&mut self, filter: Filter) -> Option<Option<Event>> {
         let Self { cx, peers, collectives, posted, .. } = self;
         if !cx.scheduler.count_probe() || filter.only().is_some() {
-            return Found::Unsure;
+            return None;
         }
         if filter.local && cx.completions.has_events() {
-            let Some(completion) = cx.completions.take_plain() else { return Found::Unsure };
+            let completion = cx.completions.take_plain()?;
             Path::InlineLocal.taken();
             peers.get_mut(completion.peer).into_iter().for_each(|peer| peer.admission.release());
-            return Found::Local(completion);
+            return Some(Some(completion.local()));
         }
-        if !filter.remote {
-            return Found::Unsure;
-        }
-        let Some(peer) = peers.get_mut(cx.scheduler.take_turn()) else { return Found::Unsure };
+        filter.remote.then_some(())?;
+        let peer = peers.get_mut(cx.scheduler.take_turn())?;
         match peer.inbox.take_inline(&mut peer.channel, cx) {
             Peeked::Empty => {}
             Peeked::Remote(completion) => {
                 Path::InlineRemote.taken();
-                return Found::Remote(completion);
+                return Some(Some(completion.remote()));
             }
             Peeked::Unsure => {
                 cx.scheduler.repeat_turn();
-                return Found::Unsure;
+                return None;
             }
         }
         if !peer.channel.link.rings.control_in.is_silent() {
             serve(peer, ALL, collectives, cx);
-            return Found::Unsure;
+            return None;
         }
         let alone = cx.scheduler.polls_one() && cx.transport.net().is_none();
         if !(alone && cx.scheduler.is_idle() && !cx.transport.is_rung() && posted.is_empty()) {
-            return Found::Unsure;
+            return None;
         }
         Path::InlineIdle.taken();
         // A tight loop of probes would keep taking the line back from a sender who is writing it.
         std::hint::spin_loop();
-        Found::Nothing
+        Some(None)
     }
 
     #[inline(never)]
@@ -181,7 +167,6 @@ impl Engine {
         })
     }
 
-    #[inline(always)]
     fn find_local(&self, filter: Filter) -> Option<usize> {
         filter.local.then(|| self.cx.completions.find(filter.only()))?
     }
@@ -196,12 +181,10 @@ impl Engine {
         Some(event)
     }
 
-    #[inline(always)]
     fn has_posted(&self, filter: Filter) -> bool {
         filter.local && filter.only().is_none() && !self.posted.is_empty()
     }
 
-    #[inline(always)]
     fn take_posted(&mut self, filter: Filter) -> Option<Event> {
         let (id, data) = self.has_posted(filter).then(|| self.posted.pop())??;
         Some(Event::Posted { id, data })
@@ -223,12 +206,10 @@ impl Engine {
         alert
     }
 
-    #[inline(always)]
     fn has_record(&self, rank: usize) -> bool {
         self.peers.get(rank).is_some_and(|peer| peer.has_record())
     }
 
-    #[inline(always)]
     fn take_from(&mut self, rank: usize) -> Option<Event> {
         self.has_record(rank).then(|| self.read_ledger(rank))?
     }

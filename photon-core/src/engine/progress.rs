@@ -289,8 +289,7 @@ impl Engine {
         }
         if let Some(net) = self.cx.transport.net_mut() {
             timers |= net.slow_progress();
-            let ended =
-                net.take_period(self.cx.env.host.now(), self.cx.env.limits.timeout / PERIODS);
+            let ended = net.take_period(PERIODS);
             net.take_deferred().into_iter().for_each(|rank| self.take_wireup(rank));
             self.poll_network();
             for index in 0..if ended { self.contacted().len() } else { 0 } {

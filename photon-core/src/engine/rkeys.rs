@@ -49,37 +49,31 @@ impl Rkey {
         device: RemotePlace { address: 0, key: [0; 2] },
     };
 
-    #[inline(always)]
     pub fn handle(&self) -> u64 {
         self.key[0]
     }
 
     /// The longest put with a remote id that travels in its record.
-    #[inline(always)]
     pub fn eager_limit(&self) -> usize {
         self.eager_limit
     }
 
     /// Where `offset` is in this process, if the region is mapped.
-    #[inline(always)]
     pub fn mapped(&self, offset: u64) -> Option<*mut u8> {
         self.mapped.map(|start| start.as_ptr().wrapping_add(offset as usize))
     }
 
     /// Where it is in the owner's process.
-    #[inline(always)]
     pub fn address(&self, offset: u64) -> u64 {
         self.address.wrapping_add(offset)
     }
 
     /// Where it is for the device.
-    #[inline(always)]
     pub fn device(&self, offset: u64) -> RemotePlace {
         self.device.offset(offset)
     }
 
     /// False if the region is known to have been released.
-    #[inline(always)]
     pub fn is_live(&self) -> bool {
         // SAFETY: an rkey is reached only through a `Mapped`, or a cache that holds it.
         unsafe { self.live.as_ref() }.is_none_or(|handle| handle.load(Acquire) == self.key[0])
@@ -160,7 +154,6 @@ impl Default for RkeyCache {
     }
 }
 
-#[inline(always)]
 fn bucket([handle, identity]: [u64; 2]) -> usize {
     handle.wrapping_add(identity.wrapping_mul(9)) as usize % RECENT
 }

@@ -43,6 +43,7 @@ pub enum Flag {
 const NO_WORK: u8 = 1 << Queue::Refused as u8 | 1 << Queue::Swollen as u8 | 1 << Flag::Bereft as u8;
 const POLLED: u8 = 1 << 4;
 
+#[derive(Default)]
 pub struct Scheduler {
     /// A bit for each queue that has a peer, and for each flag that is raised.
     pending: u8,
@@ -64,54 +65,33 @@ pub struct Scheduler {
     marks: Box<[u8]>,
     /// Whether the progress thread will look at this endpoint within a tick, unasked.
     ticking: bool,
-    host: Arc<dyn Host>,
-    index: usize,
+    /// Whom to ask for it, and the endpoint's index.
+    thread: Option<(Arc<dyn Host>, usize)>,
 }
 
 impl Scheduler {
     pub fn new(env: &Env) -> Self {
-        let (pending, countdown, rounds, activity, polled, only, turn, queues) = Default::default();
-        let (marks, host, index) = (vec![0; env.layout.ranks].into(), env.host.clone(), env.index);
-        let (ticking, tests) = (false, 0);
-        Self {
-            pending,
-            countdown,
-            tests,
-            rounds,
-            activity,
-            polled,
-            only,
-            turn,
-            queues,
-            marks,
-            ticking,
-            host,
-            index,
-        }
+        let marks = vec![0; env.layout.ranks].into();
+        Self { marks, thread: Some((env.host.clone(), env.index)), ..Self::default() }
     }
 
     /// Whether only news from outside the engine can give a probe something to do.
-    #[inline(always)]
     pub fn is_idle(&self) -> bool {
         self.pending & !NO_WORK == 0
     }
 
-    #[inline(always)]
     pub fn is_raised(&self, flag: Flag) -> bool {
         self.pending & 1 << flag as u8 != 0
     }
 
-    #[inline(always)]
     pub fn set(&mut self, flag: Flag, raised: bool) {
         self.pending = self.pending & !(1 << flag as u8) | u8::from(raised) << flag as u8;
     }
 
-    #[inline(always)]
     pub fn has(&self, queue: Queue) -> bool {
         self.pending & 1 << queue as u8 != 0
     }
 
-    #[inline(always)]
     pub fn queue(&self, queue: Queue) -> &VecDeque<usize> {
         &self.queues[queue as usize]
     }
@@ -145,7 +125,6 @@ impl Scheduler {
     }
 
     /// Makes sure that a peer's work goes on, even if the program stays away.
-    #[inline(always)]
     pub fn mark_busy(&mut self, rank: usize) {
         self.push(Queue::Busy, rank);
         self.want_progress_thread();
@@ -155,7 +134,7 @@ impl Scheduler {
     pub fn want_progress_thread(&mut self) {
         if !self.ticking {
             self.ticking = true;
-            self.host.wake_progress_thread(self.index);
+            self.thread.iter().for_each(|(host, index)| host.wake_progress_thread(*index));
         }
     }
 
@@ -164,32 +143,27 @@ impl Scheduler {
     }
 
     /// Counts a probe, and says whether it may return without making progress.
-    #[inline(always)]
     pub fn count_probe(&mut self) -> bool {
         self.countdown.checked_sub(1).inspect(|&left| self.countdown = left).is_some()
     }
 
     /// Counts a test, and says whether it may end without making progress. A test has a count of its
     /// own, since it does not take what a probe has passed over.
-    #[inline(always)]
     pub fn count_test(&mut self) -> bool {
         self.tests = self.tests.wrapping_add(1);
         !self.tests.is_multiple_of(PROGRESS_EVERY)
     }
 
-    #[inline(always)]
     pub fn is_due(&self) -> bool {
         self.countdown == 0
     }
 
     /// Has the next probe make progress, even if it has an event at hand.
-    #[inline(always)]
     pub fn make_due(&mut self) {
         self.countdown = 0;
     }
 
     /// Begins a round of progress, and returns its number.
-    #[inline(always)]
     pub fn begin_round(&mut self) -> u32 {
         self.rounds = self.rounds.wrapping_add(1);
         self.rounds
@@ -205,34 +179,28 @@ impl Scheduler {
         due
     }
 
-    #[inline(always)]
     pub fn activity(&self) -> u64 {
         self.activity
     }
 
-    #[inline(always)]
     pub fn note_activity(&mut self) {
         self.activity += 1;
     }
 
     /// What any probe, any progress and any end of an operation changes.
-    #[inline(always)]
     pub fn clock(&self) -> (u64, u32, u32) {
         (self.activity, self.countdown, self.rounds)
     }
 
-    #[inline(always)]
     pub fn is_polled(&self, rank: usize) -> bool {
         self.marks.get(rank).is_some_and(|marks| marks & POLLED != 0)
     }
 
     /// Whether exactly one peer is polled.
-    #[inline(always)]
     pub fn polls_one(&self) -> bool {
         self.only.is_some()
     }
 
-    #[inline(always)]
     pub fn polled_count(&self) -> usize {
         self.polled.len()
     }
@@ -241,7 +209,6 @@ impl Scheduler {
         self.polled.iter().map(|&(rank, _)| rank)
     }
 
-    #[inline(always)]
     pub fn polled_at(&self, index: usize) -> usize {
         self.polled.get(index).map_or(usize::MAX, |&(rank, _)| rank)
     }
@@ -258,7 +225,6 @@ impl Scheduler {
     }
 
     /// Gives the last turn back, to a peer that has not had all of it.
-    #[inline(always)]
     pub fn repeat_turn(&mut self) {
         self.turn = self.turn.saturating_sub(1);
     }

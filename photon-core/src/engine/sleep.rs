@@ -38,7 +38,6 @@ impl Engine {
     }
 
     /// Whether a peer that refused a post has room for it now. To `take` that news uses it up.
-    #[inline(always)]
     pub fn has_room_again(&mut self, take: bool) -> bool {
         self.cx.scheduler.has(Queue::Refused) && self.find_room(take)
     }
@@ -59,7 +58,6 @@ impl Engine {
         found
     }
 
-    #[inline(always)]
     fn has_nothing_to_report(&self) -> bool {
         self.cx.scheduler.is_idle() && !self.cx.completions.has_events()
     }

@@ -273,7 +273,7 @@ impl World {
 /// Posts an operation that ends in events.
 pub fn post(engine: &mut Engine, peer: usize, what: What<'_>, notify: Notify<'_>) -> Result<()> {
     // SAFETY: the tests get only into memory of their own, and nothing blocks.
-    unsafe { engine.post(Post { peer, what, mode: Mode::Posted(notify) }) }.map(drop)
+    unsafe { engine.post(&Post { peer, what, mode: Mode::Posted(notify) }) }.map(drop)
 }
 
 /// Bytes between a region that is not mapped and the ends of its pages.

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use photon_core::ErrorKind;
 use photon_core::backend::*;
+use photon_sys::backend::Context;
 
 use crate::rig::{Rig, context};
 

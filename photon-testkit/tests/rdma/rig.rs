@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use photon_core::backend::*;
-use photon_core::settings::Settings;
 use photon_core::{Error, Result};
+use photon_sys::backend::Context;
+use photon_sys::settings::Settings;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 pub fn is_verbs() -> bool {

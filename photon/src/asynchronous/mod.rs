@@ -2,12 +2,17 @@
 
 mod driver;
 
+use std::convert::identity;
 use std::fmt;
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Poll, ready};
 
 use photon_core::collective::{Collective, Data, values_of};
 use photon_core::engine::{Mode, Output, Post, Request, Status, What};
-use tokio::task::coop::consume_budget;
+use photon_core::memory::Span;
+use tokio::task::coop::{consume_budget, poll_proceed};
 
 use self::driver::{Condition, Driven};
 use crate::local::{bytes, bytes_mut};
@@ -60,6 +65,13 @@ impl Drop for Attached<'_> {
     }
 }
 
+type Rest<'a> = Pin<Box<dyn Future<Output = Result<Output>> + Send + 'a>>;
+
+#[inline(always)]
+fn awaited(peer: usize, what: What<'_>) -> Post<'_> {
+    Post { peer, what, mode: Mode::Async }
+}
+
 impl AsyncEndpoint {
     /// This process's rank.
     pub fn rank(&self) -> usize {
@@ -97,60 +109,77 @@ impl AsyncEndpoint {
     }
 
     /// As [`Endpoint::put_with_completion`], once there is room.
-    pub async fn put_with_completion<'a>(
-        &self,
+    #[inline(always)]
+    pub fn put_with_completion<'a: 'f, 'f>(
+        &'f self,
         peer: usize,
         from: impl Into<Source<'a>>,
         to: RemoteAddress,
-        notify: Notify<'_>,
-    ) -> Result<()> {
-        let from = from.into();
-        self.post(|endpoint| endpoint.put_with_completion(peer, from, to, notify)).await
+        notify: Notify<'f>,
+    ) -> impl Future<Output = Result<()>> {
+        let from: Span<'f> = from.into().0;
+        self.run(move || Post { peer, what: What::Put(from, to), mode: Mode::Posted(notify) }, drop)
     }
 
     /// As [`Endpoint::send`], once there is room.
-    pub async fn send<'a>(&self, peer: usize, from: impl Into<Source<'a>>, id: u64) -> Result<()> {
-        let from = from.into();
-        self.post(|endpoint| endpoint.send(peer, from, id)).await
+    #[inline(always)]
+    pub fn send<'a: 'f, 'f>(
+        &'f self,
+        peer: usize,
+        from: impl Into<Source<'a>>,
+        id: u64,
+    ) -> impl Future<Output = Result<()>> {
+        let from: Span<'f> = from.into().0;
+        let mode = move || Mode::Posted(Notify::remote(id));
+        self.run(move || Post { peer, what: What::Send(from), mode: mode() }, drop)
     }
 
     /// As [`Endpoint::put`].
-    pub async fn put<'a>(
-        &self,
+    #[inline(always)]
+    pub fn put<'a: 'f, 'f>(
+        &'f self,
         peer: usize,
         from: impl Into<Source<'a>>,
         to: RemoteAddress,
-    ) -> Result<()> {
-        self.run(peer, What::Put(from.into().0, to)).await.map(drop)
+    ) -> impl Future<Output = Result<()>> {
+        let from: Span<'f> = from.into().0;
+        self.run(move || awaited(peer, What::Put(from, to)), drop)
     }
 
     /// As [`Endpoint::get`].
-    pub async fn get<'a>(
-        &self,
+    #[inline(always)]
+    pub fn get<'a: 'f, 'f>(
+        &'f self,
         peer: usize,
         to: impl Into<Destination<'a>>,
         from: RemoteAddress,
-    ) -> Result<()> {
-        let to = to.into().0;
-        let landed = self.run(peer, What::Get(to, from)).await?.data;
+    ) -> impl Future<Output = Result<()>> {
+        let to: Span<'f> = to.into().0;
         // SAFETY: the span is borrowed for writing, and is at least that long.
-        unsafe { std::ptr::copy_nonoverlapping(landed.as_ptr(), to.start(), landed.len()) };
-        Ok(())
+        let land =
+            move |Output { data, .. }| unsafe { to.start().copy_from(data.as_ptr(), data.len()) };
+        self.run(move || awaited(peer, What::Get(to, from)), land)
     }
 
     /// As [`Endpoint::atomic`].
-    pub async fn atomic(&self, peer: usize, word: RemoteAddress, op: AtomicOp) -> Result<u64> {
-        Ok(self.run(peer, What::Atomic(word, op, None)).await?.value)
+    #[inline(always)]
+    pub fn atomic(
+        &self,
+        peer: usize,
+        word: RemoteAddress,
+        op: AtomicOp,
+    ) -> impl Future<Output = Result<u64>> {
+        self.run(move || awaited(peer, What::Atomic(word, op, None)), |output| output.value)
     }
 
     /// As [`Endpoint::flush`].
     pub async fn flush(&self, peer: usize) -> Result<()> {
-        self.run(peer, What::Flush).await.map(drop)
+        self.run(move || awaited(peer, What::Flush), drop).await
     }
 
     /// As [`Endpoint::flush_all`].
     pub async fn flush_all(&self) -> Result<()> {
-        self.run(0, What::FlushAll).await.map(drop)
+        self.run(|| awaited(0, What::FlushAll), drop).await
     }
 
     /// As [`Endpoint::barrier`]. A collective starts when its future is first polled. If the future
@@ -213,15 +242,56 @@ impl AsyncEndpoint {
 
     /// Starts an operation. The spans that it writes come from `Destination`s.
     #[inline(always)]
-    fn start(&self, peer: usize, what: What<'_>) -> Result<Status> {
-        // SAFETY: those may be written, and in this mode the engine keeps no plain slice.
-        unsafe { self.0.endpoint.0.start(Post { peer, what, mode: Mode::Async }) }
+    fn start<T>(&self, post: Post<'_>, then: impl FnOnce(Result<Status>) -> T) -> T {
+        // SAFETY: those may be written, and no post here blocks.
+        unsafe { self.0.endpoint.0.start(post, then) }
     }
 
-    /// Runs one to its end, once there is room.
-    async fn run(&self, peer: usize, what: What<'_>) -> Result<Output> {
-        let status = self.post(|_| self.start(peer, what)).await?;
-        self.finish(status).await
+    /// Runs one to its end, once there is room. Unless it has to wait, that takes no other future.
+    #[inline(always)]
+    fn run<'a, T>(
+        &'a self,
+        post: impl Fn() -> Post<'a> + Copy + Send + 'a,
+        result: impl Fn(Output) -> T,
+    ) -> impl Future<Output = Result<T>> {
+        let mut rest: Option<Rest<'a>> = None;
+        poll_fn(
+            #[inline(always)]
+            move |cx| {
+                if let Some(rest) = &mut rest {
+                    return rest.as_mut().poll(cx).map_ok(&result);
+                }
+                ready!(poll_proceed(cx)).made_progress();
+                self.start(
+                    post(),
+                    #[inline(always)]
+                    |first| match first {
+                        Ok(Status::Done(value)) => Poll::Ready(Ok(result(Output::of(value)))),
+                        first => {
+                            rest.insert(self.wait(first, post)).as_mut().poll(cx).map_ok(&result)
+                        }
+                    },
+                )
+            },
+        )
+    }
+
+    /// The rest of an operation whose `first` try did not end it. It is polled at once.
+    #[cold]
+    fn wait<'a>(
+        &'a self,
+        first: Result<Status>,
+        post: impl Fn() -> Post<'a> + Copy + Send + 'a,
+    ) -> Rest<'a> {
+        Box::pin(async move {
+            let status = match first {
+                Err(error) if error.is_busy() => {
+                    self.post(move |_| self.start(post(), identity)).await
+                }
+                first => first,
+            };
+            self.finish(status?).await
+        })
     }
 
     /// The request is attached at once, so that it is detached even if this is never polled.
@@ -230,7 +300,7 @@ impl AsyncEndpoint {
         let mut attached = Attached(&self.0.endpoint, request);
         async move {
             let request = match status {
-                Status::Done(value) => return Ok(Output { value, ..Output::default() }),
+                Status::Done(value) => return Ok(Output::of(value)),
                 Status::Pending(request) => request,
             };
             let attached = &mut attached;
@@ -244,7 +314,8 @@ impl AsyncEndpoint {
 
     async fn collective(&self, group: &Group, collective: Collective, own: &[u8]) -> Result<Data> {
         // Nothing is awaited first: members must start their collectives in the same order.
-        let finish = self.finish(self.start(0, What::Collective(group, collective, own))?);
+        let finish = self
+            .finish(self.start(awaited(0, What::Collective(group, collective, own)), identity)?);
         consume_budget().await;
         Ok(finish.await?.data)
     }

@@ -11,9 +11,9 @@ pub use photon_core::make::ending;
 use photon_core::memory::Span;
 pub use photon_core::memory::{Memory, Registry};
 pub use photon_core::regions::SLOTS;
-pub use photon_core::settings::Settings;
 pub use photon_core::wire::{MAX_ID, MAX_PAYLOAD, room_for_id};
 pub use photon_core::{error, sync::rarely};
+pub use photon_sys::settings::Settings;
 
 pub use super::{all_settings, bootstrap_from, config_from_env, settings};
 use crate::{
@@ -147,18 +147,32 @@ pub fn exclusively<T>(endpoint: &SharedEndpoint, work: impl FnOnce(&mut Exclusiv
     endpoint.0.with(|engine| work(&mut Exclusive(engine)))
 }
 
-/// Runs `probe` once, unless the endpoint is known to have nothing for the filter that `needs` gives.
+/// Gives what a probe finds to `then`, if that can be told in line and the caller is `ready` for it.
+/// Otherwise it is up to `whole` to probe.
+#[inline(always)]
+pub fn probe_or<T>(
+    (endpoint, filter): (&SharedEndpoint, Filter),
+    ready: impl FnOnce() -> bool,
+    then: impl FnOnce(Option<Event>, &mut Exclusive<'_>) -> T,
+    whole: impl FnOnce() -> T,
+) -> T {
+    endpoint.0.probe_or(
+        filter,
+        ready,
+        #[inline(always)]
+        |found, engine| then(found, &mut Exclusive(engine)),
+        whole,
+    )
+}
+
+/// Runs `probe` once, unless there is a `filter` for which the endpoint is known to have nothing.
 #[inline(always)]
 pub fn probe_by<T>(
     endpoint: &SharedEndpoint,
-    needs: impl FnOnce() -> Option<Filter>,
+    filter: Option<Filter>,
     probe: impl FnOnce(&mut Exclusive<'_>) -> Result<Option<T>>,
 ) -> Result<Option<T>> {
-    endpoint.0.probe_by(
-        needs,
-        #[inline(always)]
-        move |engine| probe(&mut Exclusive(engine)),
-    )
+    endpoint.0.probe_by(filter, |engine| probe(&mut Exclusive(engine)))
 }
 
 /// Repeats `probe` until it gives something or the time is up. It sleeps while nothing happens and

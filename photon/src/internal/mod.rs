@@ -5,8 +5,9 @@ pub mod c;
 use std::sync::Arc;
 use std::time::Duration;
 
-use photon_core::backend::{Backend, Context};
-use photon_core::settings::Settings;
+use photon_core::backend::Backend;
+use photon_sys::backend::Context;
+use photon_sys::settings::Settings;
 
 pub use crate::backends::{NETWORKS, Network};
 pub use crate::config::all_settings;

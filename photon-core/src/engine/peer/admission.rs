@@ -28,26 +28,17 @@ pub struct Admission {
 }
 
 impl Admission {
-    #[inline(always)]
     pub fn held(&self) -> usize {
         self.held
     }
 
-    #[inline(always)]
     pub fn reserved(&self) -> u64 {
         self.reserved
     }
 
     /// Whether one more operation or event is within the queue depth.
-    #[inline(always)]
     pub fn can_hold(&self, cx: &Context) -> bool {
         self.held < cx.env.limits.queue_depth
-    }
-
-    /// Whether so many ledger cells are free, and not reserved.
-    #[inline(always)]
-    pub fn can_write(&self, cells: u64, link: &mut Link) -> bool {
-        link.has_ledger_room(self.reserved + cells)
     }
 
     /// Whether a post can be accepted, outright or into the backlog.
@@ -62,7 +53,8 @@ impl Admission {
             }
             self.held < limits.queue_depth.saturating_add(backlog)
         } else {
-            self.can_hold(cx) && (need.cells == 0 || self.can_write(need.cells, link))
+            self.can_hold(cx)
+                && (need.cells == 0 || link.has_ledger_room(self.reserved + need.cells))
         };
         if !admitted {
             self.refused = need;
@@ -75,12 +67,10 @@ impl Admission {
         self.admits(self.refused, link, cx)
     }
 
-    #[inline(always)]
     pub fn hold(&mut self) {
         self.held += 1;
     }
 
-    #[inline(always)]
     pub fn release(&mut self) {
         self.held -= 1;
     }

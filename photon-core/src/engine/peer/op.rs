@@ -175,11 +175,11 @@ impl Op {
         (self.head.sequence, self.head.completer) = (sequence, completer);
         match &mut self.work {
             Work::Transfer(transfer, _) if transfer.direction() == Direction::Put => {
-                stats.transfer(Stat::Puts, self.head.len);
+                stats.post(Stat::Puts, self.head.len);
             }
-            Work::Transfer(..) => stats.transfer(Stat::Gets, self.head.len),
+            Work::Transfer(..) => stats.post(Stat::Gets, self.head.len),
             Work::Atomic(_) => stats.count(Stat::Atomics),
-            Work::Message(_) => stats.transfer(Stat::Messages, self.head.len),
+            Work::Message(_) => stats.post(Stat::Messages, self.head.len),
             Work::Flush(flush) => flush.wait_for(earlier),
         }
     }
@@ -325,7 +325,7 @@ impl Op {
     /// Lets go of its memory, and gives what is to be reported.
     pub fn finish(self, channel: &mut Channel) -> (u64, Completer, Outcome) {
         let Self { head, mut work, remote, value, mut error, .. } = self;
-        let mut output = Output { value, ..Output::default() };
+        let mut output = Output::of(value);
         match &mut work {
             Work::Transfer(transfer, _) => output.data = transfer.take_landing(),
             // What was put to a rank that has finalized need not be visible any more.

@@ -26,13 +26,11 @@ pub struct Ordering {
 }
 
 impl Ordering {
-    #[inline(always)]
     pub fn open(&self) -> usize {
         self.open
     }
 
     /// How many of those are in the queues.
-    #[inline(always)]
     pub fn queued(&self) -> usize {
         self.ops.len()
     }
@@ -75,7 +73,6 @@ impl Ordering {
         self.ops.insert(op);
     }
 
-    #[inline(always)]
     pub fn next_to_issue(&self) -> Option<usize> {
         self.work.front().copied()
     }
@@ -84,7 +81,6 @@ impl Ordering {
         self.work.pop_front();
     }
 
-    #[inline(always)]
     pub fn next_record(&self) -> Option<usize> {
         self.records.front().copied()
     }

@@ -37,7 +37,6 @@ pub enum Reply {
 pub struct Replies(VecDeque<(u32, Reply)>);
 
 impl Replies {
-    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

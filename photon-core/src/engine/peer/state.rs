@@ -42,7 +42,6 @@ impl Peer {
         Self { channel: Channel::new(link), admission, inbox, ordering, replies, outbox }
     }
 
-    #[inline(always)]
     pub fn rank(&self) -> usize {
         self.channel.rank()
     }
@@ -55,14 +54,17 @@ impl Peer {
         }
     }
 
-    #[inline(always)]
     pub fn has_record(&self) -> bool {
         self.channel.link.rings.ledger_in.peek().is_some()
     }
 
-    #[inline(always)]
     pub fn has_control_record(&self) -> bool {
         self.channel.link.rings.control_in.peek().is_some()
+    }
+
+    /// Whether so many ledger cells are free, and not reserved.
+    pub fn can_write(&mut self, cells: u64) -> bool {
+        self.channel.link.has_ledger_room(self.admission.reserved() + cells)
     }
 
     pub fn has_open_operations(&self) -> bool {
@@ -74,17 +76,14 @@ impl Peer {
         self.has_open_operations() || self.channel.unflushed().is_some()
     }
 
-    #[inline(always)]
     pub fn owes_replies(&self) -> bool {
         !self.replies.is_empty()
     }
 
-    #[inline(always)]
     fn has_queued(&self) -> bool {
         self.ordering.queued() > 0 || self.owes_replies() || !self.outbox.is_empty()
     }
 
-    #[inline(always)]
     pub fn is_idle(&self) -> bool {
         !self.has_queued() && self.channel.inflight.len() == 0 && self.channel.is_idle()
     }
@@ -139,20 +138,17 @@ impl Peer {
     }
 
     /// Sends the reply to a command, or queues it. Gives nothing if the peer has asked too much.
-    #[inline(always)]
     pub fn reply(&mut self, number: u32, reply: Reply, cx: &mut Context) -> Option<()> {
         self.replies.add((number, reply), &mut self.channel, &mut self.inbox, cx)
     }
 
     /// Sends a collective message behind all earlier ones.
-    #[inline(always)]
     pub fn send_collective(&mut self, head: CollectiveHead, payload: &[u8], cx: &mut Context) {
         self.outbox.add(head, payload, &mut self.channel);
         self.advance(cx, true);
     }
 
     /// Whether a message of the group `key` has yet to leave.
-    #[inline(always)]
     pub fn holds_collective(&self, key: u64) -> bool {
         self.outbox.holds(key)
     }
@@ -288,7 +284,7 @@ impl Peer {
         match self.channel.inflight.remove(number) {
             (Owner::Itself(Head { sequence, len, completer }, memory), _) => {
                 drop(memory);
-                let result = result.map(|value| Output { value, ..Output::default() });
+                let result = result.map(Output::of);
                 let outcome = Outcome { peer: self.rank(), len, remote: None, result };
                 self.report(sequence, completer, outcome, cx);
             }
@@ -330,9 +326,7 @@ impl Peer {
             }
             _ => Ok(0),
         };
-        if let (Some(staged), Some(net)) = (awaited.staged(), cx.transport.net_mut()) {
-            net.staging().give(staged);
-        }
+        cx.transport.net_mut().into_iter().for_each(|net| net.unstage(awaited.staged()));
         self.end_fragment(number, result, cx);
         sound
     }

@@ -22,12 +22,10 @@ impl Peers {
         &self.contacted
     }
 
-    #[inline(always)]
     pub fn get(&self, rank: usize) -> Option<&Peer> {
         self.table.get(rank)?.as_deref()
     }
 
-    #[inline(always)]
     pub fn get_mut(&mut self, rank: usize) -> Option<&mut Peer> {
         self.table.get_mut(rank)?.as_deref_mut()
     }

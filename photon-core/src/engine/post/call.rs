@@ -70,19 +70,16 @@ pub enum Status {
 }
 
 impl<'a> Mode<'a> {
-    #[inline(always)]
     pub(super) fn notify(self) -> Notify<'a> {
         if let Self::Posted(notify) = self { notify } else { Notify::NONE }
     }
 
-    #[inline(always)]
     pub(super) fn is_posted(self) -> bool {
         matches!(self, Self::Posted(_))
     }
 
-    /// Whether a get may land in `span`. One that ends in an event would outlive a plain slice.
-    #[inline(always)]
-    pub(super) fn may_land_in(self, span: Span<'_>) -> bool {
+    /// Whether `span` may be used in place. A post that ends in an event would outlive a plain slice.
+    pub(super) fn may_use(self, span: Span<'_>) -> bool {
         span.is_registered() || !self.is_posted()
     }
 }

@@ -33,7 +33,7 @@ pub unsafe fn post(
         ((1..=SHORT).contains(&len) && channel.is_clear()).then_some(())?;
         cx.rkeys.hit(rank, place, len).and_then(|(rkey, offset)| rkey.mapped(offset))
     };
-    let (len, value) = match (what, remote) {
+    let done = match (what, remote) {
         (What::Put(from, to), Some(id)) if (1..=8).contains(&from.len) => {
             let (rkey, offset) = cx.rkeys.hit(rank, &to, from.len)?;
             let (kind, head) = ((EAGER, u32::try_from(offset).ok()?), [id, rkey.handle()]);
@@ -41,49 +41,46 @@ pub unsafe fn post(
             Path::InlineEagerPut.taken();
             channel.count_write();
             channel.stats.count(Stat::Eager);
-            channel.stats.transfer(Stat::Puts, from.len);
             channel.announce(cx);
-            (from.len, 0)
+            (Stat::Puts, from.len, 0)
         }
         (What::Send(from), Some(id)) if from.len <= cx.env.limits.max_message => {
             let head = [id, from.len as u64];
             write_cell(&mut channel.link.rings.ledger_out, (MESSAGE, 0), head, from.bytes())?;
             Path::InlineSend.taken();
-            channel.stats.transfer(Stat::Messages, from.len);
             channel.announce(cx);
-            (from.len, 0)
+            (Stat::Messages, from.len, 0)
         }
         (What::Put(from, to), None) => {
             // SAFETY: the range is inside the mapping, and the span is borrowed.
             unsafe { copy_short(from.start, mapped(&to, from.len)?, from.len) };
             Path::InlineMappedPut.taken();
-            channel.stats.transfer(Stat::Puts, from.len);
-            (from.len, 0)
+            (Stat::Puts, from.len, 0)
         }
-        (What::Get(to, from), None) if mode.may_land_in(to) => {
+        (What::Get(to, from), None) if mode.may_use(to) => {
             // SAFETY: the range is inside the mapping, and the span may be written.
             unsafe { copy_short(mapped(&from, to.len)?, to.start, to.len) };
             fence(Acquire);
             Path::InlineGet.taken();
-            channel.stats.transfer(Stat::Gets, to.len);
-            (to.len, 0)
+            (Stat::Gets, to.len, 0)
         }
         (What::Atomic(word, op, result), None) => {
             // SAFETY: the word is inside the mapping, and the result may be written.
             let old = unsafe { amo::apply(mapped(&word, 8)?, op, amo::result_place(result)?) }?;
             Path::InlineAtomic.taken();
-            channel.stats.count(Stat::Atomics);
-            (8, old)
+            (Stat::Atomics, 8, old)
         }
         _ => return None,
     };
-    complete(peer, local, (len, value), cx);
-    Some(value)
+    complete(peer, local, done, cx);
+    Some(done.2)
 }
 
-/// Gives out the local id of a post that has ended on the spot.
+/// Counts a post that has ended on the spot, with its length and value, and gives out its local id.
 #[inline(always)]
-pub fn complete(peer: &mut Peer, local: Option<u64>, (len, value): (usize, u64), cx: &mut Context) {
+pub fn complete(peer: &mut Peer, local: Option<u64>, done: (Stat, usize, u64), cx: &mut Context) {
+    let (kind, len, value) = done;
+    peer.channel.stats.post(kind, len);
     if let Some(id) = local {
         peer.admission.hold();
         cx.completions.push_plain(Completion { peer: peer.rank(), id, len, value });

@@ -14,7 +14,6 @@ mod queued;
 pub use self::call::{Mode, Part, Post, Status, What, check_parts};
 use super::parts::Engine;
 use crate::Result;
-use crate::sync::rarely;
 
 impl Engine {
     /// Refuses an operation with no effect, or accepts it. Then it ends exactly once.
@@ -22,29 +21,27 @@ impl Engine {
     /// # Safety
     /// The spans of a get and of an atomic's result may be written, and the latter is registered. A
     /// blocking post's plain slices stay valid until its request has ended or its peer is given up.
-    #[inline(always)]
-    pub unsafe fn post(&mut self, post: Post<'_>) -> Result<Status> {
+    #[inline]
+    pub unsafe fn post(&mut self, post: &Post<'_>) -> Result<Status> {
         // SAFETY: the caller's.
         unsafe {
-            if let Some(value) = inline::post(post, &mut self.peers, &mut self.cx) {
+            if let Some(value) = self.post_inline(*post) {
                 return Ok(Status::Done(value));
             }
-            rarely();
-            self.post_further(&post.moved())
+            let peer = self.peers.get_mut(post.peer);
+            let direct = peer.and_then(|peer| direct::post(post, peer, &mut self.cx));
+            direct.map_or_else(|| queued::post(post, self), Ok)
         }
     }
 
+    /// The first rung of [`post`](Self::post), to be compiled into a program's own loop. It finishes
+    /// the post and gives its value, or does nothing.
+    ///
     /// # Safety
-    /// As for [`post`](Self::post).
-    #[inline(never)]
-    unsafe fn post_further(&mut self, post: &Post<'_>) -> Result<Status> {
+    /// As for `post`.
+    #[inline(always)]
+    pub unsafe fn post_inline(&mut self, post: Post<'_>) -> Option<u64> {
         // SAFETY: the caller's.
-        unsafe {
-            let direct = self
-                .peers
-                .get_mut(post.peer)
-                .and_then(|peer| direct::post(post, peer, &mut self.cx));
-            direct.map_or_else(|| queued::post(post, self), Ok)
-        }
+        unsafe { inline::post(post, &mut self.peers, &mut self.cx) }
     }
 }

@@ -186,7 +186,7 @@ impl Draft<'_> {
         let (mut segments, mut len, mut plain) =
             (SmallVec::with_capacity(parts.len()), 0usize, 0usize);
         for &(span, place) in parts {
-            if direction == Direction::Get && !self.mode.may_land_in(span) {
+            if direction == Direction::Get && !self.mode.may_use(span) {
                 return Err(error!(
                     InvalidArgument,
                     "a posted get needs a Buffer or a Region to land in; only the blocking get takes a slice"

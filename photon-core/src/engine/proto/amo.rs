@@ -63,7 +63,7 @@ impl Atomic {
                         DeviceAtomic::CompareSwap { expected, new: other.outcome(expected) }
                     }
                 };
-                let (peer, staged) = (channel.rank(), channel.stage(net, &cx.env)?);
+                let (peer, staged) = (channel.rank(), channel.stage(net)?);
                 let (word, result) = (word.rkey.device(word.offset), staged.place);
                 // SAFETY: the slot is ours until the report.
                 channel.post(net, Awaited::Atomic(staged), |port, token| unsafe {
@@ -102,7 +102,6 @@ pub unsafe fn store(to: *mut u8, old: u64) {
 }
 
 /// Where an old value goes: null for nowhere. Gives nothing if the span is too short.
-#[inline(always)]
 pub fn result_place(result: Option<Span<'_>>) -> Option<*mut u8> {
     result.map_or(Some(std::ptr::null_mut()), |to| (to.len >= 8).then_some(to.start))
 }
@@ -119,7 +118,6 @@ pub unsafe fn apply(word: *mut u8, op: AtomicOp, result: *mut u8) -> Option<u64>
 }
 
 /// Whether the peer's CPU runs the atomics on what is not mapped.
-#[inline(always)]
 pub fn is_software(link: &Link, transport: &mut Transport) -> bool {
     link.device(transport).is_none_or(|net| !net.runs_atomics())
 }
@@ -134,7 +132,6 @@ pub fn command(word: Extent<'_>, op: AtomicOp, channel: &mut Channel) -> Result<
 }
 
 /// The target's side of that. It gives nothing unless the word is aligned and in a live region.
-#[inline(always)]
 pub fn serve(handle: u64, offset: u64, op: AtomicOp, regions: &Accessor) -> Option<u64> {
     // SAFETY: the accessor checks the word, and keeps its region from being released.
     regions.with(handle, offset, 8, |word| unsafe { apply(word, op, std::ptr::null_mut()) })?

@@ -16,13 +16,11 @@ const RECORDS_PER_CALL: usize = 64;
 pub struct Outbox(VecDeque<(CollectiveHead, Data, usize)>);
 
 impl Outbox {
-    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     /// Whether a message of the group `key` has yet to leave.
-    #[inline]
     pub fn holds(&self, key: u64) -> bool {
         self.0.iter().any(|(head, ..)| head.key == key)
     }
@@ -68,7 +66,6 @@ fn write(head: CollectiveHead, payload: &[u8], channel: &mut Channel) -> bool {
 }
 
 /// Has the next probe look at the open collectives.
-#[inline(always)]
 pub fn stir(scheduler: &mut Scheduler) {
     scheduler.set(Flag::Collectives, true);
     scheduler.make_due();

@@ -132,7 +132,6 @@ impl Inbox {
     }
 
     /// Lets [`take_inline`](Self::take_inline) read on, unless the next payloads are in place already.
-    #[inline]
     fn open_run(&self, reader: &mut Reader) {
         reader.open_run(reader.position() >= self.placed);
     }

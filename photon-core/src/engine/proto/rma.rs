@@ -16,7 +16,6 @@ use crate::counters::Stat;
 use crate::coverage::Path;
 use crate::engine::channel::{Channel, Stop};
 use crate::engine::context::Context;
-use crate::engine::env::Env;
 use crate::engine::inflight::{Awaited, Owner};
 use crate::engine::transport::{Link, Net, SLOT_BYTES, Transport};
 use crate::memory::{Bytes, copy};
@@ -123,16 +122,16 @@ impl Transfer {
         while let Some(segment) = self.segments.get(self.cursor) {
             let rest = segment.live_rest(self.done, channel)?;
             *budget = budget.checked_sub(1).ok_or(Stop::Blocked)?;
-            let (transport, env) = (&mut cx.transport, &cx.env);
+            let transport = &mut cx.transport;
             let (len, awaited) = match self.direction {
                 _ if rest.len == 0 => (0, None),
                 Direction::Put => {
-                    write(rest, (self.sequel, &mut self.written_until), channel, transport, env)?
+                    write(rest, (self.sequel, &mut self.written_until), channel, transport)?
                 }
                 Direction::Get if read_by_cpu(rest, &mut channel.link, transport) => {
                     (rest.len, None)
                 }
-                Direction::Get => read(rest, channel, transport, env).map(|(n, a)| (n, Some(a)))?,
+                Direction::Get => read(rest, channel, transport).map(|(n, a)| (n, Some(a)))?,
             };
             awaited.into_iter().for_each(|awaited| channel.inflight.insert(Owner::Op(op), awaited));
             cx.scheduler.note_activity();
@@ -168,7 +167,6 @@ fn write(
     (sequel, written_until): (Sequel, &mut Option<u64>),
     channel: &mut Channel,
     transport: &mut Transport,
-    env: &Env,
 ) -> Result<Issued, Stop> {
     if let Some(to) = rest.rkey.mapped(rest.offset) {
         Path::MappedWrite.taken();
@@ -177,13 +175,7 @@ fn write(
         return Ok((rest.len, None));
     }
     if let Some(net) = channel.link.device(transport) {
-        return write_by_device(
-            rest,
-            sequel == Sequel::Signal && net.runs_atomics(),
-            channel,
-            net,
-            env,
-        );
+        return write_by_device(rest, sequel == Sequel::Signal && net.runs_atomics(), channel, net);
     }
     // A remote id is delivered only after the copy, and its key is checked then. Without one, the
     // last fragment's reply says that the bytes are in place, or that the region has gone.
@@ -211,19 +203,18 @@ fn write_by_device(
     signals: bool,
     channel: &mut Channel,
     net: &mut Net,
-    env: &Env,
 ) -> Result<Issued, Stop> {
     let Capabilities { ordered_writes, max_transfer, inline, .. } = *net.can();
     let (peer, to, mut len) =
         (channel.rank(), rest.rkey.device(rest.offset), rest.len.min(max_transfer));
     let (delivered, mut staged) = (signals || !ordered_writes, None);
     let from = match rest.memory {
-        Some(memory) => memory.local(env.index, rest.local),
+        Some(memory) => memory.local(net.env().index, rest.local),
         None if len <= inline => LocalPlace { address: rest.local, key: [0; 2] },
         None => {
             Path::StagedWrite.taken();
             len = len.min(SLOT_BYTES);
-            let place = staged.insert(channel.stage(net, env)?).place;
+            let place = staged.insert(channel.stage(net)?).place;
             // SAFETY: the slot is ours, and long enough.
             unsafe { copy(rest.local, place.address, len) };
             place
@@ -268,7 +259,6 @@ pub fn read_by_cpu(all: Extent<'_>, link: &mut Link, transport: &mut Transport) 
 }
 
 /// Whether a device reads all of an extent at once, and in place.
-#[inline(always)]
 pub fn is_one_read(all: Extent<'_>, can: &Capabilities) -> bool {
     let addresses = all.rkey.device(all.offset).address as usize | all.local.addr() | all.len;
     all.memory.is_some() && all.len <= can.max_transfer && addresses & (can.read_alignment - 1) == 0
@@ -280,14 +270,13 @@ pub fn read(
     rest: Extent<'_>,
     channel: &mut Channel,
     transport: &mut Transport,
-    env: &Env,
 ) -> Result<(usize, Awaited), Stop> {
     let mut len = rest.len;
     if let Some(net) = channel.link.device(transport) {
         // The target's CPU serves the ragged ends that the device cannot read.
         let below = net.can().read_alignment - 1;
         match (rest.rkey.device(rest.offset).address as usize).wrapping_neg() & below {
-            0 if len > below => return read_by_device(rest, channel, net, env),
+            0 if len > below => return read_by_device(rest, channel, net),
             0 => {}
             head => len = len.min(head),
         }
@@ -303,15 +292,14 @@ fn read_by_device(
     rest: Extent<'_>,
     channel: &mut Channel,
     net: &mut Net,
-    env: &Env,
 ) -> Result<(usize, Awaited), Stop> {
     let (below, most) = (net.can().read_alignment - 1, net.can().max_transfer);
     let direct = rest.memory.filter(|_| rest.local.addr() & below == 0);
     let len = rest.len.min(most).min(if direct.is_some() { most } else { SLOT_BYTES }) & !below;
     if direct.is_some() { Path::DeviceRead } else { Path::StagedRead }.taken();
     let (to, staged) = match direct {
-        Some(memory) => (memory.local(env.index, rest.local), None),
-        None => channel.stage(net, env).map(|staged| (staged.place, Some(staged)))?,
+        Some(memory) => (memory.local(net.env().index, rest.local), None),
+        None => channel.stage(net).map(|staged| (staged.place, Some(staged)))?,
     };
     let awaited = Awaited::Transfer { staged, copy_out: staged.map(|_| (rest.local, len)) };
     let (peer, from) = (channel.rank(), rest.rkey.device(rest.offset));
@@ -336,7 +324,6 @@ pub unsafe fn take_data(bytes: Bytes<'_>, to: &mut *mut u8, left: &mut usize) ->
 }
 
 /// The target's side of a software write. Returns false if it names no live region.
-#[inline(always)]
 pub fn serve_write(bytes: Bytes<'_>, handle: u64, offset: u64, regions: &Accessor) -> bool {
     // SAFETY: the accessor checks the destination.
     regions.with(handle, offset, bytes.len(), |to| unsafe { bytes.copy_to(to) }).is_some()

@@ -71,7 +71,6 @@ pub struct Extent<'a> {
 }
 
 impl<'a> Extent<'a> {
-    #[inline(always)]
     pub fn bytes(&self) -> Bytes<'a> {
         // SAFETY: whoever made the extent holds them.
         unsafe { Bytes::new(self.local, self.len) }

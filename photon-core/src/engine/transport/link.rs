@@ -80,7 +80,6 @@ impl Link {
         Ok(())
     }
 
-    #[inline(always)]
     pub fn peer(&self) -> usize {
         self.peer
     }
@@ -89,12 +88,10 @@ impl Link {
         self.route
     }
 
-    #[inline(always)]
     fn shm(&mut self) -> Option<&mut ShmLink> {
         if let Medium::Shm(shm) = &mut self.medium { Some(shm) } else { None }
     }
 
-    #[inline(always)]
     fn net(&mut self) -> Option<&mut NetLink> {
         if let Medium::Net(net) = &mut self.medium { Some(net) } else { None }
     }
@@ -115,13 +112,11 @@ impl Link {
 
     /// Whether it has a device. If so, all that the peer does comes as news of the port, and the
     /// peer learns of a finalize only from a record.
-    #[inline(always)]
     pub fn has_device(&self) -> bool {
         matches!(self.medium, Medium::Net(_))
     }
 
     /// That device.
-    #[inline(always)]
     pub fn device<'a>(&self, transport: &'a mut Transport) -> Option<&'a mut Net> {
         transport.net.as_mut().filter(|_| self.has_device())
     }
@@ -132,7 +127,6 @@ impl Link {
     }
 
     /// Whether the peer polls this link, and so needs no telling of what was just published.
-    #[inline(always)]
     pub fn is_watched(&self) -> bool {
         // SAFETY: it is static, or in the inbound ring area, which lives as long as the link.
         unsafe { &*self.watch }.is_surely_polled()
@@ -155,19 +149,16 @@ impl Link {
     }
 
     /// Leaves a ledger record that was just published to wait for more, if it can.
-    #[inline(always)]
     pub fn coalesces(&mut self, transport: &Transport) -> bool {
         let Medium::Net(net) = &mut self.medium else { return false };
         net.sender().coalesces(&self.rings.ledger_out, &transport.env)
     }
 
     /// Whether ledger records wait for the next probe.
-    #[inline(always)]
     pub fn is_coalescing(&mut self) -> bool {
         self.net().is_some_and(|net| net.sender().is_coalescing())
     }
 
-    #[inline(always)]
     pub fn stop_coalescing(&mut self) {
         self.net().into_iter().for_each(|net| net.sender().stop_coalescing());
     }
@@ -177,7 +168,7 @@ impl Link {
     #[inline(always)]
     pub fn push(&mut self, via: &mut Transport, stats: &mut Stats, urgent: bool) -> Result<()> {
         if let (Medium::Net(link), Some(net)) = (&mut self.medium, &mut via.net) {
-            return link.sender().transmit(&self.rings, (net, &via.env), stats, urgent);
+            return link.sender().transmit(&self.rings, net, stats, urgent);
         } else if let Medium::Shm(shm) = &mut self.medium
             && shm.take_news(&self.rings)
         {
@@ -187,7 +178,6 @@ impl Link {
     }
 
     /// Whether nothing is left to send.
-    #[inline(always)]
     pub fn is_idle(&self) -> bool {
         if let Medium::Net(net) = &self.medium { net.is_idle(&self.rings) } else { true }
     }
@@ -200,13 +190,11 @@ impl Link {
     }
 
     /// Whether so many cells may be written to the ledger.
-    #[inline(always)]
     pub fn has_ledger_room(&mut self, cells: u64) -> bool {
         let fits = |link: &Self| cells <= link.rings.ledger_out.room();
         fits(self) || (self.collect_credit() && fits(self))
     }
 
-    #[inline(always)]
     pub fn has_control_room(&mut self, cells: u64) -> bool {
         let fits = |link: &Self| cells <= link.rings.control_out.room();
         fits(self) || (self.collect_credit() && fits(self))
@@ -228,14 +216,12 @@ impl Link {
     ///
     /// # Safety
     /// They may be written at `to`.
-    #[inline(always)]
     pub unsafe fn copy_out(&mut self, from: Bytes<'_>, to: *mut u8, transport: &Transport) {
         // SAFETY: the caller's.
         unsafe { self.copier.copy(from.start(), to, from.len(), &*transport.env.host) };
     }
 
     /// Whether `len` bytes for a control record go through a bounce ring.
-    #[inline(always)]
     pub fn bounces(&self, len: usize) -> bool {
         len > MAX_PAYLOAD && !self.has_device()
     }
@@ -322,7 +308,6 @@ impl Link {
     }
 
     /// Notes that this side does not wait for the peer, or has just heard from it.
-    #[inline(always)]
     pub fn heard(&mut self) {
         self.shm().into_iter().for_each(ShmLink::heard);
     }
@@ -390,7 +375,7 @@ impl Link {
             match std::mem::replace(&mut self.medium, Medium::Pending) {
                 Medium::Closed { _inbound } => _inbound,
                 Medium::Net(link) => {
-                    transport.net.iter_mut().for_each(|net| net.disconnect(self.peer));
+                    transport.net.iter_mut().for_each(|net| net.port_mut().disconnect(self.peer));
                     Some(Box::new(link.into_area()))
                 }
                 medium => {

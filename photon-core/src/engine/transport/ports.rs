@@ -32,23 +32,19 @@ impl Transport {
         if shares { Route::SharedMemory } else { Route::Network }
     }
 
-    #[inline(always)]
     pub fn net(&self) -> Option<&Net> {
         self.net.as_ref()
     }
 
-    #[inline(always)]
     pub fn net_mut(&mut self) -> Option<&mut Net> {
         self.net.as_mut()
     }
 
     /// This endpoint's own doorbell, if it has neighbours.
-    #[inline(always)]
     pub fn doorbell(&self) -> Option<Doorbell> {
         self.doorbell.as_ref().map(|(doorbell, _)| *doorbell)
     }
 
-    #[inline(always)]
     pub fn is_rung(&self) -> bool {
         self.doorbell().is_some_and(|doorbell| doorbell.is_rung())
     }

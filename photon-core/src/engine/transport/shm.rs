@@ -111,7 +111,6 @@ impl ShmLink {
         self.inbound
     }
 
-    #[inline(always)]
     fn theirs(&self) -> &Status {
         // SAFETY: it is atomics, at the start of an area that this owns.
         unsafe { self.theirs.as_ref() }
@@ -138,7 +137,6 @@ impl ShmLink {
     }
 
     /// Whether anything was published since the last call.
-    #[inline(always)]
     pub fn take_news(&mut self, rings: &Rings) -> bool {
         let written = rings.ledger_out.written() + rings.control_out.written();
         std::mem::replace(&mut self.announced, written) != written
@@ -167,7 +165,6 @@ impl ShmLink {
     }
 
     /// Notes that this side no longer waits in vain.
-    #[inline(always)]
     pub fn heard(&mut self) {
         self.wake_up = None;
     }

@@ -37,7 +37,7 @@ pub fn messages(input: &[u8]) -> bool {
     }
 
     let ours = bytes.starts_with(&JOB.to_le_bytes());
-    let callers = [photon_core::backend::caller, photon_backend_verbs::caller];
+    let callers = [photon_sys::backend::caller, photon_backend_verbs::caller];
     let callers = callers.map(|caller| caller(&bytes, JOB, SIZE));
     for &rank in callers.iter().flatten() {
         assert!(ours && rank < SIZE && usize::from(bytes[8]) == rank, "a stranger is rank {rank}");

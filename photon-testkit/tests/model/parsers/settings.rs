@@ -2,8 +2,8 @@
 
 use photon::Config;
 use photon::internal::{all_settings, check_config};
-use photon_core::settings::{Kind, Settings, parse_size, parse_time, size_text};
 use photon_core::{Error, ErrorKind};
+use photon_sys::settings::{Kind, Settings, parse_size, parse_time, size_text};
 
 use super::expand;
 

@@ -83,7 +83,7 @@ impl Job<'_> {
         let mode = if blocking { Mode::Blocking } else { Mode::Posted(Notify::local(id)) };
         let post = Post { peer: rank, what: What::Collective(&group, collective, own), mode };
         // SAFETY: it has no spans.
-        match unsafe { program.engine().post(post) } {
+        match unsafe { program.engine().post(&post) } {
             Ok(Status::Pending(request)) => {
                 program.requests.push((request, Awaited::Collective(id)))
             }

@@ -343,6 +343,6 @@ impl Draft {
             _ => What::FlushAll,
         };
         // SAFETY: the model keeps the local memory of a get or a blocking call until it has ended.
-        unsafe { engine.post(Post { peer: *peer, what, mode }) }
+        unsafe { engine.post(&Post { peer: *peer, what, mode }) }
     }
 }

@@ -12,7 +12,6 @@ use crate::rcq::{Code32, Code64, Cursor};
 pub const STATUS_WORDS: usize = 5;
 
 /// A token is a rank and a number. A link's own writes take the top numbers, and fragments the rest.
-#[inline(always)]
 pub fn token(peer: usize, number: u32) -> Token {
     (peer as u64) << 32 | u64::from(number)
 }

@@ -49,17 +49,14 @@ impl NetLink {
         Ok((Self { sender, area, width, statuses_seen: 0, age: 0, silence: 0 }, rings))
     }
 
-    #[inline(always)]
     pub fn sender(&mut self) -> &mut Sender {
         &mut self.sender
     }
 
-    #[inline(always)]
     pub fn is_wired_up(&self) -> bool {
         self.sender.is_wired_up()
     }
 
-    #[inline(always)]
     pub fn is_idle(&self, rings: &Rings) -> bool {
         self.sender.is_idle(rings)
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::codes::WriteKind;
 use super::mailbox::Mailbox;
-use super::staging::Staging;
+use super::staging::{Staged, Staging};
 use crate::backend::{
     Capabilities, DeviceEvent, Directory, Immediate, Port, PortEvent, RemotePlace,
 };
@@ -54,6 +54,7 @@ pub struct Net {
     scanned: usize,
     /// When the heartbeat timer's next period ends.
     period_end: Duration,
+    env: Env,
 }
 
 impl Net {
@@ -74,25 +75,22 @@ impl Net {
             blocked: VecDeque::new(),
             scanned: 0,
             period_end: Duration::ZERO,
+            env: env.clone(),
         })
     }
 
-    #[inline(always)]
     pub fn port(&self) -> &dyn Port {
         &*self.port
     }
 
-    #[inline(always)]
     pub fn port_mut(&mut self) -> &mut dyn Port {
         &mut *self.port
     }
 
-    #[inline(always)]
     pub fn can(&self) -> &Capabilities {
         &self.capabilities
     }
 
-    #[inline(always)]
     pub fn runs_atomics(&self) -> bool {
         self.device_atomics
     }
@@ -103,21 +101,16 @@ impl Net {
     }
 
     /// Whether peers' writes are found only by looking at the mailbox and the status blocks.
-    #[inline(always)]
     pub fn is_scanned(&self) -> bool {
         self.capabilities.immediate == Immediate::None
     }
 
-    pub fn address(&self, index: usize) -> Vec<u8> {
-        self.mailbox.address(index, &self.port.address())
+    pub fn address(&self) -> Vec<u8> {
+        self.mailbox.address(self.env.index, &self.port.address())
     }
 
     pub fn start(&mut self, addresses: &Directory) -> Result<()> {
         self.port.start(self.mailbox.learn(addresses)?)
-    }
-
-    pub fn disconnect(&mut self, peer: usize) {
-        self.port.disconnect(peer);
     }
 
     pub fn wireup_of(&self, rank: usize) -> Option<RemotePlace> {
@@ -133,13 +126,20 @@ impl Net {
         &self.mailbox
     }
 
-    #[inline(always)]
-    pub fn staging(&mut self) -> &mut Staging {
-        &mut self.staging
+    pub fn env(&self) -> &Env {
+        &self.env
+    }
+
+    /// A staging slot for a peer that has `held` already, unless that is its share.
+    pub fn stage(&mut self, held: usize) -> Result<Option<Staged>> {
+        self.staging.take(held, &self.env)
+    }
+
+    pub fn unstage(&mut self, staged: Option<Staged>) {
+        staged.inspect(|&staged| self.staging.give(staged));
     }
 
     /// Polls the port, and says whether there is news. All of it has to be taken.
-    #[inline(always)]
     pub fn poll(&mut self) -> bool {
         self.port.poll(&mut self.events);
         !self.events.is_empty()
@@ -173,11 +173,12 @@ impl Net {
         self.port.slow_progress(&mut self.events)
     }
 
-    /// Whether a period of the heartbeat timer has ended. If so, the next one starts.
-    pub fn take_period(&mut self, now: Duration, period: Duration) -> bool {
+    /// Whether one of so many periods of the timeout has ended. If so, the next one starts.
+    pub fn take_period(&mut self, periods: u32) -> bool {
+        let now = self.env.host.now();
         let ended = now >= self.period_end;
         if ended {
-            self.period_end = now + period;
+            self.period_end = now + self.env.limits.timeout / periods;
         }
         ended
     }
@@ -202,7 +203,6 @@ impl Net {
         self.blocked.push_back(rank);
     }
 
-    #[inline(always)]
     pub fn blocked(&self) -> usize {
         self.blocked.len()
     }

@@ -97,7 +97,6 @@ impl Sender {
         }
     }
 
-    #[inline(always)]
     pub fn is_wired_up(&self) -> bool {
         self.remote.is_some()
     }
@@ -127,12 +126,10 @@ impl Sender {
             && self.outbound[1].landed == rings.control_out.written()
     }
 
-    #[inline(always)]
     pub fn is_coalescing(&self) -> bool {
         self.coalescing
     }
 
-    #[inline(always)]
     pub fn stop_coalescing(&mut self) {
         self.coalescing = false;
     }
@@ -153,32 +150,31 @@ impl Sender {
     pub fn transmit(
         &mut self,
         rings: &Rings,
-        (net, env): (&mut Net, &Env),
+        net: &mut Net,
         stats: &mut Stats,
         urgent: bool,
     ) -> Result<()> {
         if self.wireup.is_some() {
-            self.send_wireup(net, env.rank)?;
+            self.send_wireup(net)?;
         }
         if let Some(area) = self.remote {
             let ledger = self.outbound[0].sent != rings.ledger_out.written()
-                && (urgent || !self.coalesces(&rings.ledger_out, env));
+                && (urgent || !self.coalesces(&rings.ledger_out, net.env()));
             let control = self.outbound[1].sent != rings.control_out.written();
             if self.status_due && (ledger || control) && net.joins_writes() {
                 Path::StatusRides.taken();
-                self.send_status(rings, area, None, net, env.rank)?;
+                self.send_status(rings, area, None, net)?;
             }
             if ledger {
-                let writes =
-                    self.send_ring(WriteKind::Ledger, &rings.ledger_out, area, net, env.rank)?;
+                let writes = self.send_ring(WriteKind::Ledger, &rings.ledger_out, area, net)?;
                 stats.add(Stat::LedgerWrites, writes);
                 self.told = false;
                 self.coalescing |= !urgent && writes > 0 && net.can().costly_posts;
             }
             if control {
-                self.send_ring(WriteKind::Control, &rings.control_out, area, net, env.rank)?;
+                self.send_ring(WriteKind::Control, &rings.control_out, area, net)?;
             }
-            if self.status_due && self.send_status(rings, area, Some(0), net, env.rank)? {
+            if self.status_due && self.send_status(rings, area, Some(0), net)? {
                 stats.count(Stat::CreditWrites);
             }
         }
@@ -187,15 +183,15 @@ impl Sender {
     }
 
     #[cold]
-    fn send_wireup(&mut self, net: &mut Net, rank: usize) -> Result<()> {
+    fn send_wireup(&mut self, net: &mut Net) -> Result<()> {
         while let Some(kind) = self.wireup {
             // The wireup's last word raises the flag.
             let (offset, len, slot) = match kind {
-                WriteKind::Wireup => (WIREUP, WIREUP_BYTES, Some(rank)),
+                WriteKind::Wireup => (WIREUP, WIREUP_BYTES, Some(net.env().rank)),
                 _ => (WIREUP + WIREUP_BYTES - 8, 8, None),
             };
             let to = net.mailbox().place(self.peer, slot);
-            if !self.post(Run { kind, offset, len, to, position: Some(0) }, net, rank)? {
+            if !self.post(Run { kind, offset, len, to, position: Some(0) }, net)? {
                 break;
             }
         }
@@ -210,7 +206,6 @@ impl Sender {
         writer: &Writer,
         area: RemotePlace,
         net: &mut Net,
-        rank: usize,
     ) -> Result<usize> {
         let start = if kind == WriteKind::Ledger { Layout::LEDGER } else { Layout::CONTROL };
         // A run is short enough for the 13-bit cursor to tell its end.
@@ -223,7 +218,7 @@ impl Sender {
             let (offset, len) = (start + cell as usize * CELL, (end - sent) as usize * CELL);
             let run =
                 Run { kind, offset, len, to: area.offset(offset as u64), position: Some(end) };
-            if len == 0 || !self.post(run, net, rank)? {
+            if len == 0 || !self.post(run, net)? {
                 return Ok(writes);
             }
             writes += 1;
@@ -240,7 +235,6 @@ impl Sender {
         to: RemotePlace,
         position: Option<u64>,
         net: &mut Net,
-        rank: usize,
     ) -> Result<bool> {
         let kind = WriteKind::Status;
         if self.in_flight[kind as usize] {
@@ -258,13 +252,13 @@ impl Sender {
         let words = unsafe { &*self.mirror.address.cast::<[AtomicU64; STATUS_WORDS]>() };
         words.iter().zip(values).for_each(|(word, value)| word.store(guard(value), Relaxed));
         let run = Run { kind, offset: 0, len: STATUS_WORDS * 8, to, position };
-        self.status_due = !self.post(run, net, rank)?;
+        self.status_due = !self.post(run, net)?;
         Ok(!self.status_due)
     }
 
     /// Posts one write from the mirror. Returns false if it has to be tried again later.
     #[inline(always)]
-    fn post(&mut self, run: Run, net: &mut Net, rank: usize) -> Result<bool> {
+    fn post(&mut self, run: Run, net: &mut Net) -> Result<bool> {
         let (Run { kind, offset, len, to, position }, peer) = (run, self.peer);
         if self.in_flight[kind as usize] {
             return Ok(false);
@@ -278,7 +272,7 @@ impl Sender {
             _ => Report::Never,
         };
         let from = LocalPlace { address: self.mirror.address.wrapping_add(offset), ..self.mirror };
-        let immediate = position.and_then(|at| kind.immediate(rank, at, self.width));
+        let immediate = position.and_then(|at| kind.immediate(net.env().rank, at, self.width));
         let write = Write { peer, from, to, len, immediate, report };
         // A device's own barrier orders only stores. Credit must also follow the reads of its cells.
         fence(Release);

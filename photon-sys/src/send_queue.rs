@@ -6,8 +6,8 @@
 
 use std::collections::VecDeque;
 
-use crate::Error;
-use crate::backend::{DeviceAtomic, PortEvent, Report, Token, share};
+use photon_core::Error;
+use photon_core::backend::{DeviceAtomic, PortEvent, Report, Token, share};
 
 /// What a request does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -259,7 +259,7 @@ mod tests {
             queue.complete(&mut budget, sequence, &mut events);
         }
         assert_eq!(queue.fault(&mut budget, 2, false, &mut events), Operation::Read);
-        queue.fail(&mut budget, &crate::error!(PeerLost, "gone"), &mut events);
+        queue.fail(&mut budget, &photon_core::error!(PeerLost, "gone"), &mut events);
         queue.complete(&mut budget, 3, &mut events);
         assert_eq!(ended(&events), [(0, true), (1, true), (2, false), (3, false)]);
         assert!(budget.is_idle());

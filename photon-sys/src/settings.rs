@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::{Error, Result, error};
+use photon_core::{Error, Result, error};
 
 /// The description of one variable.
 #[derive(Clone, Copy, Debug)]

@@ -8,13 +8,12 @@
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, compiler_fence};
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
-use photon_core::host::{Host, Scope};
+use photon_core::host::Scope;
 use photon_core::sync::LightFence;
 
 const NOBODY: usize = 0;
@@ -26,6 +25,26 @@ const PAUSES_NS: [u64; 3] = [500, 1500, 4000];
 const STREAK: u32 = 2048;
 /// How many threads can ever own one lock.
 const SLOTS: usize = 32;
+
+/// A number that no other living thread has, and that is never 0.
+#[inline(always)]
+pub fn thread_token() -> usize {
+    let token: usize;
+    // A shared library reaches its thread-locals through a call, and the thread pointer will do.
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the ABI keeps the thread control block's own address in its first word.
+    unsafe {
+        std::arch::asm!("mov {}, fs:0", out(reg) token, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    {
+        // SAFETY: it has no preconditions.
+        token = unsafe { libc::pthread_self() } as usize;
+    }
+    // SAFETY: it is an address, and nothing is mapped at the lowest. This spares callers a branch.
+    unsafe { std::hint::assert_unchecked(token >= 64) };
+    token
+}
 
 /// An owner and its slot, as one word.
 #[inline(always)]
@@ -61,6 +80,7 @@ impl Claims {
     }
 }
 
+/// A value behind such a lock.
 pub struct BiasedLock<T> {
     /// The owner and its slot, while it needs no inner lock; otherwise 0.
     bias: AtomicU64,
@@ -75,7 +95,6 @@ pub struct BiasedLock<T> {
     /// Whether the last probe under the inner lock found something. Threads then take turns of a
     /// few microseconds, since changing hands costs more than a dozen calls.
     draining: CachePadded<AtomicBool>,
-    host: Arc<dyn Host>,
     value: UnsafeCell<T>,
 }
 
@@ -98,12 +117,13 @@ impl Patience {
 }
 
 impl<T> BiasedLock<T> {
-    pub fn new(value: T, fence: LightFence, host: Arc<dyn Host>) -> Self {
+    /// It is never biased unless `fence` is asymmetric.
+    pub fn new(value: T, fence: LightFence) -> Self {
         let (bias, inside, locked, waiting, draining) = Default::default();
         let claims =
             fence.asymmetric.then(|| Claims { last: NOBODY, streak: 0, slots: vec![SOLE] });
         let (claims, value) = (UnsafeCell::new(claims), UnsafeCell::new(value));
-        Self { bias, inside, locked, claims, waiting, draining, host, value }
+        Self { bias, inside, locked, claims, waiting, draining, value }
     }
 
     /// Locks if it is biased to `identity`.
@@ -188,6 +208,7 @@ impl<T> BiasedLock<T> {
         self.draining.load(Relaxed)
     }
 
+    /// Says so.
     #[inline]
     pub fn set_draining(&self, draining: bool) {
         if self.is_draining() != draining {
@@ -230,7 +251,7 @@ impl<T> BiasedLock<T> {
     #[cold]
     fn withdraw_bias(&self) {
         let slot = self.bias.swap(0, Relaxed) as usize % SLOTS;
-        self.host.heavy_fence(Scope::Process);
+        crate::heavy_fence(LightFence { asymmetric: true }, Scope::Process);
         let mut patience = Patience::default();
         // Acquire: pairs with the Release of `Guard`'s drop, so the owner's work is visible.
         while self.inside[slot].load(Acquire) {
@@ -282,11 +303,10 @@ impl<T> Drop for Guard<'_, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::system::{System, register_fences, thread_token};
+    use crate::register_fences;
 
     fn lock<T>(value: T, asymmetric: bool) -> BiasedLock<T> {
-        let system = Arc::new(System::new(1, asymmetric, false).unwrap());
-        BiasedLock::new(value, system.fence, system)
+        BiasedLock::new(value, LightFence { asymmetric })
     }
 
     #[test]
