@@ -81,6 +81,8 @@ fn give_value(
             return false;
         }
     }
+    // It owns nothing, and this spares a call.
+    std::mem::forget(found);
     if results.remaining.is_given() {
         results.remaining.set(count(endpoint.remaining(inside)));
     }

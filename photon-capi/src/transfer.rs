@@ -172,13 +172,13 @@ fn code_of(error: Error, call: (c_int, c_int), id: Option<u64>) -> c_int {
     guard(|| refused(error, call, id.map(|value| Marked { value, bytes: None })))
 }
 
-/// Defines a call that posts. The functions inside have its own signature, so each is only a jump
-/// away: `usual` is compiled for each choice of ids, and `any` takes what that leaves.
+/// Defines a call that posts. `usual` is compiled for each choice of ids. What that leaves goes to
+/// `any`, which has the call's own signature and so is only a jump away.
 macro_rules! post {
     ($name:ident($($parameter:ident: $type:ty),*; $flags:ident) { $usual:expr, $any:expr }) => {
         #[unsafe(no_mangle)]
         extern "C" fn $name($($parameter: $type,)* $flags: c_int) -> c_int {
-            #[inline(never)]
+            #[inline(always)]
             extern "C" fn usual<const FLAGS: c_int>($($parameter: $type,)* all: c_int) -> c_int {
                 let $flags = FLAGS;
                 attempt(#[inline(always)] || $usual).unwrap_or_else(|| any($($parameter,)* all))

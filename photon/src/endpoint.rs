@@ -4,7 +4,7 @@ use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
-use photon_core::engine::Allowance;
+use photon_core::engine::{Allowance, Lock};
 use photon_core::{Result, error};
 
 use crate::endpoint_state::EndpointState;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use photon_core::engine::{Engine, Mode, Post, Status, What};
+use photon_core::engine::{self, Engine, Lock, Mode, Post, What};
 use photon_core::sync::rarely;
 use photon_core::{Event, Filter, Notify, Result};
 use photon_sys::biased_lock::{Guard, SOLE, thread_token};
@@ -44,6 +44,30 @@ pub struct Handle<A> {
     access: PhantomData<A>,
 }
 
+impl<A: Access> Lock for Handle<A> {
+    #[inline(always)]
+    fn as_owner<T>(&self, matters: bool, work: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
+        // SAFETY: a token is one thread's, and the sole handle is borrowed mutably.
+        let mut locked = unsafe { self.state.lock.lock_as_owner(Self::identity()) }?;
+        let result = work(&mut locked.engine)?;
+        if matters {
+            self.unlock(locked);
+        }
+        Some(result)
+    }
+
+    #[inline(always)]
+    fn with<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
+        let mut locked = self.lock(false);
+        let result = work(&mut locked.engine);
+        if A::SHARED && locked.is_contested() {
+            (locked.poster, locked.posts) = (Self::identity(), locked.posts.saturating_add(1));
+        }
+        self.unlock(locked);
+        result
+    }
+}
+
 impl<A: Access> Handle<A> {
     pub(crate) fn new(state: Arc<EndpointState>, job: Arc<Job>) -> Self {
         Self { state, job, access: PhantomData }
@@ -68,71 +92,14 @@ impl<A: Access> Handle<A> {
         }
     }
 
-    /// Runs work that does not poll.
-    #[inline(always)]
-    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
-        let mut locked = self.lock(false);
-        let result = work(&mut locked.engine);
-        if A::SHARED && locked.is_contested() {
-            (locked.poster, locked.posts) = (Self::identity(), locked.posts.saturating_add(1));
-        }
-        self.unlock(locked);
-        result
-    }
-
-    /// Runs a short piece of work, if this thread has the lock's bias. If that gives nothing, a
-    /// call that takes the lock has to follow.
-    #[inline(always)]
-    fn as_owner<T>(&self, work: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
-        // SAFETY: a token is one thread's, and the sole handle is borrowed mutably.
-        let mut locked = unsafe { self.state.lock.lock_as_owner(Self::identity()) }?;
-        let result = work(&mut locked.engine)?;
-        self.unlock(locked);
-        Some(result)
-    }
-
-    /// Hands a post to the engine, and its status to `then`. Every form of every call comes here.
-    ///
-    /// # Safety
-    /// As for [`Engine::post`].
-    #[inline(always)]
-    pub(crate) unsafe fn start<T>(
-        &self,
-        post: Post<'_>,
-        then: impl FnOnce(Result<Status>) -> T,
-    ) -> T {
-        // SAFETY: the caller's.
-        unsafe {
-            match self.as_owner(
-                #[inline(always)]
-                |engine| engine.post_inline(post),
-            ) {
-                Some(value) => then(Ok(Status::Done(value))),
-                None => {
-                    rarely();
-                    then(self.start_locked(&post.moved()))
-                }
-            }
-        }
-    }
-
-    /// # Safety
-    /// As above.
-    #[inline(never)]
-    unsafe fn start_locked(&self, post: &Post<'_>) -> Result<Status> {
-        // SAFETY: the caller's.
-        self.with(
-            #[inline(always)]
-            |engine| unsafe { engine.post(post) },
-        )
-    }
-
     /// Posts an operation that ends in events. The spans that it writes come from `Destination`s.
     #[inline(always)]
     pub(crate) fn post(&self, peer: usize, what: What<'_>, notify: Notify<'_>) -> Result<()> {
         // SAFETY: those may be written, and nothing blocks.
         unsafe {
-            self.start(Post { peer, what, mode: Mode::Posted(notify) }, |status| status.map(drop))
+            engine::post(self, Post { peer, what, mode: Mode::Posted(notify) }, |status| {
+                status.map(drop)
+            })
         }
     }
 
@@ -207,9 +174,15 @@ impl<A: Access> Handle<A> {
         then: impl FnOnce(Option<Event>, &mut Engine) -> T,
         whole: impl FnOnce() -> T,
     ) -> T {
+        // A thread that watches the engine from outside must not touch the lock.
+        if A::SHARED && self.state.idle.is_published() {
+            rarely();
+            return whole();
+        }
         // This does not tell the progress thread that the program is probing: whatever that would
         // have to do takes a whole probe.
         let found = self.as_owner(
+            true,
             #[inline(always)]
             |engine| {
                 let found = ready().then(

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 use photon_core::collective::{Collective, Data, Group};
-use photon_core::engine::{Engine, Mode, Output, Post, Request, Status, What};
+use photon_core::engine::{self, Engine, Lock, Mode, Output, Post, Request, Status, What};
 use photon_core::{Event, Filter, Result, error};
 use photon_sys::lock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -111,7 +111,8 @@ impl<A: Access> Handle<A> {
         let post = Post { peer, what, mode: Mode::Blocking };
         // SAFETY: those may be written, and this returns only when the operation has let go of them.
         unsafe {
-            self.start(
+            engine::post(
+                self,
                 post,
                 #[inline(always)]
                 |status| match status? {
@@ -129,7 +130,7 @@ impl<A: Access> Handle<A> {
     pub(crate) fn collective(&self, group: &Group, kind: Collective, own: &[u8]) -> Result<Data> {
         let post = Post { peer: 0, what: What::Collective(group, kind, own), mode: Mode::Blocking };
         // SAFETY: it has no spans.
-        match unsafe { self.start(post, |status| status) }? {
+        match unsafe { engine::post(self, post, |status| status) }? {
             Status::Done(_) => Ok(Data::new()),
             Status::Pending(request) => self.finish(request, None, |output| output.data),
         }

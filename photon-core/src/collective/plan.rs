@@ -104,6 +104,12 @@ impl Plan {
         parts * self.len
     }
 
+    /// How many bytes this member sends in `step`.
+    #[inline]
+    pub fn outgoing(&self, step: Step) -> usize {
+        self.load(step.phase, self.own)
+    }
+
     /// How many bytes this member receives in `step`.
     #[inline]
     pub fn incoming(&self, step: Step) -> usize {
@@ -132,41 +138,40 @@ impl Partial {
     pub fn outgoing(&self, plan: &Plan, step: Step) -> &[u8] {
         let scan = matches!(plan.collective, Collective::Scan(..));
         let held = if scan && step.phase == Phase::Out { &self.prefix } else { &self.block };
-        &held[..plan.load(step.phase, plan.own)]
+        &held[..plan.outgoing(step)]
     }
 
     /// Takes in what the partner sent in `step`.
     #[inline]
-    pub fn merge(&mut self, plan: &Plan, step: Step, mut theirs: Data) {
+    pub fn merge(&mut self, plan: &Plan, step: Step, theirs: &mut Data) {
         let (lower, collective) = (step.partner < plan.own, plan.collective);
         if theirs.is_empty() {
             return;
         }
         if let (Collective::Scan(number, op), true) = (collective, lower) {
-            let mut prefix = Data::from_slice(&theirs);
+            let mut prefix = Data::from_slice(theirs);
             number.combine(op, &mut prefix, &self.prefix);
             self.prefix = prefix;
         }
         if step.phase == Phase::Out || matches!(collective, Collective::Broadcast(_)) {
-            self.block = theirs;
-            return;
+            return std::mem::swap(&mut self.block, theirs);
         }
         if lower {
-            std::mem::swap(&mut self.block, &mut theirs);
+            std::mem::swap(&mut self.block, theirs);
         }
         match collective.arithmetic() {
-            Some((number, op)) => number.combine(op, &mut self.block, &theirs),
-            None => self.block.extend_from_slice(&theirs),
+            Some((number, op)) => number.combine(op, &mut self.block, theirs),
+            None => self.block.extend_from_slice(theirs),
         }
     }
 
     /// This member's result, after its last step.
     #[inline]
-    pub fn finish(self, plan: &Plan) -> Data {
+    pub fn finish(&mut self, plan: &Plan) -> Data {
         match plan.collective {
-            Collective::Scan(..) => self.prefix,
+            Collective::Scan(..) => std::mem::take(&mut self.prefix),
             Collective::Reduce(..) | Collective::Gather(_) if plan.own != plan.root => Data::new(),
-            _ => self.block,
+            _ => std::mem::take(&mut self.block),
         }
     }
 }
@@ -189,15 +194,15 @@ mod tests {
         }) {
             let steps = [a, b].map(|own| (own, plans[own].step(next[own]).unwrap()));
             let sent = steps.map(|(own, step)| Data::from(held[own].outgoing(&plans[own], step)));
-            for ((own, step), theirs) in steps.into_iter().zip(sent.into_iter().rev()) {
+            for ((own, step), mut theirs) in steps.into_iter().zip(sent.into_iter().rev()) {
                 assert_eq!(theirs.len(), plans[own].incoming(step));
-                held[own].merge(&plans[own], step, theirs);
+                held[own].merge(&plans[own], step, &mut theirs);
                 next[own] += 1;
             }
         }
         assert!(plans.iter().all(|plan| plan.step(next[plan.own]).is_none()), "a member is stuck");
         assert!(next.iter().all(|&steps| steps <= members.ilog2() as usize + 2));
-        held.into_iter().zip(&plans).map(|(held, plan)| held.finish(plan).to_vec()).collect()
+        held.into_iter().zip(&plans).map(|(mut held, plan)| held.finish(plan).to_vec()).collect()
     }
 
     #[test]

@@ -210,12 +210,14 @@ impl Channel {
     }
 
     /// The number for a command whose reply is about to be awaited, if one more may be.
+    #[inline(always)]
     pub fn command_number(&self) -> Result<u32, Stop> {
         let more = self.inflight.commands() < MAX_COMMANDS;
         more.then(|| self.inflight.next_number()).ok_or(Stop::Blocked)
     }
 
     /// Publishes a command. The caller adds its fragment to those in flight.
+    #[inline(always)]
     pub fn command(&mut self, command: Control<'_>) -> Result<(), Stop> {
         let number = self.command_number()?;
         self.send(command, number).then_some(()).ok_or(Stop::Blocked)

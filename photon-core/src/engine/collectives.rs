@@ -23,6 +23,9 @@ use crate::ring::Record;
 use crate::wire::{CollectiveHead as Head, Form, MAX_PAYLOAD};
 use crate::{Error, ErrorKind, Result, error};
 
+/// So many groups keep their room between collectives.
+const KEPT_GROUPS: usize = 8;
+
 /// How far the current exchange has come.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -34,7 +37,7 @@ enum Stage {
 }
 
 /// One member's part in one collective.
-pub struct Call {
+struct Call {
     group: Group,
     /// What this member's first messages say of it.
     head: Head,
@@ -77,13 +80,41 @@ impl Collectives {
         &mut self.0[index]
     }
 
-    /// Starts a call, which ends exactly once.
+    /// Starts a call on a copy of `own`. It ends exactly once.
     #[inline(always)]
-    pub fn start(&mut self, call: Call, completer: Completer, peers: &mut Peers, cx: &mut Context) {
+    pub fn start(
+        &mut self,
+        call: Checked<'_>,
+        completer: Completer,
+        peers: &mut Peers,
+        cx: &mut Context,
+    ) {
+        let Checked { group, head, plan, own } = call;
+        let (state, mut stage) = (self.group(head.key), Stage::New);
+        // If nothing can be in its way, the first message leaves now, and is under way during the rest.
+        let clear = state.calls.is_empty()
+            && state.revoked.is_none()
+            && !cx.scheduler.is_raised(Flag::Bereft);
+        if let Some(step) = plan.step(0).filter(|_| clear)
+            && let Some(peer) = peers.get_mut(group.rank(step.partner))
+        {
+            peer.send_collective(head, first_fragment(&own[..plan.outgoing(step)]), cx);
+            cx.completions.redirect(&completer, peer.rank());
+            stage = Stage::Opened;
+        }
         cx.completions.begin_collective(&completer);
-        let group = self.group(call.head.key);
-        group.calls.push_back(Call { completer, ..call });
-        group.advance(peers, cx);
+        let (group, partial) = (group.clone(), Partial::new(&plan, own));
+        state.calls.push_back(Call {
+            group,
+            head,
+            plan,
+            partial,
+            step: 0,
+            stage,
+            mismatch: None,
+            completer,
+        });
+        state.advance(peers, cx);
     }
 
     /// Takes in a message from `peer`. Returns `None` for one that no peer can have meant.
@@ -104,10 +135,12 @@ impl Collectives {
         }
         if head.form == Form::More {
             Path::CollectiveFragments.taken();
-            let first = group.arrivals.iter_mut().rfind(|arrival| arrival.peer == peer)?;
-            first.payload.extend_from_slice(payload);
         } else {
-            group.arrivals.push(Arrival { peer, head, payload: Data::from_slice(payload) });
+            group.arrivals.extend([Arrival { peer, head, payload: Data::new() }]);
+        }
+        let first = group.arrivals.iter_mut().rfind(|arrival| arrival.peer == peer)?;
+        if !payload.is_empty() {
+            first.payload.extend_from_slice(payload);
         }
         Some(())
     }
@@ -116,11 +149,12 @@ impl Collectives {
     #[inline(never)]
     pub fn advance(&mut self, peers: &mut Peers, cx: &mut Context) {
         cx.scheduler.set(Flag::Collectives, false);
-        self.0.retain_mut(|group| {
+        for group in &mut self.0 {
             group.advance(peers, cx);
-            let unused = group.calls.is_empty() && group.arrivals.is_empty();
-            !unused || group.revoked.is_some() || group.key == 0
-        });
+        }
+        if self.0.len() > KEPT_GROUPS {
+            self.0.retain(|g| !g.calls.is_empty() || !g.arrivals.is_empty() || g.revoked.is_some());
+        }
     }
 
     /// Whether one is open for which nobody waits.
@@ -150,12 +184,12 @@ impl GroupState {
                         (self.revoked, self.arrivals) = (Some(error), Vec::new());
                     }
                 }
-            } else if let Some(Call { plan, partial, mismatch, completer, .. }) =
-                self.calls.pop_front()
-            {
-                let error = self.revoked.clone().or(mismatch);
-                let result = error.map_or_else(|| Ok(partial.finish(&plan)), Err);
+            } else {
+                let error = self.revoked.clone().or(call.mismatch.take());
+                let result = error.map_or_else(|| Ok(call.partial.finish(&call.plan)), Err);
+                let completer = std::mem::replace(&mut call.completer, Completer::Nobody);
                 cx.completions.end_collective(completer, result);
+                self.calls.drain(..1);
                 cx.scheduler.note_activity();
             }
         }
@@ -166,10 +200,17 @@ impl GroupState {
     }
 }
 
-impl Call {
-    /// Checks a call, and copies this member's bytes.
+/// A call that can be started.
+pub struct Checked<'a> {
+    group: &'a Group,
+    head: Head,
+    plan: Plan,
+    own: &'a [u8],
+}
+
+impl<'a> Checked<'a> {
     #[inline(always)]
-    pub fn new(group: &Group, collective: Collective, own: &[u8], env: &Env) -> Result<Self> {
+    pub fn new(group: &'a Group, collective: Collective, own: &'a [u8], env: &Env) -> Result<Self> {
         let len = own.len();
         collective.check(len)?;
         let (key, members) = group.within(env.layout.ranks)?;
@@ -182,18 +223,12 @@ impl Call {
         let caller = index(env.rank, "caller")?;
         let root = collective.root().map_or(Ok(0), |root| index(root, "root"))?;
         let plan = Plan { collective, len, members, own: caller, root };
-        Ok(Self {
-            group: group.clone(),
-            head: Head { form: Form::First, code: collective.code(), key, len },
-            partial: Partial::new(&plan, own),
-            plan,
-            step: 0,
-            stage: Stage::New,
-            mismatch: None,
-            completer: Completer::Nobody,
-        })
+        let head = Head { form: Form::First, code: collective.code(), key, len };
+        Ok(Self { group, head, plan, own })
     }
+}
 
+impl Call {
     /// Moves one exchange on, and says whether it is over. An error revokes the group.
     #[inline(always)]
     fn exchange(
@@ -245,13 +280,13 @@ impl Call {
         if missing || peer.holds_collective(head.key) {
             return waiting(peer.channel.gone());
         }
-        let Arrival { payload, .. } = arrivals.remove(index);
         if self.mismatch.is_none() {
-            if payload.len() != expected {
+            if arrival.payload.len() != expected {
                 return Err(failed_by(&garbage(rank, "control ring")));
             }
-            self.partial.merge(plan, step, payload);
+            self.partial.merge(plan, step, &mut arrival.payload);
         }
+        arrivals.drain(index..=index);
         Ok(true)
     }
 }

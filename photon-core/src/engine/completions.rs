@@ -190,11 +190,13 @@ impl Completions {
     }
 
     /// A request for a post that is accepted, and that waits for `peer`.
+    #[inline(always)]
     pub fn request(&mut self, peer: usize) -> Request {
         Request(self.requests.insert(Slot::Open(peer)))
     }
 
     /// The peer that a request waits for, unless it has ended or is detached.
+    #[inline(always)]
     pub fn awaited(&self, request: Request) -> Option<usize> {
         if let Some(&Slot::Open(peer)) = self.requests.get(request.0) { Some(peer) } else { None }
     }
@@ -328,7 +330,7 @@ impl Completions {
         self.unheld += usize::from(matches!(completer, Completer::Event(_)));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn end_collective(&mut self, completer: Completer, result: Result<Data>) {
         self.open -= 1;
         match completer {

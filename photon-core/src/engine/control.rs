@@ -22,7 +22,8 @@ pub const ALL: u64 = u64::MAX;
 pub fn serve(peer: &mut Peer, until: u64, collectives: &mut Collectives, cx: &mut Context) {
     let (rank, mut served, mut leaving) = (peer.rank(), 0, false);
     while let reader = &peer.channel.link.rings.control_in
-        && let Some(record) = reader.peek().filter(|_| reader.position() < until)
+        && reader.position() < until
+        && let Some(record) = reader.peek()
     {
         if served >= RECORDS_PER_CALL {
             // A peer that is not polled will not say again that there is more.
@@ -63,6 +64,8 @@ pub fn serve(peer: &mut Peer, until: u64, collectives: &mut Collectives, cx: &mu
 #[inline(always)]
 fn take(peer: &mut Peer, record: &Record, cx: &mut Context) -> Option<()> {
     let (number, link) = (record.aux, &mut peer.channel.link);
+    // A command is answered, and a reply is likely to be followed by the next command.
+    link.rings.control_out.prefetch(0);
     let done = |value: Option<u64>| Reply::Ready(value.map_or(Control::Refused, Control::Done));
     let reply = match Control::parse(record)? {
         Control::RkeyQuery { handle } => Reply::Ready(segment::describe(handle, cx)),

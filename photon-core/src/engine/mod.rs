@@ -1,7 +1,7 @@
 //! One endpoint's state machine.
 //!
 //! An [`Engine`] is driven through `&mut self`, by the program or, while that is away, by the progress
-//! thread. It has three entries: [`Engine::post`], [`Engine::probe`] and [`Engine::test`].
+//! thread. It has three entries: [`post()`], [`Engine::probe`] and [`Engine::test`].
 //!
 //! The modules stand in layers, from the lowest up, and each imports only those before it. A test
 //! holds them to that.
@@ -50,6 +50,6 @@ pub use self::context::Allowance;
 pub use self::env::{Env, Limits};
 pub use self::idle::IdleSnapshot;
 pub use self::parts::{Engine, PostedQueue, Setup};
-pub use self::post::{Mode, Part, Post, Status, What, check_parts};
+pub use self::post::{Lock, Mode, Part, Post, Status, What, check_parts, post};
 pub use self::progress::Agenda;
 pub use self::transport::NetworkSetup;

@@ -132,7 +132,8 @@ impl Engine {
             return false;
         }
         Path::SpinForReply.taken();
-        serve(peer, ALL, &mut self.collectives, &mut self.cx);
+        // Only that record: a look at the next would take its cache line from the peer.
+        serve(peer, ring.position() + 1, &mut self.collectives, &mut self.cx);
         if self.cx.scheduler.is_raised(Flag::Collectives) {
             self.collectives.advance(&mut self.peers, &mut self.cx);
         }
@@ -167,6 +168,7 @@ impl Engine {
         })
     }
 
+    #[inline(always)]
     fn find_local(&self, filter: Filter) -> Option<usize> {
         filter.local.then(|| self.cx.completions.find(filter.only()))?
     }

@@ -125,6 +125,7 @@ impl Scheduler {
     }
 
     /// Makes sure that a peer's work goes on, even if the program stays away.
+    #[inline(always)]
     pub fn mark_busy(&mut self, rank: usize) {
         self.push(Queue::Busy, rank);
         self.want_progress_thread();

@@ -12,7 +12,7 @@ use photon_core::{AtomicOp, Event, Filter, Notify, PeerState, RemoteAddress, err
 use photon_testkit::sim::{CAPABLE, Faults};
 
 use crate::parsers::is_given_up_for;
-use crate::world::{Exposed, Shape, World, post};
+use crate::world::{Exposed, Shape, World, post, start};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -101,7 +101,8 @@ fn a_blocking_get_that_is_given_up_leaves_its_slice_alone() {
     let (mut ranks, mut bytes) = (Ranks::acquainted(0, CAPABLE), [0; 3]);
     let what = What::Get(Span::of_mut_slice(&mut bytes), ranks.place(1));
     // SAFETY: the slice outlives the engine's work.
-    let status = unsafe { ranks.engines[0].post(&Post { peer: 1, what, mode: Mode::Blocking }) };
+    let status =
+        unsafe { start(&mut ranks.engines[0], Post { peer: 1, what, mode: Mode::Blocking }, true) };
     let Ok(Status::Pending(request)) = status else { panic!("{status:?}") };
     // The device has done the read, and rank 0 has yet to hear of it.
     ranks.engines[1].progress();

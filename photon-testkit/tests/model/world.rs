@@ -2,6 +2,7 @@
 //!
 //! Shared memory is really mapped, so a pointer into a mapping that has gone faults.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -12,7 +13,9 @@ use std::time::Duration;
 
 use photon_backend_shm::{Arena, Mapping};
 use photon_core::backend::{Access, Atomics, Backend, Capabilities, Directory};
-use photon_core::engine::{Engine, Env, Limits, Mode, NetworkSetup, Post, Setup, What};
+use photon_core::engine::{
+    self, Engine, Env, Limits, Lock, Mode, NetworkSetup, Post, Setup, Status, What,
+};
 use photon_core::host::{Host, LinkEvent, Pages, Scope, SharedPort};
 use photon_core::layout::Layout;
 use photon_core::memory::{Memory, Registrar, Span};
@@ -270,10 +273,32 @@ impl World {
     }
 }
 
+/// An engine's lock, and whether the one thread has its bias.
+struct Locked<'a>(RefCell<&'a mut Engine>, bool);
+
+impl Lock for Locked<'_> {
+    fn as_owner<T>(&self, _: bool, work: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
+        self.1.then(|| self.with(work))?
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
+        work(&mut self.0.borrow_mut())
+    }
+}
+
+/// Hands a post to the one entry that every form of the public API uses.
+///
+/// # Safety
+/// As for [`engine::post`].
+pub unsafe fn start(engine: &mut Engine, post: Post<'_>, biased: bool) -> Result<Status> {
+    // SAFETY: the caller's.
+    unsafe { engine::post(&Locked(engine.into(), biased), post, |status| status) }
+}
+
 /// Posts an operation that ends in events.
 pub fn post(engine: &mut Engine, peer: usize, what: What<'_>, notify: Notify<'_>) -> Result<()> {
     // SAFETY: the tests get only into memory of their own, and nothing blocks.
-    unsafe { engine.post(&Post { peer, what, mode: Mode::Posted(notify) }) }.map(drop)
+    unsafe { start(engine, Post { peer, what, mode: Mode::Posted(notify) }, true) }.map(drop)
 }
 
 /// Bytes between a region that is not mapped and the ends of its pages.

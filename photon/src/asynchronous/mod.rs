@@ -4,13 +4,12 @@ mod driver;
 
 use std::convert::identity;
 use std::fmt;
-use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Poll, ready};
+use std::task::{Context, Poll, ready};
 
 use photon_core::collective::{Collective, Data, values_of};
-use photon_core::engine::{Mode, Output, Post, Request, Status, What};
+use photon_core::engine::{self, Lock, Mode, Output, Post, Request, Status, What};
 use photon_core::memory::Span;
 use tokio::task::coop::{consume_budget, poll_proceed};
 
@@ -62,6 +61,18 @@ struct Attached<'a>(&'a SharedEndpoint, Option<Request>);
 impl Drop for Attached<'_> {
     fn drop(&mut self) {
         self.1.inspect(|&request| self.0.0.with(|engine| engine.detach(request)));
+    }
+}
+
+/// As [`std::future::poll_fn`], but compiled into the task that awaits it.
+struct InLine<F>(F);
+
+impl<T, F: FnMut(&mut Context<'_>) -> Poll<T> + Unpin> Future for InLine<F> {
+    type Output = T;
+
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
+        self.0(cx)
     }
 }
 
@@ -244,20 +255,20 @@ impl AsyncEndpoint {
     #[inline(always)]
     fn start<T>(&self, post: Post<'_>, then: impl FnOnce(Result<Status>) -> T) -> T {
         // SAFETY: those may be written, and no post here blocks.
-        unsafe { self.0.endpoint.0.start(post, then) }
+        unsafe { engine::post(&self.0.endpoint.0, post, then) }
     }
 
     /// Runs one to its end, once there is room. Unless it has to wait, that takes no other future.
     #[inline(always)]
     fn run<'a, T>(
         &'a self,
-        post: impl Fn() -> Post<'a> + Copy + Send + 'a,
-        result: impl Fn(Output) -> T,
+        post: impl Fn() -> Post<'a> + Copy + Send + Unpin + 'a,
+        result: impl Fn(Output) -> T + Unpin,
     ) -> impl Future<Output = Result<T>> {
         let mut rest: Option<Rest<'a>> = None;
-        poll_fn(
+        InLine(
             #[inline(always)]
-            move |cx| {
+            move |cx: &mut Context<'_>| {
                 if let Some(rest) = &mut rest {
                     return rest.as_mut().poll(cx).map_ok(&result);
                 }

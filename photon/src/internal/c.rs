@@ -6,7 +6,7 @@ use std::time::Duration;
 
 pub use photon_core::collective::{Collective, NumberType};
 pub use photon_core::engine::check_parts;
-use photon_core::engine::{Allowance, Engine, What};
+use photon_core::engine::{Allowance, Engine, Lock, What};
 pub use photon_core::make::ending;
 use photon_core::memory::Span;
 pub use photon_core::memory::{Memory, Registry};

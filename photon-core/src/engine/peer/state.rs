@@ -63,6 +63,7 @@ impl Peer {
     }
 
     /// Whether so many ledger cells are free, and not reserved.
+    #[inline(always)]
     pub fn can_write(&mut self, cells: u64) -> bool {
         self.channel.link.has_ledger_room(self.admission.reserved() + cells)
     }

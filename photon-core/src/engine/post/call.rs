@@ -91,14 +91,3 @@ pub fn check_parts(parts: usize) -> Result<()> {
     }
     Err(error!(InvalidArgument, "a transfer has at most {MAX_PARTS} parts, not {parts}"))
 }
-
-impl Post<'_> {
-    /// A copy for a function that is out of line. It is made field by field, so that the original
-    /// need not be kept in memory on the way to the ring.
-    #[inline(always)]
-    #[must_use]
-    pub fn moved(self) -> Self {
-        let Self { peer, what, mode } = self;
-        Self { peer, what, mode }
-    }
-}

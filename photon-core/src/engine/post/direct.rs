@@ -21,7 +21,7 @@ use crate::wire::{Carriage, MAX_PAYLOAD, MessageFragment, Notice};
 use crate::{AtomicOp, MAX_SLICE, RemoteAddress};
 
 struct Direct<'a> {
-    mode: Mode<'a>,
+    mode: &'a Mode<'a>,
     local: Option<u64>,
     remote: Option<u64>,
     peer: &'a mut Peer,
@@ -31,18 +31,18 @@ struct Direct<'a> {
 /// Accepts a post, or does nothing. Only a get that fails in the kernel may have changed its bytes.
 ///
 /// # Safety
-/// As for [`Engine::post`](crate::engine::Engine::post).
+/// As for [`post`](super::post).
 #[inline(always)]
 pub unsafe fn post(post: &Post<'_>, peer: &mut Peer, cx: &mut Context) -> Option<Status> {
     let (local, remote) = post.mode.notify().values()?;
     (peer.channel.is_clear() && (local.is_none() || peer.admission.can_hold(cx))).then_some(())?;
-    let direct = Direct { mode: post.mode, local, remote, peer, cx };
+    let direct = Direct { mode: &post.mode, local, remote, peer, cx };
     match &post.what {
-        What::Put(from, to) | What::PutParts([(from, to)], None) => direct.put(*from, to),
+        What::Put(from, to) | What::PutParts([(from, to)], None) => direct.put(from, to),
         What::PutParts([], None) => direct.notify(),
-        What::Get(to, from) | What::GetParts([(to, from)]) => direct.get(*to, from),
+        What::Get(to, from) | What::GetParts([(to, from)]) => direct.get(to, from),
         What::Atomic(word, op, result) => direct.atomic(word, *op, *result),
-        What::Send(from) => direct.send(*from),
+        What::Send(from) => direct.send(from),
         _ => None,
     }
 }
@@ -83,7 +83,7 @@ impl Direct<'_> {
     }
 
     #[inline(always)]
-    fn put(self, from: Span<'_>, to: &RemoteAddress) -> Option<Status> {
+    fn put(self, from: &Span<'_>, to: &RemoteAddress) -> Option<Status> {
         let (len, (rkey, offset)) = (from.len, self.cx.rkeys.hit(self.peer.rank(), to, from.len)?);
         let handle = rkey.handle();
         if let Some(id) = self.remote.filter(|_| (1..=rkey.eager_limit()).contains(&len)) {
@@ -95,7 +95,7 @@ impl Direct<'_> {
             return Some(self.conclude(Stat::Puts, Some(notice), len, 0));
         }
         // The limit on plain slices holds here too, so that it does not depend on the path.
-        let to = rkey.mapped(offset).filter(|_| len <= MAX_SLICE || self.mode.may_use(from))?;
+        let to = rkey.mapped(offset).filter(|_| len <= MAX_SLICE || self.mode.may_use(*from))?;
         let notice = placed(self.remote, handle, len, self.peer)?;
         Path::MappedPut.taken();
         // SAFETY: the range is inside the mapping.
@@ -104,7 +104,7 @@ impl Direct<'_> {
     }
 
     #[inline(always)]
-    fn send(self, from: Span<'_>) -> Option<Status> {
+    fn send(self, from: &Span<'_>) -> Option<Status> {
         let short = from.len <= MAX_PAYLOAD.min(self.cx.env.limits.max_message);
         (short && self.peer.can_write(MessageFragment::cells(from.len))).then_some(())?;
         let whole = MessageFragment { id: self.remote?, total: from.len, bytes: from.bytes() };
@@ -114,10 +114,10 @@ impl Direct<'_> {
     }
 
     #[inline(always)]
-    fn get(self, to: Span<'_>, from: &RemoteAddress) -> Option<Status> {
+    fn get(self, to: &Span<'_>, from: &RemoteAddress) -> Option<Status> {
         let (len, blocks) = (to.len, matches!(self.mode, Mode::Blocking));
         let hit = self.cx.rkeys.hit(self.peer.rank(), from, len);
-        let (rkey, offset) = hit.filter(|_| self.mode.may_use(to))?;
+        let (rkey, offset) = hit.filter(|_| self.mode.may_use(*to))?;
         let notice = placed(self.remote, rkey.handle(), len, self.peer)?;
         let all = Extent { local: to.start, memory: None, len, rkey, offset };
         if rma::read_by_cpu(all, &mut self.peer.channel.link, &mut self.cx.transport) {
@@ -162,7 +162,7 @@ impl Direct<'_> {
     /// Whether it may stay open without a place in the queues, which a remote id would need.
     #[inline(always)]
     fn may_stand_alone(&self) -> bool {
-        match self.mode {
+        match *self.mode {
             Mode::Posted(_) => self.remote.is_none() && self.peer.admission.can_hold(self.cx),
             Mode::Blocking => true,
             Mode::Async => !is_overrun(self.cx),
@@ -178,7 +178,7 @@ impl Direct<'_> {
         memory: Option<Arc<Memory>>,
     ) -> Status {
         self.peer.channel.stats.post(kind, fragment.1);
-        let (completer, status) = completer(self.mode, self.peer.rank(), &mut self.cx.completions);
+        let (completer, status) = completer(*self.mode, self.peer.rank(), &mut self.cx.completions);
         self.peer.accept_issued(fragment, memory, completer, self.cx);
         status
     }

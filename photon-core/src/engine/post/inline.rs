@@ -8,6 +8,7 @@ use super::call::{Post, What};
 use crate::RemoteAddress;
 use crate::counters::Stat;
 use crate::coverage::Path;
+use crate::engine::channel::Channel;
 use crate::engine::completions::Completion;
 use crate::engine::context::Context;
 use crate::engine::peer::{Peer, Peers};
@@ -19,7 +20,7 @@ use crate::wire::ledger::{EAGER, MESSAGE};
 /// Finishes a post and returns its value, or does nothing.
 ///
 /// # Safety
-/// As for [`Engine::post`](crate::engine::Engine::post).
+/// As for [`post`](super::post).
 #[inline(always)]
 pub unsafe fn post(
     Post { peer: rank, what, mode }: Post<'_>,
@@ -29,10 +30,6 @@ pub unsafe fn post(
     let ((local, remote), peer) = (mode.notify().values()?, peers.get_mut(rank)?);
     (local.is_none() || peer.admission.can_hold(cx)).then_some(())?;
     let channel = &mut peer.channel;
-    let mapped = |place: &RemoteAddress, len: usize| {
-        ((1..=SHORT).contains(&len) && channel.is_clear()).then_some(())?;
-        cx.rkeys.hit(rank, place, len).and_then(|(rkey, offset)| rkey.mapped(offset))
-    };
     let done = match (what, remote) {
         (What::Put(from, to), Some(id)) if (1..=8).contains(&from.len) => {
             let (rkey, offset) = cx.rkeys.hit(rank, &to, from.len)?;
@@ -53,20 +50,24 @@ pub unsafe fn post(
         }
         (What::Put(from, to), None) => {
             // SAFETY: the range is inside the mapping, and the span is borrowed.
-            unsafe { copy_short(from.start, mapped(&to, from.len)?, from.len) };
+            unsafe {
+                copy_short(from.start, mapped(channel, (rank, &to), from.len, cx)?, from.len)
+            };
             Path::InlineMappedPut.taken();
             (Stat::Puts, from.len, 0)
         }
         (What::Get(to, from), None) if mode.may_use(to) => {
             // SAFETY: the range is inside the mapping, and the span may be written.
-            unsafe { copy_short(mapped(&from, to.len)?, to.start, to.len) };
+            unsafe { copy_short(mapped(channel, (rank, &from), to.len, cx)?, to.start, to.len) };
             fence(Acquire);
             Path::InlineGet.taken();
             (Stat::Gets, to.len, 0)
         }
         (What::Atomic(word, op, result), None) => {
             // SAFETY: the word is inside the mapping, and the result may be written.
-            let old = unsafe { amo::apply(mapped(&word, 8)?, op, amo::result_place(result)?) }?;
+            let old = unsafe {
+                amo::apply(mapped(channel, (rank, &word), 8, cx)?, op, amo::result_place(result)?)
+            }?;
             Path::InlineAtomic.taken();
             (Stat::Atomics, 8, old)
         }
@@ -74,6 +75,19 @@ pub unsafe fn post(
     };
     complete(peer, local, done, cx);
     Some(done.2)
+}
+
+/// Where a few bytes are in this process, if they may be used at once.
+#[inline(always)]
+fn mapped(
+    channel: &Channel,
+    at: (usize, &RemoteAddress),
+    len: usize,
+    cx: &Context,
+) -> Option<*mut u8> {
+    ((1..=SHORT).contains(&len) && channel.is_clear()).then_some(())?;
+    let (rkey, offset) = cx.rkeys.hit(at.0, at.1, len)?;
+    rkey.mapped(offset)
 }
 
 /// Counts a post that has ended on the spot, with its length and value, and gives out its local id.

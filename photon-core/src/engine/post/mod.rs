@@ -14,34 +14,64 @@ mod queued;
 pub use self::call::{Mode, Part, Post, Status, What, check_parts};
 use super::parts::Engine;
 use crate::Result;
+use crate::sync::rarely;
 
-impl Engine {
-    /// Refuses an operation with no effect, or accepts it. Then it ends exactly once.
-    ///
-    /// # Safety
-    /// The spans of a get and of an atomic's result may be written, and the latter is registered. A
-    /// blocking post's plain slices stay valid until its request has ended or its peer is given up.
-    #[inline]
-    pub unsafe fn post(&mut self, post: &Post<'_>) -> Result<Status> {
-        // SAFETY: the caller's.
-        unsafe {
-            if let Some(value) = self.post_inline(*post) {
-                return Ok(Status::Done(value));
+/// The lock around an engine.
+pub trait Lock {
+    /// Runs a short piece of work, if the lock costs this thread next to nothing. Unless the work
+    /// `matters` to threads that wait, they need not be told.
+    fn as_owner<T>(&self, matters: bool, work: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T>;
+
+    /// Runs work that does not poll.
+    fn with<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T;
+}
+
+/// Refuses an operation with no effect, or accepts it, after which it ends exactly once. The answer
+/// goes to `then`. Only the first rung is compiled into the caller.
+///
+/// # Safety
+/// The spans of a get and of an atomic's result may be written, and the latter is registered. A
+/// blocking post's plain slices stay valid until its request has ended or its peer is given up.
+#[inline(always)]
+pub unsafe fn post<T>(
+    lock: &impl Lock,
+    post: Post<'_>,
+    then: impl FnOnce(Result<Status>) -> T,
+) -> T {
+    // SAFETY: the caller's.
+    unsafe {
+        match lock.as_owner(
+            post.mode.notify().local.is_some(),
+            #[inline(always)]
+            |engine| inline::post(post, &mut engine.peers, &mut engine.cx),
+        ) {
+            Some(value) => then(Ok(Status::Done(value))),
+            None => {
+                rarely();
+                // A new value, so that the fields need not be in memory on the way to the ring.
+                then(post_further(
+                    lock,
+                    &Post { peer: post.peer, what: post.what, mode: post.mode },
+                ))
             }
-            let peer = self.peers.get_mut(post.peer);
-            let direct = peer.and_then(|peer| direct::post(post, peer, &mut self.cx));
-            direct.map_or_else(|| queued::post(post, self), Ok)
         }
     }
+}
 
-    /// The first rung of [`post`](Self::post), to be compiled into a program's own loop. It finishes
-    /// the post and gives its value, or does nothing.
-    ///
-    /// # Safety
-    /// As for `post`.
-    #[inline(always)]
-    pub unsafe fn post_inline(&mut self, post: Post<'_>) -> Option<u64> {
-        // SAFETY: the caller's.
-        unsafe { inline::post(post, &mut self.peers, &mut self.cx) }
-    }
+/// # Safety
+/// As for [`post`].
+#[inline(never)]
+unsafe fn post_further(lock: &impl Lock, post: &Post<'_>) -> Result<Status> {
+    // SAFETY: the caller's.
+    lock.with(
+        #[inline(always)]
+        |engine| unsafe {
+            let peer = engine.peers.get_mut(post.peer);
+            let direct = peer.and_then(
+                #[inline(always)]
+                |peer| direct::post(post, peer, &mut engine.cx),
+            );
+            direct.map_or_else(|| queued::post(post, engine), Ok)
+        },
+    )
 }

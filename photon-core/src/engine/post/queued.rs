@@ -7,7 +7,7 @@ use super::direct::{completer, is_overrun};
 use crate::collective::{Collective, Group};
 use crate::counters::Stat;
 use crate::coverage::Path;
-use crate::engine::collectives::Call;
+use crate::engine::collectives::Checked;
 use crate::engine::completions::Completer;
 use crate::engine::context::Context;
 use crate::engine::env::Env;
@@ -25,7 +25,7 @@ use crate::notify::OwnedId;
 use crate::{AtomicOp, Error, ErrorKind, MAX_SLICE, RemoteAddress, Result, error};
 
 /// # Safety
-/// As for [`Engine::post`].
+/// As for [`post`](super::post).
 #[inline(never)]
 pub unsafe fn post(post: &Post<'_>, engine: &mut Engine) -> Result<Status> {
     engine.check_open()?;
@@ -152,7 +152,7 @@ fn collective(
     engine: &mut Engine,
 ) -> Result<Status> {
     let Engine { cx, peers, collectives, .. } = engine;
-    let call = Call::new(group, kind, own, &cx.env)?;
+    let call = Checked::new(group, kind, own, &cx.env)?;
     if mode.is_posted() {
         if cx.completions.unheld() >= cx.env.limits.queue_depth {
             return Err(error!(

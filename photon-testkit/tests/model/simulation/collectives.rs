@@ -8,6 +8,7 @@ use photon_core::{ErrorKind, Notify, Result};
 use super::job::{Awaited, Job, NOISE};
 use super::model::Life;
 use super::plan::pick;
+use crate::world::start;
 
 /// How far a member may run ahead of the slowest one.
 const LEAD: usize = 4;
@@ -83,7 +84,7 @@ impl Job<'_> {
         let mode = if blocking { Mode::Blocking } else { Mode::Posted(Notify::local(id)) };
         let post = Post { peer: rank, what: What::Collective(&group, collective, own), mode };
         // SAFETY: it has no spans.
-        match unsafe { program.engine().post(&post) } {
+        match unsafe { start(program.engine(), post, true) } {
             Ok(Status::Pending(request)) => {
                 program.requests.push((request, Awaited::Collective(id)))
             }

@@ -6,7 +6,7 @@ use photon_core::{AtomicOp, ErrorKind, MAX_SLICE, Notify, RemoteAddress, Result}
 use super::job::{Awaited, Job, NOISE};
 use super::model::{Id, Life, Op, Touch};
 use super::plan::{Kind, pick};
-use crate::world::{Local, post};
+use crate::world::{Local, post, start};
 
 /// An operation, with what only its post needs.
 struct Draft {
@@ -241,17 +241,18 @@ impl Job<'_> {
             (Id::Request, _) => Mode::Blocking,
             _ => Mode::Posted(notify),
         };
-        let status = match draft.call(self.ranks[from].engine(), &places, mode) {
-            Ok(status) => status,
-            Err(error) => {
-                assert!(
-                    !draft.op.local.is_some_and(|local| local.is_held()),
-                    "a refusal holds memory"
-                );
-                self.model.ops.push(None);
-                return self.check_refusal(from, to, &error);
-            }
-        };
+        let status =
+            match draft.call(self.ranks[from].engine(), &places, (mode, self.random.u8(..8) > 0)) {
+                Ok(status) => status,
+                Err(error) => {
+                    assert!(
+                        !draft.op.local.is_some_and(|local| local.is_held()),
+                        "a refusal holds memory"
+                    );
+                    self.model.ops.push(None);
+                    return self.check_refusal(from, to, &error);
+                }
+            };
         let offset = draft.offsets.first().copied().unwrap_or(0);
         self.accept(number, draft);
         match (status, local_id) {
@@ -318,12 +319,11 @@ impl Job<'_> {
 }
 
 impl Draft {
-    /// Hands it to the engine's one entry, as every form of the public API does.
     fn call(
         &mut self,
         engine: &mut Engine,
         places: &[RemoteAddress],
-        mode: Mode<'_>,
+        (mode, biased): (Mode<'_>, bool),
     ) -> Result<Status> {
         let Op { to: peer, kind, local, touches, .. } = &mut self.op;
         let span = local.as_mut().map(Local::span);
@@ -343,6 +343,6 @@ impl Draft {
             _ => What::FlushAll,
         };
         // SAFETY: the model keeps the local memory of a get or a blocking call until it has ended.
-        unsafe { engine.post(&Post { peer: *peer, what, mode }) }
+        unsafe { start(engine, Post { peer: *peer, what, mode }, biased) }
     }
 }
