@@ -1,8 +1,8 @@
 //! A bootstrap made from an allgather of equal blocks.
 
-use photon_core::bootstrap::Bootstrap;
 use photon_core::{Result, error};
 
+use crate::Bootstrap;
 use crate::{MAX_BLOCK, check_block, check_place};
 
 /// A bootstrap from the caller's own `allgather(mine, all)`, which fills `all` with every rank's

@@ -8,10 +8,10 @@ use std::marker::PhantomData;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use photon_core::bootstrap::Bootstrap;
 use photon_core::{Result, error};
 use photon_sys::{ForkGuard, lock};
 
+use crate::Bootstrap;
 use crate::{check_block, out_of_step};
 
 /// One launcher protocol.

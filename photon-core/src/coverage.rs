@@ -23,7 +23,7 @@ paths! {
     InlineLocal InlineRemote InlineIdle PlainNotice GeneralNotice AfterControl MessageFragments
     PlacedAhead SpinForReply QueuedReply IdleSnapshot Doorbell Sweep
     Coalesced StatusRides SendQueueFull StatusScan
-    CollectiveQueued CollectiveFragments Revoke
+    DirectCollective CollectiveQueued CollectiveFragments Revoke
 }
 
 #[cfg(feature = "coverage")]

@@ -12,7 +12,6 @@
 mod address;
 mod atomic;
 pub mod backend;
-pub mod bootstrap;
 pub mod collective;
 mod copier;
 mod counters;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use photon_core::Result;
 
-type Joined = Box<dyn photon_core::bootstrap::Bootstrap>;
+type Joined = Box<dyn photon_bootstrap::Bootstrap>;
 
 /// How the ranks of a job find each other, for [`Photon::init_with`](crate::Photon::init_with).
 pub struct Bootstrap<'a>(pub(crate) Box<dyn FnOnce(Duration) -> Result<Joined> + 'a>);

@@ -1,47 +1,15 @@
 //! The collectives among the [methods](crate::operations) of both endpoints.
 
-use photon_core::collective::Collective;
-use photon_core::engine::What;
-
-use crate::handle::{Access, Handle};
-use crate::{Group, Notify, Result};
-
-/// Replaces a member's part with its result, unless it has none.
-#[inline]
-pub fn replace(own: &mut [u8], result: &[u8]) {
-    if result.len() == own.len() {
-        own.copy_from_slice(result);
-    }
-}
-
-impl<A: Access> Handle<A> {
-    /// Runs a collective whose result, if this member has one, replaces its part.
-    #[inline]
-    pub(crate) fn in_place(&self, group: &Group, kind: Collective, own: &mut [u8]) -> Result<()> {
-        self.collective(group, kind, own).map(|result| replace(own, &result))
-    }
-
-    pub(crate) fn post_collective(
-        &self,
-        group: &Group,
-        kind: Collective,
-        own: &[u8],
-        id: u64,
-    ) -> Result<()> {
-        self.post(0, What::Collective(group, kind, own), Notify::local(id))
-    }
-}
-
 macro_rules! collectives {
-    ($vis:vis, $($mut:tt)?) => {
+    ($v:vis, $($m:tt)?) => {
         /// Returns when every member has entered the barrier.
-        $vis fn barrier(&$($mut)? self, group: &Group) -> Result<()> {
+        $v fn barrier(&$($m)? self, group: &Group) -> Result<()> {
             self.handle().collective(group, Collective::Barrier, &[]).map(drop)
         }
 
         /// Replaces every member's `values` with the root's.
-        $vis fn broadcast<T: Pod>(
-            &$($mut)? self,
+        $v fn broadcast<T: Pod>(
+            &$($m)? self,
             group: &Group,
             root: usize,
             values: &mut [T],
@@ -50,8 +18,8 @@ macro_rules! collectives {
         }
 
         /// Replaces the root's `values` with the reduction of all members', element by element.
-        $vis fn reduce<T: Number>(
-            &$($mut)? self,
+        $v fn reduce<T: Number>(
+            &$($m)? self,
             group: &Group,
             root: usize,
             values: &mut [T],
@@ -61,8 +29,8 @@ macro_rules! collectives {
         }
 
         /// Replaces every member's `values` with the reduction of all, element by element.
-        $vis fn allreduce<T: Number>(
-            &$($mut)? self,
+        $v fn allreduce<T: Number>(
+            &$($m)? self,
             group: &Group,
             values: &mut [T],
             op: Reduction,
@@ -71,8 +39,8 @@ macro_rules! collectives {
         }
 
         /// Replaces each member's `values` with the reduction of its own and all lower ranks'.
-        $vis fn scan<T: Number>(
-            &$($mut)? self,
+        $v fn scan<T: Number>(
+            &$($m)? self,
             group: &Group,
             values: &mut [T],
             op: Reduction,
@@ -81,8 +49,8 @@ macro_rules! collectives {
         }
 
         /// Returns every member's `values`, in rank order, on the root, and nothing elsewhere.
-        $vis fn gather<T: Pod>(
-            &$($mut)? self,
+        $v fn gather<T: Pod>(
+            &$($m)? self,
             group: &Group,
             root: usize,
             values: &[T],
@@ -91,20 +59,20 @@ macro_rules! collectives {
         }
 
         /// Returns every member's `values`, in rank order.
-        $vis fn allgather<T: Pod>(&$($mut)? self, group: &Group, values: &[T]) -> Result<Vec<T>> {
+        $v fn allgather<T: Pod>(&$($m)? self, group: &Group, values: &[T]) -> Result<Vec<T>> {
             Ok(values_of(&self.handle().collective(group, Collective::Allgather, bytes(values))?))
         }
 
         /// Posts a [`barrier`](Self::barrier). Like the other posted collectives, it is refused
         /// with `Busy` while `PHOTON_QUEUE_DEPTH` of them are open or have not been probed.
-        $vis fn barrier_with_completion(&$($mut)? self, group: &Group, id: u64) -> Result<()> {
+        $v fn barrier_with_completion(&$($m)? self, group: &Group, id: u64) -> Result<()> {
             self.handle().post_collective(group, Collective::Barrier, &[], id)
         }
 
         /// Posts a [`broadcast`](Self::broadcast). On all but the root, only the length of
         /// `values` counts.
-        $vis fn broadcast_with_completion<T: Pod>(
-            &$($mut)? self,
+        $v fn broadcast_with_completion<T: Pod>(
+            &$($m)? self,
             group: &Group,
             root: usize,
             values: &[T],
@@ -114,8 +82,8 @@ macro_rules! collectives {
         }
 
         /// Posts a [`reduce`](Self::reduce).
-        $vis fn reduce_with_completion<T: Number>(
-            &$($mut)? self,
+        $v fn reduce_with_completion<T: Number>(
+            &$($m)? self,
             group: &Group,
             root: usize,
             values: &[T],
@@ -127,8 +95,8 @@ macro_rules! collectives {
         }
 
         /// Posts an [`allreduce`](Self::allreduce).
-        $vis fn allreduce_with_completion<T: Number>(
-            &$($mut)? self,
+        $v fn allreduce_with_completion<T: Number>(
+            &$($m)? self,
             group: &Group,
             values: &[T],
             op: Reduction,
@@ -138,8 +106,8 @@ macro_rules! collectives {
         }
 
         /// Posts a [`scan`](Self::scan).
-        $vis fn scan_with_completion<T: Number>(
-            &$($mut)? self,
+        $v fn scan_with_completion<T: Number>(
+            &$($m)? self,
             group: &Group,
             values: &[T],
             op: Reduction,
@@ -149,8 +117,8 @@ macro_rules! collectives {
         }
 
         /// Posts a [`gather`](Self::gather).
-        $vis fn gather_with_completion<T: Pod>(
-            &$($mut)? self,
+        $v fn gather_with_completion<T: Pod>(
+            &$($m)? self,
             group: &Group,
             root: usize,
             values: &[T],
@@ -160,8 +128,8 @@ macro_rules! collectives {
         }
 
         /// Posts an [`allgather`](Self::allgather).
-        $vis fn allgather_with_completion<T: Pod>(
-            &$($mut)? self,
+        $v fn allgather_with_completion<T: Pod>(
+            &$($m)? self,
             group: &Group,
             values: &[T],
             id: u64,

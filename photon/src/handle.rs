@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use photon_core::collective::{Collective, Group};
 use photon_core::engine::{self, Engine, Lock, Mode, Post, What};
 use photon_core::sync::rarely;
 use photon_core::{Event, Filter, Notify, Result};
@@ -101,6 +102,16 @@ impl<A: Access> Handle<A> {
                 status.map(drop)
             })
         }
+    }
+
+    pub(crate) fn post_collective(
+        &self,
+        on: &Group,
+        kind: Collective,
+        own: &[u8],
+        id: u64,
+    ) -> Result<()> {
+        self.post(0, What::Collective(on, kind, own, None), Notify::local(id))
     }
 
     /// Whether a call may spin for a moment inside the engine. That must not keep a peer off the CPU,

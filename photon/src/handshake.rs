@@ -3,14 +3,15 @@
 //! Every message starts with the protocol's version and says whether its sender has failed, so that
 //! all ranks fail together, with the cause.
 
-use photon_core::bootstrap::Bootstrap;
+use photon_bootstrap::Bootstrap;
+use photon_core::backend::Capabilities;
 use photon_core::{Error, ErrorKind, Result, error};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// Changes whenever a rank could misread another: these messages, records, layouts, or a backend's
 /// own. It is sent in the CPU's byte order, as records are, so mixed orders are a mismatch too.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const MAGIC: &[u8; 4] = b"PHTN";
 /// What every init message starts with.
 pub const INIT_PREFIX: [[u8; 4]; 2] = [*MAGIC, VERSION.to_ne_bytes()];
@@ -38,18 +39,8 @@ pub struct Hello {
     pub random: u64,
 }
 
-/// What a rank's network device can do.
-#[derive(Serialize, Deserialize)]
-pub struct Offer {
-    pub provider: String,
-    pub immediate_bits: u8,
-    pub inline: usize,
-    pub max_transfer: usize,
-    pub ordered_writes: bool,
-    pub read_alignment: usize,
-    pub atomics: bool,
-    pub coherent: bool,
-}
+/// A rank's provider, and what its network device can do.
+pub type Offer = (String, Capabilities);
 
 /// Gives this rank's message, or its failure, to all, and returns everybody's.
 pub fn round<T: Serialize + DeserializeOwned>(

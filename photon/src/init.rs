@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use photon_backend_shm::{Arena, Mapping, Name, ShmPort, Sockets};
-use photon_core::backend::{Atomics, Backend, Capabilities, Directory, Immediate, Port};
-use photon_core::bootstrap::Bootstrap;
+use photon_bootstrap::Bootstrap;
+use photon_core::backend::{Atomics, Backend, Capabilities, Directory, Port};
 use photon_core::engine::{Engine, Env, NetworkSetup, Setup};
 use photon_core::host::{Pages, SharedPort};
 use photon_core::layout::Layout;
@@ -193,7 +193,7 @@ impl Network {
         let offers = round(bootstrap, opened.as_ref().map(Self::offer).map_err(Clone::clone))?;
         check_same(
             "the provider (PHOTON_FABRIC_PROVIDER or PHOTON_DAPL_ADAPTER)",
-            offers.iter().map(|offer| &*offer.provider),
+            offers.iter().map(|(provider, _)| &**provider),
         )?;
         let mut network = opened?;
         offers.iter().for_each(|offer| network.narrow(offer));
@@ -207,36 +207,18 @@ impl Network {
     }
 
     fn offer(&self) -> Offer {
-        let can = self.capabilities;
         let provider = self.backend.attributes().into_iter().find(|a| a.name == "provider");
-        Offer {
-            provider: provider.map(|attribute| attribute.value).unwrap_or_default(),
-            immediate_bits: 32 * can.immediate as u8,
-            inline: can.inline,
-            max_transfer: can.max_transfer,
-            ordered_writes: can.ordered_writes,
-            read_alignment: can.read_alignment,
-            atomics: can.atomics >= Atomics::Device,
-            coherent: can.atomics == Atomics::Coherent,
-        }
+        (provider.map(|attribute| attribute.value).unwrap_or_default(), self.capabilities)
     }
 
-    fn narrow(&mut self, offer: &Offer) {
+    fn narrow(&mut self, (_, theirs): &Offer) {
         let can = &mut self.capabilities;
-        can.immediate = can.immediate.min(match offer.immediate_bits {
-            64 => Immediate::Bits64,
-            32 => Immediate::Bits32,
-            _ => Immediate::None,
-        });
-        can.atomics = can.atomics.min(match (offer.atomics, offer.coherent) {
-            (_, true) => Atomics::Coherent,
-            (true, _) => Atomics::Device,
-            _ => Atomics::None,
-        });
-        can.inline = can.inline.min(offer.inline);
-        can.max_transfer = can.max_transfer.min(offer.max_transfer);
-        can.ordered_writes &= offer.ordered_writes;
-        can.read_alignment = can.read_alignment.max(offer.read_alignment);
+        can.immediate = can.immediate.min(theirs.immediate);
+        can.atomics = can.atomics.min(theirs.atomics);
+        can.inline = can.inline.min(theirs.inline);
+        can.max_transfer = can.max_transfer.min(theirs.max_transfer);
+        can.ordered_writes &= theirs.ordered_writes;
+        can.read_alignment = can.read_alignment.max(theirs.read_alignment);
     }
 }
 

@@ -57,7 +57,7 @@ pub struct Job {
     pub space: Arc<Space>,
     states: Vec<Arc<EndpointState>>,
     pub bootstrap_name: &'static str,
-    bootstrap: Mutex<Option<Box<dyn photon_core::bootstrap::Bootstrap>>>,
+    bootstrap: Mutex<Option<Box<dyn photon_bootstrap::Bootstrap>>>,
     /// Taken by finalize.
     progress_thread: Mutex<Option<ProgressThread>>,
 }
@@ -65,7 +65,7 @@ pub struct Job {
 impl Job {
     pub fn new(
         resolved: Resolved,
-        bootstrap: Box<dyn photon_core::bootstrap::Bootstrap>,
+        bootstrap: Box<dyn photon_bootstrap::Bootstrap>,
         space: Space,
         states: Vec<Arc<EndpointState>>,
         progress_thread: ProgressThread,

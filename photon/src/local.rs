@@ -72,6 +72,14 @@ pub fn bytes_mut<T: Pod>(values: &mut [T]) -> &mut [u8] {
     bytemuck::try_cast_slice_mut(values).unwrap_or_default()
 }
 
+/// Replaces a member's part with its result, unless it has none.
+#[inline]
+pub fn replace(own: &mut [u8], result: &[u8]) {
+    if result.len() == own.len() {
+        own.copy_from_slice(result);
+    }
+}
+
 /// The part of `span` that holds the elements in `range`, of `size` bytes each.
 #[inline(always)]
 pub fn select(span: Span<'_>, range: Range<usize>, size: usize) -> Result<Span<'_>> {

@@ -18,15 +18,15 @@ use crate::{
 };
 
 macro_rules! posting {
-    ($vis:vis, $($mut:tt)?) => {
+    ($v:vis, $($m:tt)?) => {
         /// Writes `from` into a peer's region, and gives out the ids of `notify`.
         ///
         /// The local id says that the source may be reused. When the target is given the remote
         /// id, every byte is readable there. Remote ids of puts and messages to one peer arrive
         /// in posting order; nothing else is ordered.
         #[inline(always)]
-        $vis fn put_with_completion<'a>(
-            &$($mut)? self,
+        $v fn put_with_completion<'a>(
+            &$($m)? self,
             peer: usize,
             from: impl Into<Source<'a>>,
             to: RemoteAddress,
@@ -40,8 +40,8 @@ macro_rules! posting {
         /// The local id says that the bytes are here, and the remote id that the reading is
         /// over.
         #[inline(always)]
-        $vis fn get_with_completion<'a>(
-            &$($mut)? self,
+        $v fn get_with_completion<'a>(
+            &$($m)? self,
             peer: usize,
             to: impl Into<Destination<'a>>,
             from: RemoteAddress,
@@ -53,8 +53,8 @@ macro_rules! posting {
         /// Runs an atomic on an aligned 64-bit word. The local event's `value` is the word as it
         /// was before.
         #[inline(always)]
-        $vis fn atomic_with_completion(
-            &$($mut)? self,
+        $v fn atomic_with_completion(
+            &$($m)? self,
             peer: usize,
             word: RemoteAddress,
             op: AtomicOp,
@@ -65,7 +65,7 @@ macro_rules! posting {
 
         /// Gives out the ids of `notify`, as a put of no bytes to no region would.
         #[inline]
-        $vis fn notify(&$($mut)? self, peer: usize, notify: Notify<'_>) -> Result<()> {
+        $v fn notify(&$($m)? self, peer: usize, notify: Notify<'_>) -> Result<()> {
             self.handle().post(peer, What::PutParts(&[], None), notify)
         }
 
@@ -75,8 +75,8 @@ macro_rules! posting {
         /// A plain slice is copied. A message that does not fit the ledger waits here, and
         /// leaves in fragments as the peer probes.
         #[inline(always)]
-        $vis fn send<'a>(
-            &$($mut)? self,
+        $v fn send<'a>(
+            &$($m)? self,
             peer: usize,
             from: impl Into<Source<'a>>,
             id: u64,
@@ -87,8 +87,8 @@ macro_rules! posting {
         /// As [`send`](Self::send), with a local id that says when a region or a buffer may be
         /// reused.
         #[inline]
-        $vis fn send_with_completion<'a>(
-            &$($mut)? self,
+        $v fn send_with_completion<'a>(
+            &$($m)? self,
             peer: usize,
             from: impl Into<Source<'a>>,
             id: u64,
@@ -98,8 +98,8 @@ macro_rules! posting {
         }
 
         /// Puts up to 65,536 parts under one completion. If any is out of bounds, none moves.
-        $vis fn put_vectored<'a>(
-            &$($mut)? self,
+        $v fn put_vectored<'a>(
+            &$($m)? self,
             peer: usize,
             from: impl Into<Source<'a>>,
             to: RemoteAddress,
@@ -111,8 +111,8 @@ macro_rules! posting {
         }
 
         /// Gets up to 65,536 parts under one completion. If any is out of bounds, none moves.
-        $vis fn get_vectored<'a>(
-            &$($mut)? self,
+        $v fn get_vectored<'a>(
+            &$($m)? self,
             peer: usize,
             to: impl Into<Destination<'a>>,
             from: RemoteAddress,
@@ -124,8 +124,8 @@ macro_rules! posting {
         }
 
         /// As [`put_vectored`](Self::put_vectored), for evenly spaced parts.
-        $vis fn put_strided<'a>(
-            &$($mut)? self,
+        $v fn put_strided<'a>(
+            &$($m)? self,
             peer: usize,
             from: impl Into<Source<'a>>,
             to: RemoteAddress,
@@ -137,8 +137,8 @@ macro_rules! posting {
         }
 
         /// As [`get_vectored`](Self::get_vectored), for evenly spaced parts.
-        $vis fn get_strided<'a>(
-            &$($mut)? self,
+        $v fn get_strided<'a>(
+            &$($m)? self,
             peer: usize,
             to: impl Into<Destination<'a>>,
             from: RemoteAddress,
@@ -153,8 +153,8 @@ macro_rules! posting {
         /// The target need not probe: it can [`wait_until`](Self::wait_until) the word changes.
         ///
         /// The ids follow the atomic, and the local event has its old value.
-        $vis fn put_with_signal<'a>(
-            &$($mut)? self,
+        $v fn put_with_signal<'a>(
+            &$($m)? self,
             peer: usize,
             from: impl Into<Source<'a>>,
             to: RemoteAddress,
@@ -168,14 +168,14 @@ macro_rules! posting {
 
         /// Orders operations to `peer`: none that is posted later takes effect before all that
         /// were posted earlier are visible there.
-        $vis fn fence(&$($mut)? self, peer: usize) -> Result<()> {
+        $v fn fence(&$($m)? self, peer: usize) -> Result<()> {
             self.handle().post(peer, What::Fence, Notify::NONE)
         }
 
         /// Posts a [`flush`](Self::flush) of `peer`, or with `None` of all peers, which ends in
         /// the local id `id`.
-        $vis fn flush_with_completion(
-            &$($mut)? self,
+        $v fn flush_with_completion(
+            &$($m)? self,
             peer: impl Into<Option<usize>>,
             id: u64,
         ) -> Result<()> {
@@ -186,12 +186,12 @@ macro_rules! posting {
 }
 
 macro_rules! blocking {
-    ($vis:vis, $($mut:tt)?) => {
+    ($v:vis, $($m:tt)?) => {
         /// Writes `from` into a peer's region, and returns when the source may be reused.
         /// [`flush`](Self::flush) says when the bytes are visible there.
         #[inline(always)]
-        $vis fn put<'a>(
-            &$($mut)? self,
+        $v fn put<'a>(
+            &$($m)? self,
             peer: usize,
             from: impl Into<Source<'a>>,
             to: RemoteAddress,
@@ -201,8 +201,8 @@ macro_rules! blocking {
 
         /// Reads from a peer's region until `to` is full.
         #[inline(always)]
-        $vis fn get<'a>(
-            &$($mut)? self,
+        $v fn get<'a>(
+            &$($m)? self,
             peer: usize,
             to: impl Into<Destination<'a>>,
             from: RemoteAddress,
@@ -212,31 +212,26 @@ macro_rules! blocking {
 
         /// Runs an atomic on an aligned 64-bit word, and returns the word as it was before.
         #[inline(always)]
-        $vis fn atomic(
-            &$($mut)? self,
-            peer: usize,
-            word: RemoteAddress,
-            op: AtomicOp,
-        ) -> Result<u64> {
+        $v fn atomic(&$($m)? self, peer: usize, word: RemoteAddress, op: AtomicOp) -> Result<u64> {
             self.handle().run(peer, What::Atomic(word, op, None))
         }
 
         /// Returns when every earlier put and atomic to `peer` is visible there. The peer's
         /// program need not probe, unless a backlog or a long message is waiting for its ledger.
-        $vis fn flush(&$($mut)? self, peer: usize) -> Result<()> {
+        $v fn flush(&$($m)? self, peer: usize) -> Result<()> {
             self.handle().run(peer, What::Flush).map(drop)
         }
 
         /// As [`flush`](Self::flush), for all peers.
-        $vis fn flush_all(&$($mut)? self) -> Result<()> {
+        $v fn flush_all(&$($m)? self) -> Result<()> {
             self.handle().run(0, What::FlushAll).map(drop)
         }
 
         /// Makes progress until the aligned 64-bit word at `offset` of one's own `region` meets
         /// `condition`, and returns its value. It fails with `Timeout` if `timeout` passes
         /// first.
-        $vis fn wait_until(
-            &$($mut)? self,
+        $v fn wait_until(
+            &$($m)? self,
             region: &Region,
             offset: usize,
             condition: impl FnMut(u64) -> bool,
@@ -248,22 +243,22 @@ macro_rules! blocking {
 }
 
 macro_rules! probing {
-    ($vis:vis, $($mut:tt)?) => {
+    ($v:vis, $($m:tt)?) => {
         /// The next event of any kind, if there is one. It does a bounded amount of work.
         #[inline(always)]
-        $vis fn probe_completion(&$($mut)? self) -> Result<Option<Event>> {
+        $v fn probe_completion(&$($m)? self) -> Result<Option<Event>> {
             self.handle().probe(Filter::ANY)
         }
 
         /// The next event that `filter` takes, if there is one.
         #[inline(always)]
-        $vis fn probe(&$($mut)? self, filter: Filter) -> Result<Option<Event>> {
+        $v fn probe(&$($m)? self, filter: Filter) -> Result<Option<Event>> {
             self.handle().probe(filter)
         }
 
         /// Appends up to `most` events that `filter` takes, and returns how many.
-        $vis fn probe_batch(
-            &$($mut)? self,
+        $v fn probe_batch(
+            &$($m)? self,
             filter: Filter,
             events: &mut Vec<Event>,
             most: usize,
@@ -276,17 +271,14 @@ macro_rules! probing {
         /// It returns `None` when `timeout`, if there is one, has passed. After a post was
         /// refused with `Busy` it also returns `None`, once, when there is room again.
         #[inline]
-        $vis fn wait(
-            &$($mut)? self,
-            timeout: impl Into<Option<Duration>>,
-        ) -> Result<Option<Event>> {
+        $v fn wait(&$($m)? self, timeout: impl Into<Option<Duration>>) -> Result<Option<Event>> {
             self.handle().wait(Filter::ANY, timeout.into())
         }
 
         /// As [`wait`](Self::wait), for an event that `filter` takes.
         #[inline]
-        $vis fn wait_for(
-            &$($mut)? self,
+        $v fn wait_for(
+            &$($m)? self,
             filter: Filter,
             timeout: impl Into<Option<Duration>>,
         ) -> Result<Option<Event>> {
@@ -295,7 +287,7 @@ macro_rules! probing {
 
         /// Waits, for as long as it takes, for the next event that `filter` takes.
         #[inline]
-        $vis fn next_event(&$($mut)? self, filter: Filter) -> Result<Event> {
+        $v fn next_event(&$($m)? self, filter: Filter) -> Result<Event> {
             loop {
                 if let Some(event) = self.handle().wait(filter, None)? {
                     return Ok(event);
@@ -309,65 +301,65 @@ macro_rules! probing {
         /// `filter` takes arrives or a refused post has room; it may also do so for no reason.
         /// False means: probe, and post again what was refused, first. Arm before every sleep,
         /// after all other calls, and from one thread at a time.
-        $vis fn arm(&$($mut)? self, filter: Filter) -> bool {
+        $v fn arm(&$($m)? self, filter: Filter) -> bool {
             self.handle().arm(filter)
         }
 
         /// A handle with which any thread posts events of its own to this endpoint.
-        $vis fn poster(&self) -> Poster {
+        $v fn poster(&self) -> Poster {
             Poster(self.handle().state.clone())
         }
     };
 }
 
 macro_rules! asking {
-    ($vis:vis, $($mut:tt)?) => {
+    ($v:vis, $($m:tt)?) => {
         /// This process's rank.
         #[inline]
-        $vis fn rank(&self) -> usize {
+        $v fn rank(&self) -> usize {
             self.handle().job.rank()
         }
 
         /// The number of ranks.
         #[inline]
-        $vis fn size(&self) -> usize {
+        $v fn size(&self) -> usize {
             self.handle().job.size()
         }
 
         /// How many operations, to `peer` or with `None` to all, are open or have a local event
         /// that has not been probed.
         #[inline]
-        $vis fn outstanding(&$($mut)? self, peer: impl Into<Option<usize>>) -> usize {
+        $v fn outstanding(&$($m)? self, peer: impl Into<Option<usize>>) -> usize {
             let peer = peer.into();
             self.handle().lock(false).engine.outstanding(peer)
         }
 
         /// The traffic with `peer`, or with `None` with all.
-        $vis fn counters(&$($mut)? self, peer: impl Into<Option<usize>>) -> Counters {
+        $v fn counters(&$($m)? self, peer: impl Into<Option<usize>>) -> Counters {
             let peer = peer.into();
             self.handle().lock(false).engine.counters(peer)
         }
 
         /// How `peer` is reached.
-        $vis fn route(&$($mut)? self, peer: usize) -> Result<Route> {
+        $v fn route(&$($m)? self, peer: usize) -> Result<Route> {
             self.handle().lock(false).engine.route(peer)
         }
 
         /// Whether `peer` has been contacted, and whether it has gone.
-        $vis fn peer_state(&$($mut)? self, peer: usize) -> Result<PeerState> {
+        $v fn peer_state(&$($m)? self, peer: usize) -> Result<PeerState> {
             self.handle().lock(false).engine.peer_state(peer)
         }
     };
 }
 
 macro_rules! methods {
-    ($endpoint:ident, $($mut:tt)?) => {
+    ($endpoint:ident, $($m:tt)?) => {
         /// # Posting
         ///
         /// None of these waits. An operation that fails after it was accepted ends in an
         /// [`Event::Failed`].
         impl $endpoint {
-            posting!(pub, $($mut)?);
+            posting!(pub, $($m)?);
         }
 
         /// # Blocking
@@ -375,17 +367,17 @@ macro_rules! methods {
         /// These return when the operation has ended. They are never refused with `Busy`, take
         /// plain slices of any length, and leave events for a later probe.
         impl $endpoint {
-            blocking!(pub, $($mut)?);
+            blocking!(pub, $($m)?);
         }
 
         /// # Probing
         impl $endpoint {
-            probing!(pub, $($mut)?);
+            probing!(pub, $($m)?);
         }
 
         /// # Asking
         impl $endpoint {
-            asking!(pub, $($mut)?);
+            asking!(pub, $($m)?);
         }
 
         /// # Collectives
@@ -418,7 +410,7 @@ macro_rules! methods {
         /// # Ok::<(), photon::Error>(())
         /// ```
         impl $endpoint {
-            collectives!(pub, $($mut)?);
+            collectives!(pub, $($m)?);
         }
     };
 }

@@ -1,5 +1,6 @@
 //! Blocking: spin, then yield, then sleep.
 
+use std::cell::Cell;
 use std::sync::PoisonError;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -13,6 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::endpoint_state::EndpointState;
 use crate::handle::{Access, Handle};
+use crate::local::replace;
 
 /// Attempts before the clock is first read, and between readings while spinning.
 const BURST: u32 = 32;
@@ -128,12 +130,20 @@ impl<A: Access> Handle<A> {
     /// Runs a collective on `own`, and returns this member's result.
     #[inline]
     pub(crate) fn collective(&self, group: &Group, kind: Collective, own: &[u8]) -> Result<Data> {
-        let post = Post { peer: 0, what: What::Collective(group, kind, own), mode: Mode::Blocking };
+        let result = Cell::default();
+        let what = What::Collective(group, kind, own, self.may_spin().then_some(&result));
+        let post = Post { peer: 0, what, mode: Mode::Blocking };
         // SAFETY: it has no spans.
         match unsafe { engine::post(self, post, |status| status) }? {
-            Status::Done(_) => Ok(Data::new()),
+            Status::Done(_) => Ok(result.into_inner()),
             Status::Pending(request) => self.finish(request, None, |output| output.data),
         }
+    }
+
+    /// Runs one whose result, if this member has one, replaces its part.
+    #[inline]
+    pub(crate) fn in_place(&self, group: &Group, kind: Collective, own: &mut [u8]) -> Result<()> {
+        self.collective(group, kind, own).map(|result| replace(own, &result))
     }
 
     /// Waits for a request, whose operation may have borrowed a slice for `borrower`.

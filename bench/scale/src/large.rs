@@ -22,7 +22,7 @@ struct StandIns {
     from_other: std::sync::mpsc::Receiver<Vec<u8>>,
 }
 
-impl photon_core::bootstrap::Bootstrap for StandIns {
+impl photon_bootstrap::Bootstrap for StandIns {
     fn name(&self) -> &'static str {
         "stand-ins"
     }

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use mpi::ffi;
 use mpi::traits::Communicator;
-use photon_core::bootstrap::Bootstrap;
 use photon_core::{Result, error};
 
 use super::loaded::{Family, family};
 use super::{Calls, check, holds, join};
+use crate::Bootstrap;
 
 /// Makes a job of the ranks of `comm`, which all call this. It works on a duplicate, and may be
 /// dropped after `MPI_Finalize`. `timeout` bounds each wait for other ranks.

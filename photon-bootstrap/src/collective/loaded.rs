@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use libloading::os::unix::Library;
 use photon_core::Result;
-use photon_core::bootstrap::Bootstrap;
 
 use super::{Calls, Query, holds, join};
+use crate::Bootstrap;
 
 /// Handles in the binary interface that MPICH shares with the libraries named in [`MPICH_FAMILY`].
 const MPICH_COMM_WORLD: c_int = 0x4400_0000;

@@ -9,9 +9,9 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use photon_core::bootstrap::Bootstrap;
 use photon_core::{Result, error};
 
+use crate::Bootstrap;
 use crate::{functions, launcher, never_arrived, out_of_step};
 
 /// A wait yields for this long, and then sleeps for [`NAP`] between tests.

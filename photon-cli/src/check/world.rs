@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use photon::{Config, Photon, Region, RemoteRegion};
-use photon_core::bootstrap::Bootstrap;
+use photon_bootstrap::Bootstrap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

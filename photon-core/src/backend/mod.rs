@@ -11,10 +11,12 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Error, Result, error};
 
 /// How many bits a write can hand to the target's completion queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Immediate {
     /// None: the target learns of writes by looking at its memory.
     None,
@@ -25,7 +27,7 @@ pub enum Immediate {
 }
 
 /// What the device's 64-bit fetch-add and compare-swap are good for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Atomics {
     /// It has none.
     None,
@@ -36,7 +38,7 @@ pub enum Atomics {
 }
 
 /// What a device can do. A job uses the least that all its ranks offer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capabilities {
     /// The width of [`Write::immediate`].
     pub immediate: Immediate,

@@ -104,12 +104,6 @@ impl Plan {
         parts * self.len
     }
 
-    /// How many bytes this member sends in `step`.
-    #[inline]
-    pub fn outgoing(&self, step: Step) -> usize {
-        self.load(step.phase, self.own)
-    }
-
     /// How many bytes this member receives in `step`.
     #[inline]
     pub fn incoming(&self, step: Step) -> usize {
@@ -138,7 +132,7 @@ impl Partial {
     pub fn outgoing(&self, plan: &Plan, step: Step) -> &[u8] {
         let scan = matches!(plan.collective, Collective::Scan(..));
         let held = if scan && step.phase == Phase::Out { &self.prefix } else { &self.block };
-        &held[..plan.outgoing(step)]
+        &held[..plan.load(step.phase, plan.own)]
     }
 
     /// Takes in what the partner sent in `step`.

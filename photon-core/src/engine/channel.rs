@@ -148,13 +148,12 @@ impl Channel {
 
     /// Sends what was published, and makes sure that whatever is left is not forgotten. Unless
     /// `urgent`, ledger records may be coalesced.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, cx: &mut Context, urgent: bool) {
-        if let Err(error) = self.link.push(&mut cx.transport, &mut self.stats, urgent) {
-            self.set_fault(error, cx);
-        }
-        if self.link.is_coalescing() {
-            cx.scheduler.make_due();
+        match self.link.push(&mut cx.transport, &mut self.stats, urgent) {
+            Ok(false) => {}
+            Ok(true) => cx.scheduler.make_due(),
+            Err(error) => self.set_fault(error, cx),
         }
         if self.inflight.len() > 0 || !self.is_idle() {
             cx.scheduler.mark_busy(self.rank());

@@ -13,7 +13,7 @@ use super::completions::{Completer, Completions};
 use super::context::Context;
 use super::env::Env;
 use super::errors::garbage;
-use super::peer::Peers;
+use super::peer::{Peer, Peers};
 use super::proto::collective::stir;
 use super::scheduler::{Flag, Scheduler};
 use crate::collective::plan::{Partial, Plan, Step};
@@ -22,9 +22,6 @@ use crate::coverage::Path;
 use crate::ring::Record;
 use crate::wire::{CollectiveHead as Head, Form, MAX_PAYLOAD};
 use crate::{Error, ErrorKind, Result, error};
-
-/// So many groups keep their room between collectives.
-const KEPT_GROUPS: usize = 8;
 
 /// How far the current exchange has come.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,7 +34,7 @@ enum Stage {
 }
 
 /// One member's part in one collective.
-struct Call {
+pub struct Call {
     group: Group,
     /// What this member's first messages say of it.
     head: Head,
@@ -80,41 +77,18 @@ impl Collectives {
         &mut self.0[index]
     }
 
-    /// Starts a call on a copy of `own`. It ends exactly once.
+    /// Whether a call's group has nothing open and nothing that has arrived.
     #[inline(always)]
-    pub fn start(
-        &mut self,
-        call: Checked<'_>,
-        completer: Completer,
-        peers: &mut Peers,
-        cx: &mut Context,
-    ) {
-        let Checked { group, head, plan, own } = call;
-        let (state, mut stage) = (self.group(head.key), Stage::New);
-        // If nothing can be in its way, the first message leaves now, and is under way during the rest.
-        let clear = state.calls.is_empty()
-            && state.revoked.is_none()
-            && !cx.scheduler.is_raised(Flag::Bereft);
-        if let Some(step) = plan.step(0).filter(|_| clear)
-            && let Some(peer) = peers.get_mut(group.rank(step.partner))
-        {
-            peer.send_collective(head, first_fragment(&own[..plan.outgoing(step)]), cx);
-            cx.completions.redirect(&completer, peer.rank());
-            stage = Stage::Opened;
-        }
+    pub fn is_clear_for(&self, call: &Call) -> bool {
+        !self.0.iter().any(|group| group.key == call.head.key && group.is_in_use())
+    }
+
+    /// Queues a call, which ends exactly once.
+    pub fn start(&mut self, call: Call, completer: Completer, peers: &mut Peers, cx: &mut Context) {
         cx.completions.begin_collective(&completer);
-        let (group, partial) = (group.clone(), Partial::new(&plan, own));
-        state.calls.push_back(Call {
-            group,
-            head,
-            plan,
-            partial,
-            step: 0,
-            stage,
-            mismatch: None,
-            completer,
-        });
-        state.advance(peers, cx);
+        let group = self.group(call.head.key);
+        group.calls.push_back(Call { completer, ..call });
+        group.advance(peers, cx);
     }
 
     /// Takes in a message from `peer`. Returns `None` for one that no peer can have meant.
@@ -139,9 +113,7 @@ impl Collectives {
             group.arrivals.extend([Arrival { peer, head, payload: Data::new() }]);
         }
         let first = group.arrivals.iter_mut().rfind(|arrival| arrival.peer == peer)?;
-        if !payload.is_empty() {
-            first.payload.extend_from_slice(payload);
-        }
+        first.payload.extend_from_slice(payload);
         Some(())
     }
 
@@ -149,12 +121,8 @@ impl Collectives {
     #[inline(never)]
     pub fn advance(&mut self, peers: &mut Peers, cx: &mut Context) {
         cx.scheduler.set(Flag::Collectives, false);
-        for group in &mut self.0 {
-            group.advance(peers, cx);
-        }
-        if self.0.len() > KEPT_GROUPS {
-            self.0.retain(|g| !g.calls.is_empty() || !g.arrivals.is_empty() || g.revoked.is_some());
-        }
+        self.0.iter_mut().for_each(|group| group.advance(peers, cx));
+        self.0.retain(|group| group.is_in_use() || group.key == 0);
     }
 
     /// Whether one is open for which nobody waits.
@@ -167,7 +135,10 @@ impl Collectives {
 }
 
 impl GroupState {
-    #[inline(always)]
+    fn is_in_use(&self) -> bool {
+        !self.calls.is_empty() || !self.arrivals.is_empty() || self.revoked.is_some()
+    }
+
     fn advance(&mut self, peers: &mut Peers, cx: &mut Context) {
         while let Some(call) = self.calls.front_mut() {
             if self.revoked.is_none()
@@ -200,17 +171,10 @@ impl GroupState {
     }
 }
 
-/// A call that can be started.
-pub struct Checked<'a> {
-    group: &'a Group,
-    head: Head,
-    plan: Plan,
-    own: &'a [u8],
-}
-
-impl<'a> Checked<'a> {
+impl Call {
+    /// Checks a call, and copies this member's bytes.
     #[inline(always)]
-    pub fn new(group: &'a Group, collective: Collective, own: &'a [u8], env: &Env) -> Result<Self> {
+    pub fn new(group: &Group, collective: Collective, own: &[u8], env: &Env) -> Result<Self> {
         let len = own.len();
         collective.check(len)?;
         let (key, members) = group.within(env.layout.ranks)?;
@@ -224,13 +188,36 @@ impl<'a> Checked<'a> {
         let root = collective.root().map_or(Ok(0), |root| index(root, "root"))?;
         let plan = Plan { collective, len, members, own: caller, root };
         let head = Head { form: Form::First, code: collective.code(), key, len };
-        Ok(Self { group, head, plan, own })
+        let (group, partial) = (group.clone(), Partial::new(&plan, own));
+        let (stage, completer) = (Stage::New, Completer::Nobody);
+        Ok(Self { group, head, plan, partial, step: 0, stage, mismatch: None, completer })
     }
-}
 
-impl Call {
-    /// Moves one exchange on, and says whether it is over. An error revokes the group.
+    /// Makes one exchange after the other for as long as each is one record in each direction, and
+    /// `answer` hands the partner's over. Gives the result if that was all of them.
     #[inline(always)]
+    pub fn run_directly(
+        &mut self,
+        peers: &mut Peers,
+        cx: &mut Context,
+        answer: impl Fn(&mut Peer, (Head, usize), &mut Data, &mut Context) -> Option<()>,
+    ) -> Option<Data> {
+        while let Some(step) = self.plan.step(self.step) {
+            let (peer, mut theirs) = (peers.get_mut(self.group.rank(step.partner))?, Data::new());
+            let outgoing = self.partial.outgoing(&self.plan, step);
+            (cx.scheduler.is_polled(peer.rank()) && outgoing.len() <= MAX_PAYLOAD).then_some(())?;
+            peer.send_collective(self.head, outgoing, cx);
+            self.stage = Stage::Opened;
+            (!peer.holds_collective(self.head.key)).then_some(())?;
+            answer(peer, (self.head, self.plan.incoming(step)), &mut theirs, cx)?;
+            self.partial.merge(&self.plan, step, &mut theirs);
+            (self.step, self.stage) = (self.step + 1, Stage::New);
+        }
+        Path::DirectCollective.taken();
+        Some(self.partial.finish(&self.plan))
+    }
+
+    /// Moves one exchange on, and says whether it is over. An error revokes the group.
     fn exchange(
         &mut self,
         step: Step,
@@ -254,8 +241,8 @@ impl Call {
                 Some(text) => (Form::Mismatch, text.as_bytes()),
             };
             peer.send_collective(Head { form, ..head }, first_fragment(payload), cx);
-            cx.completions.redirect(&self.completer, rank);
         }
+        cx.completions.redirect(&self.completer, rank);
         // What a partner sent before it went is all here, so it fails nothing that it finished.
         let waiting = |gone: Option<&Error>| gone.map_or(Ok(false), |gone| Err(failed_by(gone)));
         let Some(index) = arrivals.iter().position(|arrival| arrival.peer == rank) else {

@@ -7,13 +7,16 @@ use super::inflight::Awaited;
 use super::peer::{Peer, Reply};
 use super::proto::{amo, rma, segment};
 use super::rkeys::Mapped;
+use crate::collective::Data;
 use crate::memory::Bytes;
 use crate::ring::Record;
-use crate::wire::Control;
 use crate::wire::control::{BYE, COLLECTIVE, UNANSWERED, WRITE_BOUNCED};
+use crate::wire::{CollectiveHead, Control};
 
 /// How many records one call takes.
 const RECORDS_PER_CALL: usize = 64;
+/// How often a blocking call looks for a neighbour's record before it makes progress: for about 1 µs.
+pub const LOOKS: usize = 1024;
 /// As the limit of [`serve`]: whatever has come.
 pub const ALL: u64 = u64::MAX;
 
@@ -60,8 +63,29 @@ pub fn serve(peer: &mut Peer, until: u64, collectives: &mut Collectives, cx: &mu
     peer.advance(cx, true);
 }
 
-/// Returns `None` for a record that no peer can have meant.
+/// Waits a moment for a collective message with this head and length, and takes it if it is next.
 #[inline(always)]
+pub fn take_collective(
+    peer: &mut Peer,
+    wanted: (CollectiveHead, usize),
+    into: &mut Data,
+    cx: &mut Context,
+) -> Option<()> {
+    let reader = &mut peer.channel.link.rings.control_in;
+    let record = (0..LOOKS).find_map(|_| reader.peek()).filter(|next| next.kind == COLLECTIVE)?;
+    let (head, payload) = CollectiveHead::parse(&record)?;
+    ((head, payload.len()) == wanted).then_some(())?;
+    if !payload.is_empty() {
+        into.extend_from_slice(payload);
+    }
+    reader.consume(record);
+    if reader.owes_credit() {
+        peer.channel.return_credit(cx);
+    }
+    Some(())
+}
+
+/// Returns `None` for a record that no peer can have meant.
 fn take(peer: &mut Peer, record: &Record, cx: &mut Context) -> Option<()> {
     let (number, link) = (record.aux, &mut peer.channel.link);
     // A command is answered, and a reply is likely to be followed by the next command.
@@ -90,7 +114,6 @@ fn take(peer: &mut Peer, record: &Record, cx: &mut Context) -> Option<()> {
     peer.reply(number, reply, cx)
 }
 
-#[inline(always)]
 fn take_reply(peer: &mut Peer, number: u32, reply: Control<'_>, cx: &mut Context) -> Option<()> {
     let (rank, channel) = (peer.rank(), &mut peer.channel);
     let (_, awaited) = channel.inflight.get(number).filter(|(_, awaited)| !awaited.is_device())?;

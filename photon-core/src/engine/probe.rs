@@ -1,17 +1,12 @@
 //! Taking events, and the results of requests.
 
 use super::completions::{Output, Request};
-use super::control::{ALL, serve};
+use super::control::{ALL, LOOKS, serve};
 use super::parts::Engine;
 use super::proto::eager::{Behind, Peeked};
 use super::scheduler::{Flag, Queue};
 use crate::coverage::Path;
 use crate::{Event, Filter, Result};
-
-/// How often a call looks for a neighbour's reply before it makes progress: a test for under 1 µs,
-/// and a probe for local events alone for a quarter of that.
-const LOOKS_OF_A_TEST: usize = 1024;
-const LOOKS_OF_A_PROBE: usize = 256;
 
 impl Engine {
     /// The next event that `filter` takes, after a bounded amount of work.
@@ -79,7 +74,7 @@ impl Engine {
                 && let (1, Some(&rank)) = (busy.len(), busy.front())
                 && self.peers.get(rank).is_some_and(|peer| peer.channel.inflight.commands() > 0)
             {
-                self.spin_for_reply(rank, LOOKS_OF_A_PROBE);
+                self.spin_for_reply(rank, LOOKS / 4);
             }
             if let Some(event) = self.take(filter) {
                 return Ok(Some(event));
@@ -100,7 +95,7 @@ impl Engine {
     pub fn test(&mut self, request: Request, spin: bool) -> Option<Result<Output>> {
         if let Some(rank) = self.cx.completions.awaited(request) {
             let spins = spin && self.cx.scheduler.count_test();
-            if !(spins && self.spin_for_reply(rank, LOOKS_OF_A_TEST)) {
+            if !(spins && self.spin_for_reply(rank, LOOKS)) {
                 self.round();
             }
         }
@@ -173,7 +168,6 @@ impl Engine {
         filter.local.then(|| self.cx.completions.find(filter.only()))?
     }
 
-    #[inline(always)]
     fn take_local(&mut self, filter: Filter) -> Option<Event> {
         let (event, holder) = self.cx.completions.remove(self.find_local(filter)?)?;
         holder

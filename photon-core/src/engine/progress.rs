@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::control::{ALL, serve};
 use super::parts::Engine;
 use super::scheduler::{Flag, MAX_POLLED, Queue};
-use super::transport::{News, Pulse, WriteKind};
+use super::transport::{News, WriteKind};
 use crate::coverage::Path;
 use crate::host::{LinkEvent, Scope};
 use crate::{Event, Result, Route, error};
@@ -314,7 +314,7 @@ impl Engine {
 
     fn count_period(&mut self, rank: usize) {
         let Some(channel) = self.peers.get_mut(rank).map(|peer| &mut peer.channel) else { return };
-        let Some(Pulse { age, silence }) = channel.link.count_period() else { return };
+        let Some((age, silence)) = channel.link.count_period() else { return };
         if channel.gone().is_some() {
             // It has said goodbye, and the answer has had time to leave.
             if silence > 2 {

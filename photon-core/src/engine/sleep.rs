@@ -38,6 +38,7 @@ impl Engine {
     }
 
     /// Whether a peer that refused a post has room for it now. To `take` that news uses it up.
+    #[inline(always)]
     pub fn has_room_again(&mut self, take: bool) -> bool {
         self.cx.scheduler.has(Queue::Refused) && self.find_room(take)
     }

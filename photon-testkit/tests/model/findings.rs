@@ -126,7 +126,7 @@ fn a_member_that_could_not_be_contacted_learns_that_its_group_is_broken() {
     let mut ranks = Ranks::new(2, 0, CAPABLE);
     for (rank, fail_registration_every) in [(0, 1), (1, 0)] {
         ranks.world.network.set_faults(Faults { fail_registration_every, ..Faults::NONE });
-        let barrier = What::Collective(&Group::ALL, Collective::Barrier, &[]);
+        let barrier = What::Collective(&Group::ALL, Collective::Barrier, &[], None);
         post(&mut ranks.engines[rank], 0, barrier, Notify::local(1)).unwrap();
     }
     for events in ranks.run(20) {

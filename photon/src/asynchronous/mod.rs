@@ -14,7 +14,7 @@ use photon_core::memory::Span;
 use tokio::task::coop::{consume_budget, poll_proceed};
 
 use self::driver::{Condition, Driven};
-use crate::local::{bytes, bytes_mut};
+use crate::local::{bytes, bytes_mut, replace};
 use crate::{
     AtomicOp, Destination, Endpoint, Event, Filter, Group, Notify, Number, Pod, Poster, Reduction,
     RemoteAddress, Result, SharedEndpoint, Source,
@@ -325,16 +325,15 @@ impl AsyncEndpoint {
 
     async fn collective(&self, group: &Group, collective: Collective, own: &[u8]) -> Result<Data> {
         // Nothing is awaited first: members must start their collectives in the same order.
-        let finish = self
-            .finish(self.start(awaited(0, What::Collective(group, collective, own)), identity)?);
+        let finish = self.finish(
+            self.start(awaited(0, What::Collective(group, collective, own, None)), identity)?,
+        );
         consume_budget().await;
         Ok(finish.await?.data)
     }
 
     async fn in_place(&self, group: &Group, collective: Collective, own: &mut [u8]) -> Result<()> {
-        let result = self.collective(group, collective, own).await?;
-        crate::collectives::replace(own, &result);
-        Ok(())
+        self.collective(group, collective, own).await.map(|result| replace(own, &result))
     }
 }
 

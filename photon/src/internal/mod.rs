@@ -26,7 +26,7 @@ pub fn init_over(
 
 /// A bootstrap that `join` makes, given the timeout.
 pub fn bootstrap_from<'a>(
-    join: impl FnOnce(Duration) -> Result<Box<dyn photon_core::bootstrap::Bootstrap>> + 'a,
+    join: impl FnOnce(Duration) -> Result<Box<dyn photon_bootstrap::Bootstrap>> + 'a,
 ) -> Bootstrap<'a> {
     Bootstrap(Box::new(join))
 }

@@ -1,6 +1,8 @@
 //! What a post says, and what it is told.
 
-use crate::collective::{Collective, Group};
+use std::cell::Cell;
+
+use crate::collective::{Collective, Data, Group};
 use crate::engine::completions::Request;
 use crate::memory::Span;
 use crate::{AtomicOp, Notify, RemoteAddress, Result, error};
@@ -43,8 +45,9 @@ pub enum What<'a> {
     FlushAll,
     /// Holds back later operations until earlier ones are visible. Its end is not reported.
     Fence,
-    /// Takes part in a collective, with a copy of these bytes.
-    Collective(&'a Group, Collective, &'a [u8]),
+    /// Takes part in a collective, with a copy of these bytes. Given a cell, it may wait a moment for
+    /// neighbours, and leaves its result there if it then ends at once.
+    Collective(&'a Group, Collective, &'a [u8], Option<&'a Cell<Data>>),
 }
 
 /// How a post's caller learns of its end.

@@ -82,7 +82,6 @@ impl Direct<'_> {
         Some(self.conclude(Stat::Puts, notice, 0, 0))
     }
 
-    #[inline(always)]
     fn put(self, from: &Span<'_>, to: &RemoteAddress) -> Option<Status> {
         let (len, (rkey, offset)) = (from.len, self.cx.rkeys.hit(self.peer.rank(), to, from.len)?);
         let handle = rkey.handle();
@@ -103,7 +102,6 @@ impl Direct<'_> {
         Some(self.conclude(Stat::Puts, notice, len, 0))
     }
 
-    #[inline(always)]
     fn send(self, from: &Span<'_>) -> Option<Status> {
         let short = from.len <= MAX_PAYLOAD.min(self.cx.env.limits.max_message);
         (short && self.peer.can_write(MessageFragment::cells(from.len))).then_some(())?;
@@ -113,7 +111,6 @@ impl Direct<'_> {
         Some(self.conclude(Stat::Messages, None, from.len, 0))
     }
 
-    #[inline(always)]
     fn get(self, to: &Span<'_>, from: &RemoteAddress) -> Option<Status> {
         let (len, blocks) = (to.len, matches!(self.mode, Mode::Blocking));
         let hit = self.cx.rkeys.hit(self.peer.rank(), from, len);
@@ -139,7 +136,6 @@ impl Direct<'_> {
         Some(self.leave_open(Stat::Gets, (awaited, len), memory))
     }
 
-    #[inline(always)]
     fn atomic(self, word: &RemoteAddress, op: AtomicOp, to: Option<Span<'_>>) -> Option<Status> {
         let hit = self.cx.rkeys.hit(self.peer.rank(), word, 8);
         let (rkey, offset) = hit.filter(|_| word.address().is_multiple_of(8))?;

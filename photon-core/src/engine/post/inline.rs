@@ -22,11 +22,8 @@ use crate::wire::ledger::{EAGER, MESSAGE};
 /// # Safety
 /// As for [`post`](super::post).
 #[inline(always)]
-pub unsafe fn post(
-    Post { peer: rank, what, mode }: Post<'_>,
-    peers: &mut Peers,
-    cx: &mut Context,
-) -> Option<u64> {
+pub unsafe fn post(post: Post<'_>, peers: &mut Peers, cx: &mut Context) -> Option<u64> {
+    let Post { peer: rank, what, mode } = post;
     let ((local, remote), peer) = (mode.notify().values()?, peers.get_mut(rank)?);
     (local.is_none() || peer.admission.can_hold(cx)).then_some(())?;
     let channel = &mut peer.channel;
@@ -49,10 +46,9 @@ pub unsafe fn post(
             (Stat::Messages, from.len, 0)
         }
         (What::Put(from, to), None) => {
+            let to = mapped(channel, (rank, &to), from.len, cx)?;
             // SAFETY: the range is inside the mapping, and the span is borrowed.
-            unsafe {
-                copy_short(from.start, mapped(channel, (rank, &to), from.len, cx)?, from.len)
-            };
+            unsafe { copy_short(from.start, to, from.len) };
             Path::InlineMappedPut.taken();
             (Stat::Puts, from.len, 0)
         }
@@ -64,10 +60,9 @@ pub unsafe fn post(
             (Stat::Gets, to.len, 0)
         }
         (What::Atomic(word, op, result), None) => {
+            let word = mapped(channel, (rank, &word), 8, cx)?;
             // SAFETY: the word is inside the mapping, and the result may be written.
-            let old = unsafe {
-                amo::apply(mapped(channel, (rank, &word), 8, cx)?, op, amo::result_place(result)?)
-            }?;
+            let old = unsafe { amo::apply(word, op, amo::result_place(result)?) }?;
             Path::InlineAtomic.taken();
             (Stat::Atomics, 8, old)
         }

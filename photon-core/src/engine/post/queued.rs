@@ -1,15 +1,18 @@
 //! The last rung: check a post, admit it, and make it an operation.
 
+use std::cell::Cell;
+
 use smallvec::SmallVec;
 
 use super::call::{Mode, Part, Post, Status, What, check_parts};
 use super::direct::{completer, is_overrun};
-use crate::collective::{Collective, Group};
+use crate::collective::{Collective, Data, Group};
 use crate::counters::Stat;
 use crate::coverage::Path;
-use crate::engine::collectives::Checked;
+use crate::engine::collectives::Call;
 use crate::engine::completions::Completer;
 use crate::engine::context::Context;
+use crate::engine::control::take_collective;
 use crate::engine::env::Env;
 use crate::engine::errors::outside;
 use crate::engine::parts::Engine;
@@ -19,7 +22,7 @@ use crate::engine::proto::flush::{Kind, order_mapped_puts};
 use crate::engine::proto::message::Message;
 use crate::engine::proto::rma::{Direction, Sequel, Transfer};
 use crate::engine::proto::segment::{Local, Segment};
-use crate::engine::scheduler::Queue;
+use crate::engine::scheduler::{Flag, Queue};
 use crate::memory::Span;
 use crate::notify::OwnedId;
 use crate::{AtomicOp, Error, ErrorKind, MAX_SLICE, RemoteAddress, Result, error};
@@ -33,7 +36,9 @@ pub unsafe fn post(post: &Post<'_>, engine: &mut Engine) -> Result<Status> {
     if matches!(mode, Mode::Async) && is_overrun(cx) {
         return Err(error!(Busy, "PHOTON_QUEUE_DEPTH abandoned operations are still open"));
     }
-    if !matches!(post.what, What::FlushAll | What::Collective(..)) {
+    if let What::Collective(group, kind, own, result) = post.what {
+        return collective((group, kind, own), result, mode, engine);
+    } else if !matches!(post.what, What::FlushAll) {
         cx.env.check_rank(rank)?;
     }
     let (notify, most) = (mode.notify(), cx.env.limits.max_id);
@@ -74,7 +79,7 @@ pub unsafe fn post(post: &Post<'_>, engine: &mut Engine) -> Result<Status> {
             order_mapped_puts();
             return Ok(Status::Done(0));
         }
-        What::Collective(group, kind, own) => return collective((group, kind, own), mode, engine),
+        What::Collective(..) => unreachable!("it has been dealt with"),
     };
     // SAFETY: the caller's.
     unsafe { submit(Op::new(work, len, notify.remote.map(OwnedId::from)), (rank, mode), peers, cx) }
@@ -145,14 +150,22 @@ fn flush_peers(
     Ok(status)
 }
 
-#[inline(never)]
 fn collective(
     (group, kind, own): (&Group, Collective, &[u8]),
+    result: Option<&Cell<Data>>,
     mode: Mode<'_>,
     engine: &mut Engine,
 ) -> Result<Status> {
     let Engine { cx, peers, collectives, .. } = engine;
-    let call = Checked::new(group, kind, own, &cx.env)?;
+    let mut call = Call::new(group, kind, own, &cx.env)?;
+    let clear = collectives.is_clear_for(&call) && !cx.scheduler.is_raised(Flag::Bereft);
+    if let Some(result) = result.filter(|_| clear && cx.scheduler.count_test())
+        && let Some(data) = call.run_directly(peers, cx, take_collective)
+    {
+        cx.scheduler.note_activity();
+        result.set(data);
+        return Ok(Status::Done(0));
+    }
     if mode.is_posted() {
         if cx.completions.unheld() >= cx.env.limits.queue_depth {
             return Err(error!(

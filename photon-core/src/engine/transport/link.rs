@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::fence;
 
-use super::net::{Net, NetLink, Pulse, WriteKind};
+use super::net::{Net, NetLink, WriteKind};
 use super::ports::Transport;
 use super::rings::Rings;
 use super::shm::ShmLink;
@@ -101,7 +101,7 @@ impl Link {
     pub fn is_open(&self) -> bool {
         match &self.medium {
             Medium::Shm(_) => true,
-            Medium::Net(net) => net.is_wired_up(),
+            Medium::Net(net) => net.sender.is_wired_up(),
             _ => false,
         }
     }
@@ -151,35 +151,30 @@ impl Link {
     /// Leaves a ledger record that was just published to wait for more, if it can.
     pub fn coalesces(&mut self, transport: &Transport) -> bool {
         let Medium::Net(net) = &mut self.medium else { return false };
-        net.sender().coalesces(&self.rings.ledger_out, &transport.env)
-    }
-
-    /// Whether ledger records wait for the next probe.
-    pub fn is_coalescing(&mut self) -> bool {
-        self.net().is_some_and(|net| net.sender().is_coalescing())
+        net.sender.coalesces(&self.rings.ledger_out, &transport.env)
     }
 
     pub fn stop_coalescing(&mut self) {
-        self.net().into_iter().for_each(|net| net.sender().stop_coalescing());
+        self.net().into_iter().for_each(|net| net.sender.stop_coalescing());
     }
 
-    /// Gets what was published on its way. Unless `urgent`, ledger records may be coalesced. An
-    /// error means that the peer is lost.
+    /// Gets what was published on its way. Unless `urgent`, ledger records may be coalesced. Says
+    /// whether the next will wait for a probe. An error means that the peer is lost.
     #[inline(always)]
-    pub fn push(&mut self, via: &mut Transport, stats: &mut Stats, urgent: bool) -> Result<()> {
+    pub fn push(&mut self, via: &mut Transport, stats: &mut Stats, urgent: bool) -> Result<bool> {
         if let (Medium::Net(link), Some(net)) = (&mut self.medium, &mut via.net) {
-            return link.sender().transmit(&self.rings, net, stats, urgent);
+            return link.sender.transmit(&self.rings, net, stats, urgent);
         } else if let Medium::Shm(shm) = &mut self.medium
             && shm.take_news(&self.rings)
         {
             self.announce(via);
         }
-        Ok(())
+        Ok(false)
     }
 
     /// Whether nothing is left to send.
     pub fn is_idle(&self) -> bool {
-        if let Medium::Net(net) = &self.medium { net.is_idle(&self.rings) } else { true }
+        if let Medium::Net(net) = &self.medium { net.sender.is_idle(&self.rings) } else { true }
     }
 
     /// Takes in the credit that a neighbour has returned. A network's comes as news.
@@ -351,21 +346,21 @@ impl Link {
 
     /// Takes in the report of one of the link's own writes.
     pub fn reported(&mut self, kind: WriteKind) {
-        self.net().into_iter().for_each(|net| net.sender().reported(kind));
+        self.net().into_iter().for_each(|net| net.sender.reported(kind));
     }
 
     /// Notes that it has left the port's list of those that found the send queue full.
     pub fn unblock(&mut self) {
-        self.net().into_iter().for_each(|net| net.sender().unblock());
+        self.net().into_iter().for_each(|net| net.sender.unblock());
     }
 
     /// Has the next push send a status block, and says whether the link has such a thing.
     pub fn send_heartbeat(&mut self) -> bool {
-        self.net().map(|net| net.sender().want_status()).is_some()
+        self.net().map(|net| net.sender.want_status()).is_some()
     }
 
-    /// Counts one period of the heartbeat timer, if the link has one.
-    pub fn count_period(&mut self) -> Option<Pulse> {
+    /// Counts one period of the heartbeat timer, if the link has one. Gives its age and its silence.
+    pub fn count_period(&mut self) -> Option<(u32, u32)> {
         self.net().map(NetLink::count_period)
     }
 

@@ -8,5 +8,5 @@ mod rings;
 mod shm;
 
 pub use self::link::Link;
-pub use self::net::{Net, NetworkSetup, News, Pulse, SLOT_BYTES, Staged, WriteKind, token};
+pub use self::net::{Net, NetworkSetup, News, SLOT_BYTES, Staged, WriteKind, token};
 pub use self::ports::Transport;

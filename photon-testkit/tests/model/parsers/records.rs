@@ -158,7 +158,7 @@ impl Rig {
         start(0, 5, What::Atomic(unknown.at(8), AtomicOp::Xor(1), None));
         start(0, 6, What::Flush);
         for rank in [0, 2] {
-            start(rank, 7, What::Collective(&Group::ALL, Collective::Allgather, &[7; 8]));
+            start(rank, 7, What::Collective(&Group::ALL, Collective::Allgather, &[7; 8], None));
         }
     }
 

@@ -1,5 +1,7 @@
 //! Collectives among all ranks and among some, mixed into the other traffic.
 
+use std::cell::Cell;
+
 use fastrand::Rng;
 use photon_core::collective::{Collective, Group, NumberType, Reduction};
 use photon_core::engine::{Mode, Post, Status, What};
@@ -82,18 +84,24 @@ impl Job<'_> {
         let (collective, parts) = self.call(id);
         let (own, program) = (parts[members.binary_search(&rank).unwrap()], &mut self.ranks[rank]);
         let mode = if blocking { Mode::Blocking } else { Mode::Posted(Notify::local(id)) };
-        let post = Post { peer: rank, what: What::Collective(&group, collective, own), mode };
+        let (result, mut ended) = (Cell::default(), false);
+        let waits = (blocking && self.random.bool()).then_some(&result);
+        let post =
+            Post { peer: rank, what: What::Collective(&group, collective, own, waits), mode };
         // SAFETY: it has no spans.
         match unsafe { start(program.engine(), post, true) } {
             Ok(Status::Pending(request)) => {
                 program.requests.push((request, Awaited::Collective(id)))
             }
-            Ok(Status::Done(_)) => assert!(!blocking),
+            Ok(Status::Done(_)) => ended = blocking,
             Err(error) => return assert!(!blocking && error.is_busy(), "{error:?}"),
         }
         self.circles[index].started[rank] += 1;
         self.circles[index].ended[rank].push(false);
         self.count_post("collective");
+        if ended {
+            self.end_collective(rank, id, Ok(result.into_inner().to_vec()));
+        }
     }
 
     pub fn end_collective(&mut self, rank: usize, id: u64, result: Result<Vec<u8>>) {

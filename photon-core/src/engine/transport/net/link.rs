@@ -14,20 +14,13 @@ use crate::memory::Memory;
 use crate::rcq::{Code64, Cursor};
 use crate::ring::Reader;
 
-/// The state of a link's heartbeat, in periods of the timer.
-pub struct Pulse {
-    /// Since the link was made.
-    pub age: u32,
-    /// Since anything was heard.
-    pub silence: u32,
-}
-
 pub struct NetLink {
-    sender: Sender,
+    pub sender: Sender,
     /// The inbound ring area, and then the mirror.
     area: Memory,
     width: Immediate,
     statuses_seen: u32,
+    /// In periods of the heartbeat timer: since the link was made, and since anything was heard.
     age: u32,
     silence: u32,
 }
@@ -49,18 +42,6 @@ impl NetLink {
         Ok((Self { sender, area, width, statuses_seen: 0, age: 0, silence: 0 }, rings))
     }
 
-    pub fn sender(&mut self) -> &mut Sender {
-        &mut self.sender
-    }
-
-    pub fn is_wired_up(&self) -> bool {
-        self.sender.is_wired_up()
-    }
-
-    pub fn is_idle(&self, rings: &Rings) -> bool {
-        self.sender.is_idle(rings)
-    }
-
     /// Learns where the peer's ring area is, and says whether that is new.
     pub fn take_wireup(&mut self, area: RemotePlace) -> bool {
         let new = self.sender.aim(area);
@@ -78,9 +59,9 @@ impl NetLink {
         self.area
     }
 
-    pub fn count_period(&mut self) -> Pulse {
+    pub fn count_period(&mut self) -> (u32, u32) {
         (self.age, self.silence) = (self.age + 1, self.silence + 1);
-        Pulse { age: self.age, silence: self.silence }
+        (self.age, self.silence)
     }
 
     fn status(&self) -> &[AtomicU64; STATUS_WORDS] {

@@ -9,6 +9,6 @@ mod sender;
 mod staging;
 
 pub use self::codes::{WriteKind, token};
-pub use self::link::{NetLink, Pulse};
+pub use self::link::NetLink;
 pub use self::port::{Net, NetworkSetup, News};
 pub use self::staging::{SLOT_BYTES, Staged};

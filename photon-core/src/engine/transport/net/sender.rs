@@ -126,10 +126,6 @@ impl Sender {
             && self.outbound[1].landed == rings.control_out.written()
     }
 
-    pub fn is_coalescing(&self) -> bool {
-        self.coalescing
-    }
-
     pub fn stop_coalescing(&mut self) {
         self.coalescing = false;
     }
@@ -146,14 +142,14 @@ impl Sender {
         waits
     }
 
-    /// Posts whatever is due and can be posted. An error means that the peer is lost.
+    /// Posts whatever is due and can be posted. Says whether records are being coalesced.
     pub fn transmit(
         &mut self,
         rings: &Rings,
         net: &mut Net,
         stats: &mut Stats,
         urgent: bool,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         if self.wireup.is_some() {
             self.send_wireup(net)?;
         }
@@ -179,7 +175,7 @@ impl Sender {
             }
         }
         net.port_mut().submit();
-        Ok(())
+        Ok(self.coalescing)
     }
 
     #[cold]
