@@ -1,7 +1,6 @@
 //! This process's side of a transfer.
 
 use std::any::Any;
-use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -169,9 +168,19 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// Up to `len` of its first bytes, and the rest.
     #[inline(always)]
-    pub(crate) fn bytes(&self) -> Bytes<'a> {
-        Bytes { start: self.start, len: self.len, borrow: PhantomData }
+    pub(crate) fn split_at(self, len: usize) -> (Self, Self) {
+        let (len, start) = (len.min(self.len), self.start.wrapping_add(len.min(self.len)));
+        (Self { len, ..self }, Self { start, len: self.len - len, ..self })
+    }
+
+    /// # Safety
+    /// As many bytes may be written at `to`.
+    #[inline(always)]
+    pub(crate) unsafe fn copy_to(self, to: *mut u8) {
+        // SAFETY: the caller's.
+        unsafe { copy(self.start, to, self.len) }
     }
 
     /// The first byte.
@@ -209,56 +218,6 @@ fn outside(offset: usize, len: usize, size: usize) -> crate::Error {
         OutOfBounds,
         "{len} bytes at offset {offset} do not fit the {size} bytes of local memory"
     )
-}
-
-/// Bytes that may be read, though others may be writing them.
-#[derive(Clone, Copy)]
-pub(crate) struct Bytes<'a> {
-    start: *const u8,
-    len: usize,
-    borrow: PhantomData<&'a [u8]>,
-}
-
-impl<'a> Bytes<'a> {
-    /// # Safety
-    /// They stay readable for `'a`.
-    #[inline(always)]
-    pub unsafe fn new(start: *const u8, len: usize) -> Self {
-        Self { start, len, borrow: PhantomData }
-    }
-
-    #[inline(always)]
-    pub fn of(bytes: &'a [u8]) -> Self {
-        Span::of_slice(bytes).bytes()
-    }
-
-    #[inline(always)]
-    pub fn start(self) -> *const u8 {
-        self.start
-    }
-
-    #[inline(always)]
-    pub fn len(self) -> usize {
-        self.len
-    }
-
-    /// Up to `len` of the first, and the rest.
-    #[inline(always)]
-    pub fn split_at(self, len: usize) -> (Self, Self) {
-        let len = len.min(self.len);
-        (
-            Self { len, ..self },
-            Self { start: self.start.wrapping_add(len), len: self.len - len, ..self },
-        )
-    }
-
-    /// # Safety
-    /// As many may be written at `to`.
-    #[inline(always)]
-    pub unsafe fn copy_to(self, to: *mut u8) {
-        // SAFETY: the caller's.
-        unsafe { copy(self.start, to, self.len) }
-    }
 }
 
 /// The most bytes that are copied without a call.

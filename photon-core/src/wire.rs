@@ -4,7 +4,7 @@
 use crate::AtomicOp;
 use crate::backend::RemotePlace;
 use crate::collective::Collective;
-use crate::memory::Bytes;
+use crate::memory::Span;
 use crate::notify::Id;
 use crate::ring::{MAX_BODY, Record, Writer, cells};
 
@@ -57,7 +57,7 @@ pub(crate) struct Notice<'a> {
 #[derive(Clone, Copy)]
 pub(crate) enum Carriage<'a> {
     /// They are in the record, and belong at this offset.
-    Eager(Bytes<'a>, u64),
+    Eager(Span<'a>, u64),
     /// They are in place.
     Placed,
     /// They are in place once the control ring is served up to this position.
@@ -80,7 +80,7 @@ impl<'a> Notice<'a> {
     /// Publishes that record. The ring has room for it.
     #[inline(always)]
     pub fn write(&self, ring: &mut Writer) {
-        let (&Self { id, handle, len, .. }, none) = (self, Bytes::of(&[]));
+        let (&Self { id, handle, len, .. }, none) = (self, Span::of_slice(&[]));
         let (flag, argument, payload) = match (id, self.carriage) {
             (Id::Value(id), Carriage::Eager(payload, offset @ ..=0xffff_ffff)) => {
                 return write(ring, ledger::EAGER, offset as u32, &[id, handle], payload);
@@ -92,17 +92,17 @@ impl<'a> Notice<'a> {
             (_, Carriage::Placed) => (0, 0, none),
             (_, Carriage::AfterControl(position)) => (ledger::AFTER_CONTROL, position, none),
         };
-        let (slot, name) = (ring.slot(), Bytes::of(id.bytes().unwrap_or_default()));
-        let body = ledger::GENERAL_HEAD + name.len() + payload.len();
+        let (slot, name) = (ring.slot(), Span::of_slice(id.bytes().unwrap_or_default()));
+        let body = ledger::GENERAL_HEAD + name.len + payload.len;
         assert!(body <= MAX_BODY);
         // SAFETY: a slot has room for the longest body.
         unsafe {
             name.copy_to(slot.bytes(ledger::GENERAL_HEAD));
-            payload.copy_to(slot.bytes(ledger::GENERAL_HEAD + name.len()));
+            payload.copy_to(slot.bytes(ledger::GENERAL_HEAD + name.len));
         }
         slot.set([id.value(), handle, len as u64, argument]);
         let named = if id.bytes().is_some() { ledger::BYTE_ID } else { 0 };
-        ring.publish(ledger::GENERAL, body, name.len() as u32 | named | flag);
+        ring.publish(ledger::GENERAL, body, name.len as u32 | named | flag);
     }
 
     #[inline(always)]
@@ -112,7 +112,7 @@ impl<'a> Notice<'a> {
         let (len, carriage) = match kind {
             ledger::EAGER => {
                 let payload = tail(record, ledger::SHORT_HEAD)?;
-                (payload.len(), Carriage::Eager(payload, aux.into()))
+                (payload.len, Carriage::Eager(payload, aux.into()))
             }
             ledger::PLACED => (body.get(2) as usize, Carriage::Placed),
             ledger::GENERAL => {
@@ -130,7 +130,7 @@ impl<'a> Notice<'a> {
                     }
                     _ => (0, Carriage::Placed),
                 };
-                (payload.len() == expected).then_some((len, carriage))?
+                (payload.len == expected).then_some((len, carriage))?
             }
             _ => return None,
         };
@@ -146,7 +146,7 @@ pub(crate) struct MessageFragment<T> {
     pub bytes: T,
 }
 
-impl MessageFragment<Bytes<'_>> {
+impl MessageFragment<Span<'_>> {
     pub fn cells(len: usize) -> u64 {
         cells(ledger::SHORT_HEAD + len)
     }
@@ -214,7 +214,7 @@ pub(crate) enum Control<'a> {
 #[derive(Clone, Copy)]
 pub(crate) enum Bulk<'a> {
     /// At the end of its body.
-    Inline(Bytes<'a>),
+    Inline(Span<'a>),
     /// So many are next in the bounce ring.
     Bounced(usize),
 }
@@ -223,7 +223,7 @@ impl Bulk<'_> {
     #[inline(always)]
     pub fn len(self) -> usize {
         match self {
-            Self::Inline(bytes) => bytes.len(),
+            Self::Inline(bytes) => bytes.len,
             Self::Bounced(len) => len,
         }
     }
@@ -232,9 +232,9 @@ impl Bulk<'_> {
 impl<'a> Control<'a> {
     /// Calls `with` on its kind, its words and its payload.
     #[inline(always)]
-    fn encode<T>(self, with: impl FnOnce(u8, &[u64], Bytes<'a>) -> T) -> T {
+    fn encode<T>(self, with: impl FnOnce(u8, &[u64], Span<'a>) -> T) -> T {
         use control::*;
-        let none = Bytes::of(&[]);
+        let none = Span::of_slice(&[]);
         match self {
             Self::RkeyQuery { handle } => with(RKEY_QUERY, &[handle], none),
             Self::Write { handle, offset, bulk: Bulk::Inline(bytes) } => {
@@ -260,7 +260,7 @@ impl<'a> Control<'a> {
     }
 
     pub fn cells(self) -> u64 {
-        self.encode(|_, words, payload| cells(size_of_val(words) + payload.len()))
+        self.encode(|_, words, payload| cells(size_of_val(words) + payload.len))
     }
 
     /// Publishes it. The ring has room for it.
@@ -336,7 +336,13 @@ impl CollectiveHead {
     /// Publishes it. The ring has room for it.
     pub fn write(self, ring: &mut Writer, payload: &[u8]) {
         let aux = (self.form as u32) << Collective::CODE_BITS | self.code;
-        write(ring, control::COLLECTIVE, aux, &[self.key, self.len as u64], Bytes::of(payload));
+        write(
+            ring,
+            control::COLLECTIVE,
+            aux,
+            &[self.key, self.len as u64],
+            Span::of_slice(payload),
+        );
     }
 
     #[inline(always)]
@@ -351,23 +357,23 @@ impl CollectiveHead {
 
 /// Publishes a record of some words and a payload.
 #[inline(always)]
-fn write(ring: &mut Writer, kind: u8, aux: u32, words: &[u64], payload: Bytes<'_>) {
-    assert!(payload.len() <= MAX_PAYLOAD);
+fn write(ring: &mut Writer, kind: u8, aux: u32, words: &[u64], payload: Span<'_>) {
+    assert!(payload.len <= MAX_PAYLOAD);
     let (slot, head) = (ring.slot(), size_of_val(words));
     let to = slot.bytes(head);
     // A reader keeps taking the header's cache line back, so that is written last and in one go.
     let (first, rest) = payload.split_at(to.addr().wrapping_neg() % 64);
     // SAFETY: a slot has room for a few words and the longest payload.
     unsafe {
-        if rest.len() > 0 {
-            rest.copy_to(to.add(first.len()));
+        if rest.len > 0 {
+            rest.copy_to(to.add(first.len));
         }
-        if first.len() > 0 {
+        if first.len > 0 {
             first.copy_to(to);
         }
     }
     slot.set(words.iter().copied());
-    ring.publish(kind, head + payload.len(), aux);
+    ring.publish(kind, head + payload.len, aux);
 }
 
 /// What follows the first `head` bytes of a body. The record stays unconsumed while it is in use.
@@ -378,6 +384,6 @@ fn tail_slice(record: &Record, head: usize) -> Option<&[u8]> {
     Some(unsafe { std::slice::from_raw_parts(record.body.bytes(head), len) })
 }
 
-fn tail(record: &Record, head: usize) -> Option<Bytes<'_>> {
-    tail_slice(record, head).map(Bytes::of)
+fn tail(record: &Record, head: usize) -> Option<Span<'_>> {
+    tail_slice(record, head).map(Span::of_slice)
 }

@@ -62,19 +62,16 @@ impl<T: Pod + Send + Sync> Buffer<T> {
     }
 
     /// The number of elements.
-    #[inline]
     pub fn len(&self) -> usize {
         self.len
     }
 
     /// Whether it has no elements.
-    #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
     /// Whether an open operation holds it.
-    #[inline]
     pub fn is_held(&self) -> bool {
         let held = Arc::strong_count(&self.memory) > 1;
         // Pairs with the Release of the operation's drop, so what it wrote is visible.
@@ -82,7 +79,6 @@ impl<T: Pod + Send + Sync> Buffer<T> {
         held
     }
 
-    #[inline]
     fn start(&self) -> Result<*mut T> {
         if self.is_held() {
             return Err(error!(Busy, "an open operation holds the buffer: wait for its local id"));
@@ -91,14 +87,12 @@ impl<T: Pod + Send + Sync> Buffer<T> {
     }
 
     /// Its elements. It fails with `Busy` while an operation holds it.
-    #[inline]
     pub fn as_slice(&self) -> Result<&[T]> {
         // SAFETY: no operation holds it, and only one that borrows it mutably can write it.
         Ok(unsafe { std::slice::from_raw_parts(self.start()?, self.len) })
     }
 
     /// Its elements, to change. It fails with `Busy` while an operation holds it.
-    #[inline]
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
         // SAFETY: no operation holds it, and none can be posted during this borrow.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.start()?, self.len) })
@@ -118,13 +112,11 @@ impl<T: Pod + Send + Sync> Buffer<T> {
     }
 
     /// Some of its elements, to put or send from.
-    #[inline]
     pub fn source(&self, elements: Range<usize>) -> Result<Source<'_>> {
         select(self.span(), elements, size_of::<T>()).map(Source)
     }
 
     /// Some of its elements, to get into.
-    #[inline]
     pub fn destination(&mut self, elements: Range<usize>) -> Result<Destination<'_>> {
         select(self.span(), elements, size_of::<T>()).map(Destination)
     }

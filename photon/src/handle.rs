@@ -168,11 +168,7 @@ impl<A: Access> Handle<A> {
 
     #[inline(never)]
     fn probe_locked(&self, filter: Filter) -> Result<Option<Event>> {
-        self.probe_by(
-            Some(filter),
-            #[inline(always)]
-            |engine| engine.probe(filter),
-        )
+        self.probe_by(Some(filter), |engine| engine.probe(filter))
     }
 
     /// Gives what a probe finds to `then`, if that can be told in line and the caller is `ready` for
@@ -219,17 +215,14 @@ impl<A: Access> Handle<A> {
     ) -> Result<Option<T>> {
         let result = match A::SHARED && filter.is_some_and(|filter| self.state.is_idle(filter)) {
             true => Ok(None),
-            false => self.poll(
-                #[inline(always)]
-                |engine| {
-                    let result = probe(engine);
-                    // If other threads use the engine, the next probe can stay out.
-                    if A::SHARED && matches!(result, Ok(None)) && !self.state.lock.is_biased() {
-                        engine.publish_idle(&self.state.idle);
-                    }
-                    result
-                },
-            ),
+            false => self.poll(|engine| {
+                let result = probe(engine);
+                // If other threads use the engine, the next probe can stay out.
+                if A::SHARED && matches!(result, Ok(None)) && !self.state.lock.is_biased() {
+                    engine.publish_idle(&self.state.idle);
+                }
+                result
+            }),
         };
         if self.state.oversubscribed && matches!(result, Ok(None)) {
             std::thread::yield_now();

@@ -112,17 +112,9 @@ struct Round {
 
 impl Round {
     fn new(index: usize, state: &Arc<EndpointState>) -> Self {
-        let (state, slow_progress) = (state.clone(), Some(Duration::ZERO));
-        Self {
-            index,
-            state,
-            tick: None,
-            slow_progress,
-            interval: TICK,
-            ticks_skipped: 0,
-            calm_ticks: 0,
-            probed: false,
-        }
+        let (state, slow_progress, interval) = (state.clone(), Some(Duration::ZERO), TICK);
+        let (tick, ticks_skipped, calm_ticks, probed) = Default::default();
+        Self { index, state, tick, slow_progress, interval, ticks_skipped, calm_ticks, probed }
     }
 }
 

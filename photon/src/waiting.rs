@@ -155,14 +155,9 @@ impl<A: Access> Handle<A> {
         part: impl Fn(Output) -> T,
     ) -> Result<T> {
         let unwinding = Unwinding(self, borrower);
-        let result = self.block(
-            None,
-            None,
-            #[inline(always)]
-            |engine| {
-                engine.test(request, self.may_spin()).map(|ended| ended.map(&part)).transpose()
-            },
-        );
+        let result = self.block(None, None, |engine| {
+            engine.test(request, self.may_spin()).map(|ended| ended.map(&part)).transpose()
+        });
         std::mem::forget(unwinding);
         result.map(Option::unwrap_or_default)
     }
@@ -179,14 +174,11 @@ impl<A: Access> Handle<A> {
         let mut backoff = Backoff::new(timeout, &self.state);
         loop {
             let mut activity = 0;
-            let found = self.poll(
-                #[inline(always)]
-                |engine| {
-                    let found = attempt(engine);
-                    activity = engine.activity();
-                    found
-                },
-            )?;
+            let found = self.poll(|engine| {
+                let found = attempt(engine);
+                activity = engine.activity();
+                found
+            })?;
             match found {
                 None => match backoff.next(activity) {
                     Next::Again => {}

@@ -5,7 +5,7 @@ use std::hint::black_box;
 use std::sync::mpsc::channel;
 use std::time::{Duration, Instant};
 
-use photon::internal::{bootstrap_from, from_another_host, init_over};
+use photon::internal::{Hello, bootstrap_from, decode, encode, init_over};
 use photon::{Config, Endpoint, Event, Notify, Photon};
 use photon_core::backend::{Capabilities, Immediate};
 use photon_testkit::sim::{CAPABLE, Faults, Network};
@@ -42,6 +42,13 @@ impl photon_bootstrap::Bootstrap for StandIns {
         all.resize(self.size, from_another_host(&all[1]));
         Ok(all)
     }
+}
+
+/// An init message as a rank of another host would have sent it. Any but the first stays as it is.
+fn from_another_host(message: &[u8]) -> Vec<u8> {
+    let hello = decode::<Hello>(0, message).ok().filter(|hello| !hello.agreed.is_empty());
+    let moved = hello.and_then(|hello| encode(&Ok(Hello { kernel: !hello.kernel, ..hello })).ok());
+    moved.unwrap_or_else(|| message.to_vec())
 }
 
 fn network(medium: &str, size: usize) -> Option<Network> {

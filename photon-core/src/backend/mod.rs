@@ -77,7 +77,7 @@ impl RemotePlace {
 }
 
 /// A place in this process's registered memory.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct LocalPlace {
     /// The first byte.
     pub address: *mut u8,

@@ -40,7 +40,6 @@ impl Group {
     }
 
     /// Its key, and its number of members, in a job of `size` ranks.
-    #[inline]
     pub(crate) fn within(&self, size: usize) -> Result<(u64, usize)> {
         let Some(members) = &self.members else { return Ok((0, size)) };
         match members.last() {
@@ -55,12 +54,10 @@ impl Group {
     }
 
     /// The place of a rank of the job among the members.
-    #[inline]
     pub(crate) fn index(&self, rank: usize) -> Option<usize> {
         self.members.as_ref().map_or(Some(rank), |members| members.binary_search(&rank).ok())
     }
 
-    #[inline]
     pub(crate) fn rank(&self, index: usize) -> usize {
         self.members.as_ref().map_or(index, |members| members[index])
     }

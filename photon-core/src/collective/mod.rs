@@ -36,7 +36,6 @@ impl Collective {
     /// How many low bits a [`code`](Self::code) uses.
     pub(crate) const CODE_BITS: u32 = 28;
 
-    #[inline]
     pub(crate) fn root(self) -> Option<usize> {
         match self {
             Self::Broadcast(root) | Self::Reduce(root, ..) | Self::Gather(root) => Some(root),
@@ -44,7 +43,6 @@ impl Collective {
         }
     }
 
-    #[inline]
     pub(crate) fn arithmetic(self) -> Option<(NumberType, Reduction)> {
         match self {
             Self::Reduce(_, number, op) | Self::Allreduce(number, op) | Self::Scan(number, op) => {
@@ -55,7 +53,6 @@ impl Collective {
     }
 
     /// What members compare: the root in 16 bits, then 4 each for the kind, type and operator.
-    #[inline]
     pub(crate) fn code(self) -> u32 {
         let kind = match self {
             Self::Barrier => 0,
@@ -88,7 +85,6 @@ impl Collective {
     }
 
     /// Fails if it cannot be run on `len` bytes.
-    #[inline]
     pub(crate) fn check(self, len: usize) -> Result<()> {
         match self.arithmetic() {
             Some((number, op)) => number.check(op, len),

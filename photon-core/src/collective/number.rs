@@ -117,7 +117,6 @@ number!(isize, if isize::BITS == 64 { NumberType::I64 } else { NumberType::I32 }
 number!(usize, if usize::BITS == 64 { NumberType::U64 } else { NumberType::U32 });
 
 impl NumberType {
-    #[inline]
     pub(crate) fn check(self, op: Reduction, len: usize) -> Result<()> {
         let bitwise = matches!(op, Reduction::And | Reduction::Or | Reduction::Xor);
         if bitwise && matches!(self, Self::F32 | Self::F64) {

@@ -38,24 +38,20 @@ pub struct Plan {
 }
 
 impl Plan {
-    #[inline]
     fn extra_ranks(&self) -> usize {
         self.members - (1 << self.members.ilog2())
     }
 
-    #[inline]
     fn pof2_rank(&self, member: usize) -> usize {
         member - (member / 2 + member % 2).min(self.extra_ranks())
     }
 
     /// The member with `pof2_rank`; for the one after the last, the number of members.
-    #[inline]
     fn member_of(&self, pof2_rank: usize) -> usize {
         pof2_rank + pof2_rank.min(self.extra_ranks())
     }
 
     /// Exchange number `index`, unless there are fewer.
-    #[inline]
     pub fn step(&self, index: usize) -> Option<Step> {
         let paired = self.own < 2 * self.extra_ranks();
         let rounds = if paired && self.own % 2 == 1 { 0 } else { self.members.ilog2() as usize };
@@ -73,7 +69,6 @@ impl Plan {
     }
 
     /// The bytes that go from `sender` to the other member of an exchange.
-    #[inline]
     fn load(&self, phase: Phase, sender: usize) -> usize {
         use Collective::*;
         let parts = match (phase, self.collective) {
@@ -105,7 +100,6 @@ impl Plan {
     }
 
     /// How many bytes this member receives in `step`.
-    #[inline]
     pub fn incoming(&self, step: Step) -> usize {
         self.load(step.phase, step.partner)
     }
@@ -120,7 +114,6 @@ pub struct Partial {
 }
 
 impl Partial {
-    #[inline]
     pub fn new(plan: &Plan, own: &[u8]) -> Self {
         let scan = matches!(plan.collective, Collective::Scan(..));
         let prefix = if scan { Data::from_slice(own) } else { Data::new() };
@@ -128,7 +121,6 @@ impl Partial {
     }
 
     /// What this member sends in `step`.
-    #[inline]
     pub fn outgoing(&self, plan: &Plan, step: Step) -> &[u8] {
         let scan = matches!(plan.collective, Collective::Scan(..));
         let held = if scan && step.phase == Phase::Out { &self.prefix } else { &self.block };
@@ -136,7 +128,6 @@ impl Partial {
     }
 
     /// Takes in what the partner sent in `step`.
-    #[inline]
     pub fn merge(&mut self, plan: &Plan, step: Step, theirs: &mut Data) {
         let (lower, collective) = (step.partner < plan.own, plan.collective);
         if theirs.is_empty() {
@@ -160,7 +151,6 @@ impl Partial {
     }
 
     /// This member's result, after its last step.
-    #[inline]
     pub fn finish(&mut self, plan: &Plan) -> Data {
         match plan.collective {
             Collective::Scan(..) => std::mem::take(&mut self.prefix),

@@ -9,7 +9,7 @@ use super::inflight::{Awaited, Inflight, MAX_COMMANDS};
 use super::transport::{Link, Net, Staged, Transport, token};
 use crate::backend::{Port, Refusal, Token};
 use crate::counters::{Stat, Stats};
-use crate::memory::Bytes;
+use crate::memory::Span;
 use crate::ring::cells;
 use crate::wire::{Bulk, Control, MAX_PAYLOAD};
 use crate::{Error, Result};
@@ -19,6 +19,8 @@ pub enum Stop {
     Blocked,
     Failed(Error),
 }
+
+pub type Try<T = ()> = Result<T, Stop>;
 
 impl From<Error> for Stop {
     fn from(error: Error) -> Self {
@@ -210,35 +212,30 @@ impl Channel {
 
     /// The number for a command whose reply is about to be awaited, if one more may be.
     #[inline(always)]
-    pub fn command_number(&self) -> Result<u32, Stop> {
+    pub fn command_number(&self) -> Try<u32> {
         let more = self.inflight.commands() < MAX_COMMANDS;
         more.then(|| self.inflight.next_number()).ok_or(Stop::Blocked)
     }
 
     /// Publishes a command. The caller adds its fragment to those in flight.
     #[inline(always)]
-    pub fn command(&mut self, command: Control<'_>) -> Result<(), Stop> {
+    pub fn command(&mut self, command: Control<'_>) -> Try {
         let number = self.command_number()?;
         self.send(command, number).then_some(()).ok_or(Stop::Blocked)
     }
 
-    /// As [`Link::pack`], if the control ring has room for that behind so many `words`.
+    /// As [`Link::pack`], if the control ring has room for that behind `head` words.
     #[inline(always)]
-    pub fn pack<'a>(
-        &mut self,
-        words: usize,
-        bytes: Bytes<'a>,
-        via: &Transport,
-    ) -> Option<Bulk<'a>> {
-        let len = if self.link.bounces(bytes.len()) { 8 } else { bytes.len().min(MAX_PAYLOAD) };
-        self.has_control_room(cells(8 * words + len)).then_some(())?;
+    pub fn pack<'a>(&mut self, head: usize, bytes: Span<'a>, via: &Transport) -> Option<Bulk<'a>> {
+        let len = if self.link.bounces(bytes.len) { 8 } else { bytes.len.min(MAX_PAYLOAD) };
+        self.has_control_room(cells(8 * head + len)).then_some(())?;
         let bulk = self.link.pack(bytes, via);
         self.starved |= bulk.is_none();
         bulk
     }
 
     /// A staging slot, unless this peer has its share.
-    pub fn stage(&self, net: &mut Net) -> Result<Staged, Stop> {
+    pub fn stage(&self, net: &mut Net) -> Try<Staged> {
         net.stage(self.inflight.staged())?.ok_or(Stop::Blocked)
     }
 
@@ -249,7 +246,7 @@ impl Channel {
         net: &mut Net,
         awaited: Awaited,
         post: impl FnOnce(&mut dyn Port, Token) -> Result<(), Refusal>,
-    ) -> Result<Awaited, Stop> {
+    ) -> Try<Awaited> {
         fence(Release);
         let posted = post(net.port_mut(), token(self.rank(), self.inflight.next_number()));
         Ok(posted.map(|()| awaited).inspect_err(|_| net.unstage(awaited.staged()))?)

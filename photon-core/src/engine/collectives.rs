@@ -15,7 +15,7 @@ use super::env::Env;
 use super::errors::garbage;
 use super::peer::{Peer, Peers};
 use super::proto::collective::stir;
-use super::scheduler::{Flag, Scheduler};
+use super::scheduler::Flag;
 use crate::collective::plan::{Partial, Plan, Step};
 use crate::collective::{Collective, Data, Group};
 use crate::coverage::Path;
@@ -93,18 +93,13 @@ impl Collectives {
 
     /// Takes in a message from `peer`. Returns `None` for one that no peer can have meant.
     #[inline(always)]
-    pub fn receive(
-        &mut self,
-        peer: usize,
-        record: &Record,
-        scheduler: &mut Scheduler,
-    ) -> Option<()> {
+    pub fn receive(&mut self, peer: usize, record: &Record, cx: &mut Context) -> Option<()> {
         let (head, payload) = Head::parse(record)?;
-        stir(scheduler);
+        stir(&mut cx.scheduler);
         let group = self.group(head.key);
         // A revoked group keeps a partner's opening message only to answer it.
         let opens = matches!(head.form, Form::First | Form::Mismatch);
-        if (group.revoked.is_some() && !opens) || scheduler.is_raised(Flag::Closed) {
+        if (group.revoked.is_some() && !opens) || cx.scheduler.is_raised(Flag::Closed) {
             return Some(());
         }
         if head.form == Form::More {

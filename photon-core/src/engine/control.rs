@@ -8,7 +8,7 @@ use super::peer::{Peer, Reply};
 use super::proto::{amo, rma, segment};
 use super::rkeys::Mapped;
 use crate::collective::Data;
-use crate::memory::Bytes;
+use crate::memory::Span;
 use crate::ring::Record;
 use crate::wire::control::{BYE, COLLECTIVE, UNANSWERED, WRITE_BOUNCED};
 use crate::wire::{CollectiveHead, Control};
@@ -36,7 +36,7 @@ pub fn serve(peer: &mut Peer, until: u64, collectives: &mut Collectives, cx: &mu
             break;
         }
         let taken = match record.kind {
-            COLLECTIVE => collectives.receive(rank, &record, &mut cx.scheduler),
+            COLLECTIVE => collectives.receive(rank, &record, cx),
             _ => take(peer, &record, cx),
         };
         if taken.is_none() {
@@ -94,7 +94,7 @@ fn take(peer: &mut Peer, record: &Record, cx: &mut Context) -> Option<()> {
     let reply = match Control::parse(record)? {
         Control::RkeyQuery { handle } => Reply::Ready(segment::describe(handle, cx)),
         Control::Write { handle, offset, bulk } => {
-            let write = |bytes: Bytes<'_>| rma::serve_write(bytes, handle, offset, &cx.regions);
+            let write = |bytes: Span<'_>| rma::serve_write(bytes, handle, offset, &cx.regions);
             let written = link.unpack(bulk, &mut cx.transport, write)?;
             if number == UNANSWERED {
                 return Some(());
@@ -120,7 +120,7 @@ fn take_reply(peer: &mut Peer, number: u32, reply: Control<'_>, cx: &mut Context
     let result = match (reply, awaited) {
         (Control::Data(bulk), Awaited::Data { to, left }) => {
             // SAFETY: the open operation holds those bytes.
-            let take = |bytes: Bytes<'_>| unsafe { rma::take_data(bytes, to, left) };
+            let take = |bytes: Span<'_>| unsafe { rma::take_data(bytes, to, left) };
             channel.link.unpack(bulk, &mut cx.transport, take)??;
             if *left > 0 {
                 return Some(());

@@ -3,7 +3,7 @@
 use super::completions::{Output, Request};
 use super::control::{ALL, LOOKS, serve};
 use super::parts::Engine;
-use super::proto::eager::{Behind, Peeked};
+use super::proto::eager::Peeked;
 use super::scheduler::{Flag, Queue};
 use crate::coverage::Path;
 use crate::{Event, Filter, Result};
@@ -216,7 +216,7 @@ impl Engine {
         loop {
             match peer.inbox.take(&mut peer.channel, &mut self.cx) {
                 Ok(event) => return event,
-                Err(Behind(position)) => serve(peer, position, &mut self.collectives, &mut self.cx),
+                Err(position) => serve(peer, position, &mut self.collectives, &mut self.cx),
             }
         }
     }

@@ -11,7 +11,7 @@ use photon_sys::settings::Settings;
 
 pub use crate::backends::{NETWORKS, Network};
 pub use crate::config::all_settings;
-pub use crate::handshake::INIT_PREFIX;
+pub use crate::handshake::{Hello, INIT_PREFIX, Offer, decode, encode};
 use crate::{Bootstrap, Config, Photon, Result};
 
 /// Starts a rank whose traffic all goes through the backend that `open` gives.
@@ -59,23 +59,4 @@ pub fn unknown_settings(config: &Config) -> Vec<&str> {
 /// The backend that `auto` would take between hosts like this one.
 pub fn auto_network(settings: &Settings) -> &'static Network {
     crate::backends::best(crate::backends::usable(settings))
-}
-
-/// Reads an init message as each of its types, for a fuzzer.
-pub fn decode_init_message(bytes: &[u8]) -> [Result<()>; 3] {
-    use crate::handshake::{Hello, Offer, decode};
-    [
-        decode::<Hello>(0, bytes).map(drop),
-        decode::<Offer>(0, bytes).map(drop),
-        decode::<Vec<Vec<u8>>>(0, bytes).map(drop),
-    ]
-}
-
-/// An init message as a rank of another host would have sent it, so that a few processes can stand
-/// in for a large job. Any message but the first stays as it is.
-pub fn from_another_host(message: &[u8]) -> Vec<u8> {
-    use crate::handshake::{Hello, decode, encode};
-    let hello = decode::<Hello>(0, message).ok().filter(|hello| !hello.agreed.is_empty());
-    let moved = hello.and_then(|hello| encode(&Ok(Hello { kernel: !hello.kernel, ..hello })).ok());
-    moved.unwrap_or_else(|| message.to_vec())
 }

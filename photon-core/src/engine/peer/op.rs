@@ -164,14 +164,8 @@ impl Op {
         }
     }
 
-    /// Numbers and counts it, once it is accepted behind so many `earlier` operations.
-    pub fn begin(
-        &mut self,
-        sequence: u64,
-        earlier: usize,
-        completer: Completer,
-        stats: &mut Stats,
-    ) {
+    /// Numbers and counts it, once it is accepted behind so many `open` operations.
+    pub fn begin(&mut self, sequence: u64, open: usize, completer: Completer, stats: &mut Stats) {
         (self.head.sequence, self.head.completer) = (sequence, completer);
         match &mut self.work {
             Work::Transfer(transfer, _) if transfer.direction() == Direction::Put => {
@@ -180,7 +174,7 @@ impl Op {
             Work::Transfer(..) => stats.post(Stat::Gets, self.head.len),
             Work::Atomic(_) => stats.count(Stat::Atomics),
             Work::Message(_) => stats.post(Stat::Messages, self.head.len),
-            Work::Flush(flush) => flush.wait_for(earlier),
+            Work::Flush(flush) => flush.wait_for(open),
         }
     }
 

@@ -257,14 +257,8 @@ impl Peer {
 
     /// Tells whoever is to know that an operation has ended. Its memory has been let go.
     #[inline(always)]
-    fn report(
-        &mut self,
-        sequence: u64,
-        completer: Completer,
-        mut outcome: Outcome,
-        cx: &mut Context,
-    ) {
-        self.ordering.end(sequence);
+    fn report(&mut self, place: u64, completer: Completer, mut outcome: Outcome, cx: &mut Context) {
+        self.ordering.end(place);
         outcome.result = outcome.result.map_err(|error| self.note_failure(error));
         cx.scheduler.note_activity();
         if !cx.completions.end(completer, outcome) {

@@ -86,7 +86,7 @@ impl Direct<'_> {
         let (len, (rkey, offset)) = (from.len, self.cx.rkeys.hit(self.peer.rank(), to, from.len)?);
         let handle = rkey.handle();
         if let Some(id) = self.remote.filter(|_| (1..=rkey.eager_limit()).contains(&len)) {
-            let carriage = Carriage::Eager(from.bytes(), u32::try_from(offset).ok()?.into());
+            let carriage = Carriage::Eager(*from, u32::try_from(offset).ok()?.into());
             let notice = Notice { id: Id::Value(id), handle, len, carriage };
             let spare = (self.cx.allowance.spare / CELL) as u64;
             self.peer.can_write(notice.cells() + spare).then_some(())?;
@@ -98,14 +98,14 @@ impl Direct<'_> {
         let notice = placed(self.remote, handle, len, self.peer)?;
         Path::MappedPut.taken();
         // SAFETY: the range is inside the mapping.
-        unsafe { self.peer.channel.link.copy_out(from.bytes(), to, &self.cx.transport) };
+        unsafe { self.peer.channel.link.copy_out(*from, to, &self.cx.transport) };
         Some(self.conclude(Stat::Puts, notice, len, 0))
     }
 
     fn send(self, from: &Span<'_>) -> Option<Status> {
         let short = from.len <= MAX_PAYLOAD.min(self.cx.env.limits.max_message);
         (short && self.peer.can_write(MessageFragment::cells(from.len))).then_some(())?;
-        let whole = MessageFragment { id: self.remote?, total: from.len, bytes: from.bytes() };
+        let whole = MessageFragment { id: self.remote?, total: from.len, bytes: *from };
         whole.write(&mut self.peer.channel.link.rings.ledger_out);
         Path::EagerSend.taken();
         Some(self.conclude(Stat::Messages, None, from.len, 0))
@@ -167,15 +167,10 @@ impl Direct<'_> {
 
     /// Accepts it, once its only fragment has been issued.
     #[inline(always)]
-    fn leave_open(
-        self,
-        kind: Stat,
-        fragment: (Awaited, usize),
-        memory: Option<Arc<Memory>>,
-    ) -> Status {
-        self.peer.channel.stats.post(kind, fragment.1);
+    fn leave_open(self, kind: Stat, only: (Awaited, usize), memory: Option<Arc<Memory>>) -> Status {
+        self.peer.channel.stats.post(kind, only.1);
         let (completer, status) = completer(*self.mode, self.peer.rank(), &mut self.cx.completions);
-        self.peer.accept_issued(fragment, memory, completer, self.cx);
+        self.peer.accept_issued(only, memory, completer, self.cx);
         status
     }
 }
@@ -187,14 +182,10 @@ pub fn is_overrun(cx: &Context) -> bool {
 
 /// Who is told of the end of a post to `peer` that has been accepted, and what its caller is told now.
 #[inline(always)]
-pub fn completer(
-    mode: Mode<'_>,
-    peer: usize,
-    completions: &mut Completions,
-) -> (Completer, Status) {
+pub fn completer(mode: Mode<'_>, peer: usize, all: &mut Completions) -> (Completer, Status) {
     if let Mode::Posted(notify) = mode {
         return (Completer::Event(notify.local.map(OwnedId::from)), Status::Done(0));
     }
-    let request = completions.request(peer);
+    let request = all.request(peer);
     (Completer::Request(request), Status::Pending(request))
 }

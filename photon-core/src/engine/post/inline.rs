@@ -31,7 +31,7 @@ pub unsafe fn post(post: Post<'_>, peers: &mut Peers, cx: &mut Context) -> Optio
         (What::Put(from, to), Some(id)) if (1..=8).contains(&from.len) => {
             let (rkey, offset) = cx.rkeys.hit(rank, &to, from.len)?;
             let (kind, head) = ((EAGER, u32::try_from(offset).ok()?), [id, rkey.handle()]);
-            write_cell(&mut channel.link.rings.ledger_out, kind, head, from.bytes())?;
+            write_cell(&mut channel.link.rings.ledger_out, kind, head, from)?;
             Path::InlineEagerPut.taken();
             channel.count_write();
             channel.stats.count(Stat::Eager);
@@ -40,7 +40,7 @@ pub unsafe fn post(post: Post<'_>, peers: &mut Peers, cx: &mut Context) -> Optio
         }
         (What::Send(from), Some(id)) if from.len <= cx.env.limits.max_message => {
             let head = [id, from.len as u64];
-            write_cell(&mut channel.link.rings.ledger_out, (MESSAGE, 0), head, from.bytes())?;
+            write_cell(&mut channel.link.rings.ledger_out, (MESSAGE, 0), head, from)?;
             Path::InlineSend.taken();
             channel.announce(cx);
             (Stat::Messages, from.len, 0)
@@ -74,13 +74,8 @@ pub unsafe fn post(post: Post<'_>, peers: &mut Peers, cx: &mut Context) -> Optio
 
 /// Where a few bytes are in this process, if they may be used at once.
 #[inline(always)]
-fn mapped(
-    channel: &Channel,
-    at: (usize, &RemoteAddress),
-    len: usize,
-    cx: &Context,
-) -> Option<*mut u8> {
-    ((1..=SHORT).contains(&len) && channel.is_clear()).then_some(())?;
+fn mapped(to: &Channel, at: (usize, &RemoteAddress), len: usize, cx: &Context) -> Option<*mut u8> {
+    ((1..=SHORT).contains(&len) && to.is_clear()).then_some(())?;
     let (rkey, offset) = cx.rkeys.hit(at.0, at.1, len)?;
     rkey.mapped(offset)
 }

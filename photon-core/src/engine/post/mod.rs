@@ -63,15 +63,9 @@ pub unsafe fn post<T>(
 #[inline(never)]
 unsafe fn post_further(lock: &impl Lock, post: &Post<'_>) -> Result<Status> {
     // SAFETY: the caller's.
-    lock.with(
-        #[inline(always)]
-        |engine| unsafe {
-            let peer = engine.peers.get_mut(post.peer);
-            let direct = peer.and_then(
-                #[inline(always)]
-                |peer| direct::post(post, peer, &mut engine.cx),
-            );
-            direct.map_or_else(|| queued::post(post, engine), Ok)
-        },
-    )
+    lock.with(|engine| unsafe {
+        let peer = engine.peers.get_mut(post.peer);
+        let direct = peer.and_then(|peer| direct::post(post, peer, &mut engine.cx));
+        direct.map_or_else(|| queued::post(post, engine), Ok)
+    })
 }

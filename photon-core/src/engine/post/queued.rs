@@ -6,19 +6,18 @@ use smallvec::SmallVec;
 
 use super::call::{Mode, Part, Post, Status, What, check_parts};
 use super::direct::{completer, is_overrun};
-use crate::collective::{Collective, Data, Group};
+use crate::collective::Data;
 use crate::counters::Stat;
 use crate::coverage::Path;
 use crate::engine::collectives::Call;
 use crate::engine::completions::Completer;
-use crate::engine::context::Context;
 use crate::engine::control::take_collective;
 use crate::engine::env::Env;
 use crate::engine::errors::outside;
 use crate::engine::parts::Engine;
-use crate::engine::peer::{Op, Peer, Peers, Work};
+use crate::engine::peer::{Op, Peer, Work};
 use crate::engine::proto::amo::Atomic;
-use crate::engine::proto::flush::{Kind, order_mapped_puts};
+use crate::engine::proto::flush::{Flush, Kind, order_mapped_puts};
 use crate::engine::proto::message::Message;
 use crate::engine::proto::rma::{Direction, Sequel, Transfer};
 use crate::engine::proto::segment::{Local, Segment};
@@ -36,9 +35,7 @@ pub unsafe fn post(post: &Post<'_>, engine: &mut Engine) -> Result<Status> {
     if matches!(mode, Mode::Async) && is_overrun(cx) {
         return Err(error!(Busy, "PHOTON_QUEUE_DEPTH abandoned operations are still open"));
     }
-    if let What::Collective(group, kind, own, result) = post.what {
-        return collective((group, kind, own), result, mode, engine);
-    } else if !matches!(post.what, What::FlushAll) {
+    if !matches!(post.what, What::FlushAll | What::Collective(..)) {
         cx.env.check_rank(rank)?;
     }
     let (notify, most) = (mode.notify(), cx.env.limits.max_id);
@@ -58,31 +55,29 @@ pub unsafe fn post(post: &Post<'_>, engine: &mut Engine) -> Result<Status> {
         What::GetParts(parts) => draft.transfer(Direction::Get, parts, None)?,
         What::Atomic(word, op, result) => (Work::Atomic(draft.atomic(word, op, result)?), 8),
         What::Send(from) => (Work::Message(draft.message(from)?), from.len),
-        What::Flush if peers.get(rank).is_some() => {
-            // SAFETY: it has no bytes.
-            return unsafe { submit(Op::flush(Kind::Flush), (rank, mode), peers, cx) };
-        }
-        What::Flush => return flush_peers(&[], (rank, mode), peers, cx),
+        What::Flush if peers.get(rank).is_some() => (Work::Flush(Flush::new(Kind::Flush)), 0),
+        What::Flush => return flush_peers(&[], rank, mode, engine),
         What::FlushAll => {
             Path::FlushAll.taken();
             // A peer that has gone fails a flush of all only while something sent to it is in doubt.
             let unflushed = |rank: &usize| peers.get(*rank).is_some_and(Peer::has_unflushed);
             let ranks: SmallVec<[_; 8]> =
                 peers.contacted().iter().copied().filter(unflushed).collect();
-            return flush_peers(&ranks, (cx.env.rank, mode), peers, cx);
+            return flush_peers(&ranks, cx.env.rank, mode, engine);
         }
         What::Fence if peers.get(rank).is_some_and(Peer::has_unflushed) => {
-            // SAFETY: it has no bytes.
-            return unsafe { submit(Op::flush(Kind::Fence), (rank, mode), peers, cx) };
+            (Work::Flush(Flush::new(Kind::Fence)), 0)
         }
         What::Fence => {
             order_mapped_puts();
             return Ok(Status::Done(0));
         }
-        What::Collective(..) => unreachable!("it has been dealt with"),
+        What::Collective(group, kind, own, result) => {
+            return collective(Call::new(group, kind, own, &cx.env)?, result, mode, engine);
+        }
     };
     // SAFETY: the caller's.
-    unsafe { submit(Op::new(work, len, notify.remote.map(OwnedId::from)), (rank, mode), peers, cx) }
+    unsafe { submit(Op::new(work, len, notify.remote.map(OwnedId::from)), post, engine) }
 }
 
 /// Refuses the operation, or takes it on and starts it.
@@ -90,12 +85,8 @@ pub unsafe fn post(post: &Post<'_>, engine: &mut Engine) -> Result<Status> {
 /// # Safety
 /// Its plain slices are still borrowed, and if it blocks they stay so.
 #[inline(always)]
-unsafe fn submit(
-    mut op: Op,
-    (rank, mode): (usize, Mode<'_>),
-    peers: &mut Peers,
-    cx: &mut Context,
-) -> Result<Status> {
+unsafe fn submit(mut op: Op, post: &Post<'_>, engine: &mut Engine) -> Result<Status> {
+    let (&Post { peer: rank, mode, .. }, Engine { cx, peers, .. }) = (post, engine);
     let (peer, flush) = (peers.contact(rank, cx)?, op.as_flush());
     let channel = &mut peer.channel;
     if let Some(gone) =
@@ -129,12 +120,8 @@ unsafe fn submit(
 }
 
 /// Flushes `ranks` under one completion, which is reported for `rank`.
-fn flush_peers(
-    ranks: &[usize],
-    (rank, mode): (usize, Mode<'_>),
-    peers: &mut Peers,
-    cx: &mut Context,
-) -> Result<Status> {
+fn flush_peers(ranks: &[usize], rank: usize, mode: Mode, engine: &mut Engine) -> Result<Status> {
+    let Engine { cx, peers, .. } = engine;
     if mode.is_posted() && cx.completions.unheld() >= cx.env.limits.queue_depth {
         return Err(Error::BUSY);
     }
@@ -151,13 +138,12 @@ fn flush_peers(
 }
 
 fn collective(
-    (group, kind, own): (&Group, Collective, &[u8]),
+    mut call: Call,
     result: Option<&Cell<Data>>,
     mode: Mode<'_>,
     engine: &mut Engine,
 ) -> Result<Status> {
     let Engine { cx, peers, collectives, .. } = engine;
-    let mut call = Call::new(group, kind, own, &cx.env)?;
     let clear = collectives.is_clear_for(&call) && !cx.scheduler.is_raised(Flag::Bereft);
     if let Some(result) = result.filter(|_| clear && cx.scheduler.count_test())
         && let Some(data) = call.run_directly(peers, cx, take_collective)
@@ -227,12 +213,7 @@ impl Draft<'_> {
         Ok((Work::Transfer(Transfer::new(direction, sequel, segments), signal), len))
     }
 
-    fn atomic(
-        &self,
-        word: RemoteAddress,
-        op: AtomicOp,
-        result: Option<Span<'_>>,
-    ) -> Result<Atomic> {
+    fn atomic(&self, word: RemoteAddress, op: AtomicOp, to: Option<Span<'_>>) -> Result<Atomic> {
         let (rank, address) = (self.rank, word.address());
         self.check_place(&word, 8)?;
         if !address.is_multiple_of(8) {
@@ -243,7 +224,7 @@ impl Draft<'_> {
             .with_peer(rank));
         }
         let nowhere = Ok(Local::Lent(std::ptr::null_mut()));
-        let local = result.map_or(nowhere, |result| Local::of(result.part(0, 8)?))?;
+        let local = to.map_or(nowhere, |to| Local::of(to.part(0, 8)?))?;
         Ok(Atomic::new(Segment::new(local, 8, word), op))
     }
 

@@ -4,17 +4,17 @@
 use std::sync::atomic::AtomicU64;
 
 use super::segment::{Extent, Segment};
+use crate::AtomicOp;
 use crate::backend::{self, DeviceAtomic};
 use crate::counters::Stat;
 use crate::coverage::Path;
-use crate::engine::channel::{Channel, Stop};
+use crate::engine::channel::{Channel, Try};
 use crate::engine::context::Context;
 use crate::engine::inflight::{Awaited, Owner};
 use crate::engine::transport::{Link, Transport};
 use crate::memory::Span;
 use crate::regions::Accessor;
 use crate::wire::Control;
-use crate::{AtomicOp, Result};
 
 /// An open atomic. Its segment's local bytes, if it has any, get the old value.
 pub struct Atomic {
@@ -34,12 +34,7 @@ impl Atomic {
     }
 
     /// Issues it for operation `op`. The value counts only if that leaves no fragment under way.
-    pub fn issue(
-        &mut self,
-        op: usize,
-        channel: &mut Channel,
-        cx: &mut Context,
-    ) -> Result<u64, Stop> {
+    pub fn issue(&mut self, op: usize, channel: &mut Channel, cx: &mut Context) -> Try<u64> {
         self.word.resolve(op, channel, cx)?;
         let word = self.word.live_rest(0, channel)?;
         if let Some(mapped) = word.rkey.mapped(word.offset) {
@@ -124,7 +119,7 @@ pub fn is_software(link: &Link, transport: &mut Transport) -> bool {
 
 /// Asks that CPU.
 #[inline(always)]
-pub fn command(word: Extent<'_>, op: AtomicOp, channel: &mut Channel) -> Result<Awaited, Stop> {
+pub fn command(word: Extent<'_>, op: AtomicOp, channel: &mut Channel) -> Try<Awaited> {
     Path::SoftwareAtomic.taken();
     channel.command(Control::Atomic { handle: word.rkey.handle(), offset: word.offset, op })?;
     channel.stats.count(Stat::Software);

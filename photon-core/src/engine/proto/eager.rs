@@ -7,7 +7,7 @@ use crate::engine::channel::Channel;
 use crate::engine::completions::Completion;
 use crate::engine::context::Context;
 use crate::engine::errors::garbage;
-use crate::memory::{Bytes, copy_word};
+use crate::memory::{Span, copy_word};
 use crate::notify::Id;
 use crate::regions::Accessor;
 use crate::ring::{Reader, Record, Writer, cells};
@@ -27,13 +27,13 @@ pub fn write_cell(
     ledger: &mut Writer,
     (kind, aux): (u8, u32),
     head: [u64; 2],
-    payload: Bytes<'_>,
+    payload: Span<'_>,
 ) -> Option<()> {
-    let slot = ledger.run_slot().filter(|_| (1..=8).contains(&payload.len()))?;
+    let slot = ledger.run_slot().filter(|_| (1..=8).contains(&payload.len))?;
     // SAFETY: the cell has room.
-    unsafe { copy_word(payload.start(), slot.bytes(SHORT_HEAD), payload.len()) };
+    unsafe { copy_word(payload.start(), slot.bytes(SHORT_HEAD), payload.len) };
     slot.set(head);
-    ledger.publish_in_run(slot, kind, SHORT_HEAD + payload.len(), aux);
+    ledger.publish_in_run(slot, kind, SHORT_HEAD + payload.len, aux);
     ledger.prefetch(WRITE_AHEAD);
     Some(())
 }
@@ -58,8 +58,8 @@ pub enum Peeked {
     Unsure,
 }
 
-/// Why [`Inbox::take`] gives no event yet: the control ring has to be served up to this position.
-pub struct Behind(pub u64);
+/// The next event, if any. Or else the position up to which the control ring has to be served first.
+type Taken = Result<Option<Event>, u64>;
 
 /// The reading side of one peer's ledger.
 #[derive(Default)]
@@ -147,11 +147,7 @@ impl Inbox {
 
     /// The next event, whatever its form. A record that no peer can have meant is a fault.
     #[inline(always)]
-    pub fn take(
-        &mut self,
-        channel: &mut Channel,
-        cx: &mut Context,
-    ) -> Result<Option<Event>, Behind> {
+    pub fn take(&mut self, channel: &mut Channel, cx: &mut Context) -> Taken {
         for _ in 0..FRAGMENTS_PER_PROBE {
             let Some(record) = channel.link.rings.ledger_in.peek() else { break };
             let (rings, peer) = (&channel.link.rings, channel.link.peer());
@@ -162,7 +158,7 @@ impl Inbox {
                     Path::AfterControl.taken();
                     // The neighbour published those records before this one, so they are all there.
                     if rings.control_in.peek().is_some() {
-                        return Err(Behind(position));
+                        return Err(position);
                     }
                     Err(garbage(peer, "ledger"))
                 }
@@ -236,7 +232,7 @@ fn admit(notice: Notice<'_>, places: bool, regions: &Accessor) -> bool {
     };
     // SAFETY: the accessor checks the destination.
     let place = |to| places.then(|| unsafe { payload.copy_to(to) });
-    regions.with(notice.handle, offset, payload.len(), place).is_some()
+    regions.with(notice.handle, offset, payload.len, place).is_some()
 }
 
 #[inline(always)]

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
-use crate::engine::channel::{Channel, Stop};
+use crate::engine::channel::{Channel, Stop, Try};
 use crate::engine::inflight::{Awaited, Owner};
 use crate::wire::Control;
 
@@ -42,7 +42,7 @@ impl Flush {
     }
 
     /// Issues it for operation `op`, and again once the peer has answered.
-    pub fn issue(&mut self, op: usize, channel: &mut Channel) -> Result<(), Stop> {
+    pub fn issue(&mut self, op: usize, channel: &mut Channel) -> Try {
         let (unflushed, bye) = (channel.unflushed(), self.kind == Kind::Bye);
         if self.earlier > 0 {
             return Err(Stop::Blocked);

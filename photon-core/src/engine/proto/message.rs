@@ -5,7 +5,7 @@ use crate::collective::Data;
 use crate::coverage::Path;
 use crate::engine::errors::{garbage, no_memory};
 use crate::engine::transport::Link;
-use crate::memory::Bytes;
+use crate::memory::Span;
 use crate::wire::{MAX_PAYLOAD, MessageFragment};
 use crate::{Payload, Result};
 
@@ -43,7 +43,8 @@ impl Message {
                 break;
             }
             // SAFETY: the operation holds the bytes.
-            let bytes = unsafe { Bytes::new(self.local.start().wrapping_add(self.sent), len) };
+            let bytes =
+                unsafe { Span::of_raw(self.local.start().wrapping_add(self.sent), len, None) };
             MessageFragment { id, total: self.len, bytes }.write(&mut link.rings.ledger_out);
             self.sent += len;
             if self.sent == self.len {

@@ -9,16 +9,15 @@ use std::sync::atomic::fence;
 use smallvec::SmallVec;
 
 use super::segment::{Extent, Local, Segment};
-use crate::Result;
 use crate::backend::{Capabilities, LocalPlace, Port, Read, Report, Write};
 use crate::collective::Data;
 use crate::counters::Stat;
 use crate::coverage::Path;
-use crate::engine::channel::{Channel, Stop};
+use crate::engine::channel::{Channel, Stop, Try};
 use crate::engine::context::Context;
 use crate::engine::inflight::{Awaited, Owner};
 use crate::engine::transport::{Link, Net, SLOT_BYTES, Transport};
-use crate::memory::{Bytes, copy};
+use crate::memory::{Span, copy};
 use crate::regions::Accessor;
 use crate::ring::cells;
 use crate::wire::control::UNANSWERED;
@@ -86,12 +85,7 @@ impl Transfer {
     }
 
     /// Checks every segment before any is issued, so that a bad one changes nothing.
-    pub fn resolve(
-        &mut self,
-        op: usize,
-        channel: &mut Channel,
-        cx: &mut Context,
-    ) -> Result<(), Stop> {
+    pub fn resolve(&mut self, op: usize, channel: &mut Channel, cx: &mut Context) -> Try {
         while let Some(segment) = self.segments.get_mut(self.resolved) {
             segment.resolve(op, channel, cx)?;
             self.resolved += 1;
@@ -118,20 +112,18 @@ impl Transfer {
         budget: &mut usize,
         channel: &mut Channel,
         cx: &mut Context,
-    ) -> Result<(), Stop> {
+    ) -> Try {
         while let Some(segment) = self.segments.get(self.cursor) {
             let rest = segment.live_rest(self.done, channel)?;
             *budget = budget.checked_sub(1).ok_or(Stop::Blocked)?;
-            let transport = &mut cx.transport;
+            let via = &mut cx.transport;
             let (len, awaited) = match self.direction {
                 _ if rest.len == 0 => (0, None),
                 Direction::Put => {
-                    write(rest, (self.sequel, &mut self.written_until), channel, transport)?
+                    write(rest, (self.sequel, &mut self.written_until), channel, via)?
                 }
-                Direction::Get if read_by_cpu(rest, &mut channel.link, transport) => {
-                    (rest.len, None)
-                }
-                Direction::Get => read(rest, channel, transport).map(|(n, a)| (n, Some(a)))?,
+                Direction::Get if read_by_cpu(rest, &mut channel.link, via) => (rest.len, None),
+                Direction::Get => read(rest, channel, via).map(|(n, a)| (n, Some(a)))?,
             };
             awaited.into_iter().for_each(|awaited| channel.inflight.insert(Owner::Op(op), awaited));
             cx.scheduler.note_activity();
@@ -166,21 +158,21 @@ fn write(
     rest: Extent<'_>,
     (sequel, written_until): (Sequel, &mut Option<u64>),
     channel: &mut Channel,
-    transport: &mut Transport,
-) -> Result<Issued, Stop> {
+    via: &mut Transport,
+) -> Try<Issued> {
     if let Some(to) = rest.rkey.mapped(rest.offset) {
         Path::MappedWrite.taken();
         // SAFETY: the extent is inside the mapping.
-        unsafe { channel.link.copy_out(rest.bytes(), to, transport) };
+        unsafe { channel.link.copy_out(rest.bytes(), to, via) };
         return Ok((rest.len, None));
     }
-    if let Some(net) = channel.link.device(transport) {
+    if let Some(net) = channel.link.device(via) {
         return write_by_device(rest, sequel == Sequel::Signal && net.runs_atomics(), channel, net);
     }
     // A remote id is delivered only after the copy, and its key is checked then. Without one, the
     // last fragment's reply says that the bytes are in place, or that the region has gone.
     let number = if sequel == Sequel::RemoteId { UNANSWERED } else { channel.command_number()? };
-    let bulk = channel.pack(2, rest.bytes(), transport).ok_or(Stop::Blocked)?;
+    let bulk = channel.pack(2, rest.bytes(), via).ok_or(Stop::Blocked)?;
     let len = bulk.len();
     let number = if len == rest.len { number } else { UNANSWERED };
     if let Bulk::Inline(_) = bulk { Path::SoftwareWrite } else { Path::BouncedWrite }.taken();
@@ -190,7 +182,7 @@ fn write(
         channel.stats.count(Stat::Software);
     }
     // The target starts on this fragment while the next one is copied.
-    channel.link.announce(transport);
+    channel.link.announce(via);
     if number == UNANSWERED {
         channel.count_write();
     }
@@ -203,7 +195,7 @@ fn write_by_device(
     signals: bool,
     channel: &mut Channel,
     net: &mut Net,
-) -> Result<Issued, Stop> {
+) -> Try<Issued> {
     let Capabilities { ordered_writes, max_transfer, inline, .. } = *net.can();
     let (peer, to, mut len) =
         (channel.rank(), rest.rkey.device(rest.offset), rest.len.min(max_transfer));
@@ -242,12 +234,11 @@ fn write_by_device(
 
 /// Makes all of a get with this CPU, if it can: from mapped memory, or through the kernel.
 #[inline(always)]
-pub fn read_by_cpu(all: Extent<'_>, link: &mut Link, transport: &mut Transport) -> bool {
+pub fn read_by_cpu(all: Extent<'_>, link: &mut Link, via: &mut Transport) -> bool {
     let Some(from) = all.rkey.mapped(all.offset) else {
         // SAFETY: a get's local bytes may be written.
-        let read = unsafe {
-            link.read_through_kernel((all.rkey, all.offset), (all.local, all.len), transport)
-        };
+        let read =
+            unsafe { link.read_through_kernel((all.rkey, all.offset), (all.local, all.len), via) };
         return read.then(|| Path::KernelRead.taken()).is_some();
     };
     Path::MappedRead.taken();
@@ -266,13 +257,9 @@ pub fn is_one_read(all: Extent<'_>, can: &Capabilities) -> bool {
 
 /// Issues the next fragment of a get. Without a device, that is all of it.
 #[inline(always)]
-pub fn read(
-    rest: Extent<'_>,
-    channel: &mut Channel,
-    transport: &mut Transport,
-) -> Result<(usize, Awaited), Stop> {
+pub fn read(rest: Extent<'_>, channel: &mut Channel, via: &mut Transport) -> Try<(usize, Awaited)> {
     let mut len = rest.len;
-    if let Some(net) = channel.link.device(transport) {
+    if let Some(net) = channel.link.device(via) {
         // The target's CPU serves the ragged ends that the device cannot read.
         let below = net.can().read_alignment - 1;
         match (rest.rkey.device(rest.offset).address as usize).wrapping_neg() & below {
@@ -288,11 +275,7 @@ pub fn read(
     Ok((len, Awaited::Data { to: rest.local, left: len }))
 }
 
-fn read_by_device(
-    rest: Extent<'_>,
-    channel: &mut Channel,
-    net: &mut Net,
-) -> Result<(usize, Awaited), Stop> {
+fn read_by_device(rest: Extent<'_>, channel: &mut Channel, net: &mut Net) -> Try<(usize, Awaited)> {
     let (below, most) = (net.can().read_alignment - 1, net.can().max_transfer);
     let direct = rest.memory.filter(|_| rest.local.addr() & below == 0);
     let len = rest.len.min(most).min(if direct.is_some() { most } else { SLOT_BYTES }) & !below;
@@ -315,18 +298,18 @@ fn read_by_device(
 /// # Safety
 /// Those bytes may be written.
 #[inline(always)]
-pub unsafe fn take_data(bytes: Bytes<'_>, to: &mut *mut u8, left: &mut usize) -> Option<()> {
-    *left = left.checked_sub(bytes.len())?;
+pub unsafe fn take_data(bytes: Span<'_>, to: &mut *mut u8, left: &mut usize) -> Option<()> {
+    *left = left.checked_sub(bytes.len)?;
     // SAFETY: the caller's.
     unsafe { bytes.copy_to(*to) };
-    *to = to.wrapping_add(bytes.len());
+    *to = to.wrapping_add(bytes.len);
     Some(())
 }
 
 /// The target's side of a software write. Returns false if it names no live region.
-pub fn serve_write(bytes: Bytes<'_>, handle: u64, offset: u64, regions: &Accessor) -> bool {
+pub fn serve_write(bytes: Span<'_>, handle: u64, offset: u64, regions: &Accessor) -> bool {
     // SAFETY: the accessor checks the destination.
-    regions.with(handle, offset, bytes.len(), |to| unsafe { bytes.copy_to(to) }).is_some()
+    regions.with(handle, offset, bytes.len, |to| unsafe { bytes.copy_to(to) }).is_some()
 }
 
 /// The target's side of a software read: sends its next fragment, and returns that one's length.
@@ -342,7 +325,7 @@ pub fn serve_read(
     let len = if left <= 64 << 10 { left.min(16 << 10) } else { left };
     let Some(source) = cx.regions.open(handle, offset, len) else { return Some(None) };
     // SAFETY: the accessor has checked them, and keeps the region from being released.
-    let bulk = channel.pack(0, unsafe { Bytes::new(source.start, len) }, &cx.transport)?;
+    let bulk = channel.pack(0, unsafe { Span::of_raw(source.start, len, None) }, &cx.transport)?;
     Control::Data(bulk).write(&mut channel.link.rings.control_out, number);
     drop(source);
     channel.link.announce(&mut cx.transport);

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use crate::collective::Data;
 use crate::coverage::Path;
-use crate::engine::channel::{Channel, Stop};
+use crate::engine::channel::{Channel, Stop, Try};
 use crate::engine::context::Context;
 use crate::engine::errors::no_memory;
 use crate::engine::inflight::{Awaited, Owner};
 use crate::engine::rkeys::{Mapped, Rkey};
-use crate::memory::{Bytes, Memory, Span};
+use crate::memory::{Memory, Span};
 use crate::wire::Control;
 use crate::{RemoteAddress, Result};
 
@@ -71,9 +71,9 @@ pub struct Extent<'a> {
 }
 
 impl<'a> Extent<'a> {
-    pub fn bytes(&self) -> Bytes<'a> {
+    pub fn bytes(&self) -> Span<'a> {
         // SAFETY: whoever made the extent holds them.
-        unsafe { Bytes::new(self.local, self.len) }
+        unsafe { Span::of_raw(self.local, self.len, None) }
     }
 }
 
@@ -121,12 +121,7 @@ impl Segment {
     }
 
     /// Resolves its key, or has operation `op` ask the owner.
-    pub fn resolve(
-        &mut self,
-        op: usize,
-        channel: &mut Channel,
-        cx: &mut Context,
-    ) -> Result<(), Stop> {
+    pub fn resolve(&mut self, op: usize, channel: &mut Channel, cx: &mut Context) -> Try {
         if self.look_up(channel, cx)? {
             return Ok(());
         }

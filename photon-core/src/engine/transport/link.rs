@@ -15,7 +15,7 @@ use crate::copier::Copier;
 use crate::counters::{Stat, Stats};
 use crate::doorbell::Watch;
 use crate::engine::rkeys::{Mapped, Rkey, RkeyCache};
-use crate::memory::Bytes;
+use crate::memory::Span;
 use crate::rcq::Code64;
 use crate::wire::{Bulk, MAX_PAYLOAD};
 use crate::{Result, Route, error};
@@ -211,9 +211,9 @@ impl Link {
     ///
     /// # Safety
     /// They may be written at `to`.
-    pub unsafe fn copy_out(&mut self, from: Bytes<'_>, to: *mut u8, transport: &Transport) {
+    pub unsafe fn copy_out(&mut self, from: Span<'_>, to: *mut u8, transport: &Transport) {
         // SAFETY: the caller's.
-        unsafe { self.copier.copy(from.start(), to, from.len(), &*transport.env.host) };
+        unsafe { self.copier.copy(from.start(), to, from.len, &*transport.env.host) };
     }
 
     /// Whether `len` bytes for a control record go through a bounce ring.
@@ -224,11 +224,11 @@ impl Link {
     /// Readies the first of `bytes` for a control record, which has to follow at once. `None` means
     /// that the bounce ring is full.
     #[inline(always)]
-    pub fn pack<'a>(&mut self, bytes: Bytes<'a>, transport: &Transport) -> Option<Bulk<'a>> {
-        if !self.bounces(bytes.len()) {
+    pub fn pack<'a>(&mut self, bytes: Span<'a>, transport: &Transport) -> Option<Bulk<'a>> {
+        if !self.bounces(bytes.len) {
             return Some(Bulk::Inline(bytes.split_at(MAX_PAYLOAD).0));
         }
-        let room = |link: &mut Self| link.shm()?.bounce_room(bytes.len());
+        let room = |link: &mut Self| link.shm()?.bounce_room(bytes.len);
         let (to, len) = room(self).or_else(|| self.collect_credit().then(|| room(self))?)?;
         // SAFETY: the bounce ring has that room.
         unsafe { self.copy_out(bytes.split_at(len).0, to, transport) };
@@ -242,7 +242,7 @@ impl Link {
         &mut self,
         bulk: Bulk<'_>,
         transport: &mut Transport,
-        work: impl FnOnce(Bytes<'_>) -> T,
+        work: impl FnOnce(Span<'_>) -> T,
     ) -> Option<T> {
         let len = match bulk {
             Bulk::Inline(bytes) => return Some(work(bytes)),
@@ -250,7 +250,7 @@ impl Link {
         };
         let shm = self.shm()?;
         // SAFETY: they are inside the bounce ring.
-        let result = work(unsafe { Bytes::new(shm.bounced(len)?, len) });
+        let result = work(unsafe { Span::of_raw(shm.bounced(len)?, len, None) });
         shm.bounce_done(len);
         self.announce(transport);
         Some(result)

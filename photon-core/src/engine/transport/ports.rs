@@ -7,21 +7,19 @@ use crate::engine::env::Env;
 use crate::host::{LinkEvent, Pages, SharedPort};
 use crate::{Result, Route};
 
+type ShmPort = Option<Box<dyn SharedPort>>;
+
 pub struct Transport {
     // First, so that the device lets go before anything else is freed.
     pub(super) net: Option<Net>,
-    pub(super) shm: Option<Box<dyn SharedPort>>,
+    pub(super) shm: ShmPort,
     /// It outlives the port, since an idle snapshot may still be reading it.
     doorbell: Option<(Doorbell, Box<dyn Pages>)>,
     pub(super) env: Env,
 }
 
 impl Transport {
-    pub fn new(
-        env: &Env,
-        shm: Option<Box<dyn SharedPort>>,
-        net: Option<NetworkSetup>,
-    ) -> Result<Self> {
+    pub fn new(env: &Env, shm: ShmPort, net: Option<NetworkSetup>) -> Result<Self> {
         let doorbell = shm.as_deref().map(|port| map_doorbell(port, env, env.rank)).transpose()?;
         let net = net.map(|setup| Net::new(setup, env)).transpose()?;
         Ok(Self { net, shm, doorbell, env: env.clone() })

@@ -202,9 +202,9 @@ impl ShmLink {
     }
 
     /// The next bounced fragment that has arrived, if `len` can be its length.
-    pub fn bounced(&self, len: usize) -> Option<*const u8> {
+    pub fn bounced(&self, len: usize) -> Option<*mut u8> {
         let at = self.bounce_read as usize % BOUNCE_BYTES;
-        (len <= BOUNCE_BYTES - at).then(|| self.bounce_in.as_ptr().wrapping_add(at).cast_const())
+        (len <= BOUNCE_BYTES - at).then(|| self.bounce_in.as_ptr().wrapping_add(at))
     }
 
     /// Gives that fragment's room back.

@@ -1,5 +1,6 @@
 //! What ranks say at init, and what arrives at each backend's listener.
 
+use photon::internal::{Hello, Offer, decode};
 use photon_backend_fabric::parsers::Address;
 use photon_core::ErrorKind;
 
@@ -25,9 +26,12 @@ pub fn messages(input: &[u8]) -> bool {
     let bytes = expand(input, WORDS);
     for message in [bytes.clone(), [photon::internal::INIT_PREFIX.as_flattened(), &bytes].concat()]
     {
-        for error in
-            photon::internal::decode_init_message(&message).iter().flat_map(|r| r.as_ref().err())
-        {
+        let errors = [
+            decode::<Hello>(0, &message).err(),
+            decode::<Offer>(0, &message).err(),
+            decode::<Vec<Vec<u8>>>(0, &message).err(),
+        ];
+        for error in errors.iter().flatten() {
             assert!(error.peer() == Some(0) && error.to_string().contains("rank 0"), "{error:?}");
         }
     }

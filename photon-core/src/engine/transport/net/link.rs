@@ -37,7 +37,7 @@ impl NetLink {
             let mirror = area.start().add(half);
             let rings = Rings::new(&env.layout, [area.start(), mirror], Reader::marked);
             let mirror = area.local(env.index, mirror.as_ptr());
-            (rings, Sender::new(peer, mirror, area.remote(env.index), width))
+            (rings, Sender::new(peer, mirror, area.remote(env.index), net.is_scanned()))
         };
         Ok((Self { sender, area, width, statuses_seen: 0, age: 0, silence: 0 }, rings))
     }

@@ -10,7 +10,7 @@ use super::codes::{STATUS_WORDS, WriteKind, guard, token};
 use super::mailbox::{WIREUP_BYTES, wireup};
 use super::port::Net;
 use crate::Result;
-use crate::backend::{Immediate, LocalPlace, Refusal, RemotePlace, Report, Write};
+use crate::backend::{LocalPlace, Refusal, RemotePlace, Report, Write};
 use crate::counters::{Stat, Stats};
 use crate::coverage::Path;
 use crate::engine::env::Env;
@@ -44,10 +44,12 @@ struct Run {
     position: Option<u64>,
 }
 
+#[derive(Default)]
 pub struct Sender {
     peer: usize,
     mirror: LocalPlace,
-    width: Immediate,
+    /// Whether the device has no immediates.
+    scanned: bool,
     /// The peer's ring area, once its wireup has come.
     remote: Option<RemotePlace>,
     /// Of the ledger, and of the control ring.
@@ -68,33 +70,14 @@ pub struct Sender {
 }
 
 impl Sender {
-    /// A sender whose wireup will name `inbound`.
+    /// A sender whose wireup will name the ring area `own`.
     ///
     /// # Safety
     /// The mirror is a zeroed ring area that outlives both this and the port.
-    pub unsafe fn new(
-        peer: usize,
-        mirror: LocalPlace,
-        inbound: RemotePlace,
-        width: Immediate,
-    ) -> Self {
+    pub unsafe fn new(peer: usize, mirror: LocalPlace, own: RemotePlace, scanned: bool) -> Self {
         // SAFETY: the status block's room holds it, aligned.
-        unsafe { mirror.address.add(WIREUP).cast::<[u64; 4]>().write(wireup(inbound)) };
-        Self {
-            peer,
-            mirror,
-            width,
-            remote: None,
-            outbound: Default::default(),
-            in_flight: [false; 5],
-            wireup: Some(WriteKind::Wireup),
-            status_due: false,
-            statuses_sent: 0,
-            coalescing: false,
-            told: false,
-            blocked: false,
-            failures: 0,
-        }
+        unsafe { mirror.address.add(WIREUP).cast::<[u64; 4]>().write(wireup(own)) };
+        Self { peer, mirror, scanned, wireup: Some(WriteKind::Wireup), ..Self::default() }
     }
 
     pub fn is_wired_up(&self) -> bool {
@@ -268,7 +251,8 @@ impl Sender {
             _ => Report::Never,
         };
         let from = LocalPlace { address: self.mirror.address.wrapping_add(offset), ..self.mirror };
-        let immediate = position.and_then(|at| kind.immediate(net.env().rank, at, self.width));
+        let immediate =
+            position.and_then(|at| kind.immediate(net.env().rank, at, net.can().immediate));
         let write = Write { peer, from, to, len, immediate, report };
         // A device's own barrier orders only stores. Credit must also follow the reads of its cells.
         fence(Release);
@@ -306,15 +290,14 @@ impl Sender {
     /// Notes that whatever is written from now on lands after the last write of this kind.
     #[inline(always)]
     pub fn reported(&mut self, kind: WriteKind) {
-        let scanned = self.width == Immediate::None;
         self.in_flight[kind as usize] = false;
         match kind {
             WriteKind::Ledger | WriteKind::Control => {
                 let outbound = &mut self.outbound[kind as usize];
                 outbound.landed = outbound.sent;
-                self.status_due |= scanned;
+                self.status_due |= self.scanned;
             }
-            WriteKind::Wireup if scanned => self.wireup = Some(WriteKind::WireupFlag),
+            WriteKind::Wireup if self.scanned => self.wireup = Some(WriteKind::WireupFlag),
             WriteKind::Wireup | WriteKind::WireupFlag => self.wireup = None,
             WriteKind::Status => {}
         }
