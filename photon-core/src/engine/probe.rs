@@ -93,11 +93,10 @@ impl Engine {
     /// waits a moment for the neighbour whose answer is due.
     #[inline(always)]
     pub fn test(&mut self, request: Request, spin: bool) -> Option<Result<Output>> {
-        if let Some(rank) = self.cx.completions.awaited(request) {
-            let spins = spin && self.cx.scheduler.count_test();
-            if !(spins && self.spin_for_reply(rank, LOOKS)) {
-                self.round();
-            }
+        let spins = spin && self.cx.scheduler.count_test();
+        let awaited = self.cx.completions.awaited(request).filter(|_| spins);
+        if !awaited.is_some_and(|rank| self.spin_for_reply(rank, LOOKS)) {
+            self.round();
         }
         self.cx.completions.take(request)
     }

@@ -97,6 +97,21 @@ fn a_put_behind_a_fence_does_not_pass_a_short_get() {
 }
 
 #[test]
+fn a_rank_that_only_flushes_with_nothing_to_flush_still_answers() {
+    let mut ranks = Ranks::new(2, 0, CAPABLE);
+    ranks.put(1, Span::of_slice(b"new"), Notify::NONE);
+    for _ in 0..20 {
+        let flush = Post { peer: 0, what: What::FlushAll, mode: Mode::Blocking };
+        // SAFETY: it has no spans.
+        let status = unsafe { start(&mut ranks.engines[1], flush, true) };
+        let Ok(Status::Pending(request)) = status else { panic!("{status:?}") };
+        ranks.engines[1].test(request, true).unwrap().unwrap();
+        ranks.engines[0].progress();
+    }
+    assert_eq!(ranks.regions[1].bytes(0..3), b"new");
+}
+
+#[test]
 fn a_blocking_get_that_is_given_up_leaves_its_slice_alone() {
     let (mut ranks, mut bytes) = (Ranks::acquainted(0, CAPABLE), [0; 3]);
     let what = What::Get(Span::of_mut_slice(&mut bytes), ranks.place(1));

@@ -11,6 +11,8 @@ mod direct;
 mod inline;
 mod queued;
 
+use std::cell::RefCell;
+
 pub use self::call::{Mode, Part, Post, Status, What, check_parts};
 use super::parts::Engine;
 use crate::Result;
@@ -24,6 +26,17 @@ pub trait Lock {
 
     /// Runs work that does not poll.
     fn with<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T;
+}
+
+/// An engine that the caller holds already.
+impl Lock for RefCell<&mut Engine> {
+    fn as_owner<T>(&self, _: bool, work: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
+        self.with(work)
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
+        work(&mut self.borrow_mut())
+    }
 }
 
 /// Refuses an operation with no effect, or accepts it, after which it ends exactly once. The answer

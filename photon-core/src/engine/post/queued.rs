@@ -143,9 +143,12 @@ fn collective(
     mode: Mode<'_>,
     engine: &mut Engine,
 ) -> Result<Status> {
+    if result.is_some() && !engine.cx.scheduler.count_test() {
+        engine.progress();
+    }
     let Engine { cx, peers, collectives, .. } = engine;
     let clear = collectives.is_clear_for(&call) && !cx.scheduler.is_raised(Flag::Bereft);
-    if let Some(result) = result.filter(|_| clear && cx.scheduler.count_test())
+    if let Some(result) = result.filter(|_| clear)
         && let Some(data) = call.run_directly(peers, cx, take_collective)
     {
         cx.scheduler.note_activity();
