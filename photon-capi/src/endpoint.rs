@@ -62,11 +62,13 @@ impl CEndpoint {
         self.with_deferred(inside, |deferred, _| deferred.add(event));
     }
 
-    /// Runs `work` on what is deferred, without polling. It must not call the endpoint.
+    /// Runs `work` as one step, without polling. It reaches the endpoint only through its argument.
+    pub fn enter<T>(&self, work: impl FnOnce(&mut Deferred, &mut Exclusive<'_>) -> T) -> T {
+        c::exclusively(&self.shared, |inside| self.with_deferred(inside, work))
+    }
+
     pub fn edit<T>(&self, work: impl FnOnce(&mut Deferred) -> T) -> T {
-        c::exclusively(&self.shared, |inside| {
-            self.with_deferred(inside, |deferred, _| work(deferred))
-        })
+        self.enter(|deferred, _| work(deferred))
     }
 
     /// Defers what has arrived, unless `look` finds something before that, and looks again.

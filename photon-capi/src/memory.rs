@@ -194,6 +194,7 @@ fn this_thread() -> libc::pthread_t {
 }
 
 /// Registered bytes of this rank, whose memory stays for as long as this does.
+#[derive(Clone)]
 pub struct Held {
     memory: Arc<Memory>,
     address: usize,

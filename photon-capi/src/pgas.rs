@@ -37,7 +37,7 @@ fn vectored(
         .map(|(local, remote)| Ok((Held::new(library, local, local.size)?, remote.place())));
     let held = held.collect::<Result<Vec<_>>>()?;
     submit(call, ids, |endpoint, notify| {
-        direction.post_parts(endpoint, rank(call.1), &held, notify)
+        c::exclusively(endpoint, |inside| direction.post_parts(inside, rank(call.1), &held, notify))
     })
 }
 

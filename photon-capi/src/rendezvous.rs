@@ -1,11 +1,10 @@
 //! Offers, FINs, direct transfers, and the calls that test requests.
 //!
-//! A request knows of an operation before that is posted, since another thread may take its event at
-//! once. A refusal undoes this.
+//! A post and the note of it in its request are one step, since another thread may take its event.
 
 use std::ffi::{c_int, c_void};
 
-use api::internal::c::{check_parts, error};
+use api::internal::c::{Exclusive, check_parts, error};
 use api::{Error, Notify, PeerState, RemoteAddress, Result};
 
 use crate::abi::{
@@ -39,8 +38,8 @@ fn with_code(code: c_int, error: &Error) -> Result<c_int> {
     Ok(code)
 }
 
-fn tell(endpoint: &CEndpoint, peer: usize, note: &Note) -> Result<()> {
-    endpoint.shared.notify(peer, Notify::NONE.with_remote_bytes(note.bytes()))
+fn tell(inside: &mut Exclusive<'_>, peer: usize, note: &Note) -> Result<()> {
+    Direction::Put.post_parts(inside, peer, &[], Notify::NONE.with_remote_bytes(note.bytes()))
 }
 
 fn offer(
@@ -58,13 +57,12 @@ fn offer(
         (TO_WRITE, ANY_SOURCE) => take(endpoint, ANNOUNCEMENT, proc, None, tag)?.0,
         _ => rank(proc),
     };
-    let handle = endpoint
-        .edit(|deferred| deferred.requests.insert(Request::new(Role::Offer, peer, tag, size)));
-    let note = Note { tag, address: start as u64, size, key, ..Note::new(kind, handle) };
-    tell(endpoint, peer, &note)
-        .inspect_err(|_| endpoint.edit(|deferred| deferred.requests.remove(handle)))?;
-    request.set(handle);
-    Ok(())
+    endpoint.enter(|deferred, inside| {
+        let note = Note::new(kind, deferred.requests.next_handle());
+        tell(inside, peer, &Note { tag, address: start as u64, size, key, ..note })?;
+        request.set(deferred.requests.insert(Request::new(Role::Offer, peer, tag, size)));
+        Ok(())
+    })
 }
 
 /// Waits for the oldest note that matches.
@@ -76,7 +74,7 @@ fn take(
     tag: c_int,
 ) -> Result<(usize, Note)> {
     let from = rank_or_any(proc);
-    from.map_or(Ok(()), |peer| watch(endpoint, peer))?;
+    from.map_or(Ok(()), |peer| endpoint.enter(|_, inside| watch(inside, peer)))?;
     let wanted = |peer, note: &Note| {
         note.kind == kind
             && from.is_none_or(|from| from == peer)
@@ -90,10 +88,10 @@ fn take(
 }
 
 /// Contacts `peer`, since only then does its death come to light.
-fn watch(endpoint: &CEndpoint, peer: usize) -> Result<()> {
-    if endpoint.shared.peer_state(peer)? == PeerState::Untouched {
+fn watch(inside: &mut Exclusive<'_>, peer: usize) -> Result<()> {
+    if inside.peer_state(peer)? == PeerState::Untouched {
         // If it has gone already, the offers that it left still count.
-        let _ = start(endpoint, Direction::Put, peer, &[], 0, Notify::NONE);
+        let _ = start(inside, Direction::Put, peer, &[], 0, Notify::NONE);
     }
     Ok(())
 }
@@ -133,7 +131,7 @@ fn descriptor(note: &Note, offset: u64) -> Descriptor {
 
 /// Posts an operation whose end the request `handle` is told of.
 fn start(
-    endpoint: &CEndpoint,
+    inside: &mut Exclusive<'_>,
     direction: Direction,
     peer: usize,
     parts: &[(Held, RemoteAddress)],
@@ -141,7 +139,7 @@ fn start(
     notify: Notify<'_>,
 ) -> Result<()> {
     let done = Note::new(DONE, handle);
-    direction.post_parts(&endpoint.shared, peer, parts, notify.with_local_bytes(done.bytes()))
+    direction.post_parts(inside, peer, parts, notify.with_local_bytes(done.bytes()))
 }
 
 /// Posts an operation as a request of its own.
@@ -152,12 +150,12 @@ fn start_plain(
     parts: &[(Held, RemoteAddress)],
     notify: Notify<'_>,
 ) -> Result<u64> {
-    let peer = request.peer;
-    let handle = endpoint.edit(|deferred| deferred.requests.insert_started(request));
-    let started = start(endpoint, direction, peer, parts, handle, notify);
-    started
-        .inspect_err(|_| endpoint.edit(|deferred| deferred.requests.remove(handle)))
-        .map(|()| handle)
+    endpoint.enter(|deferred, inside| {
+        start(inside, direction, request.peer, parts, deferred.requests.next_handle(), notify)?;
+        let handle = deferred.requests.insert(request);
+        deferred.requests.add_operation(handle);
+        Ok(handle)
+    })
 }
 
 fn hold(library: &Library, start: usize, size: u64) -> Result<Option<Held>> {
@@ -177,21 +175,22 @@ fn transfer_offered(
         Ok(held) => held,
         Err(error) => return with_code(code(UNREGISTERED), &error),
     };
-    let endpoint = &library.first;
-    let (peer, note) = endpoint.edit(|deferred| taken(&mut deferred.requests, handle, proc))?;
-    if offset.checked_add(size).is_none_or(|end| end > note.size) {
-        let error = error!(
-            OutOfBounds,
-            "{size} bytes at offset {offset} do not fit the {} that rank {peer} offered", note.size
-        );
-        return with_code(code(OUT_OF_BOUNDS), &error.with_peer(peer));
-    }
-    let part = held.map(|held| (held, descriptor(&note, offset).place()));
-    let before = endpoint.edit(|deferred| deferred.requests.add_operation(handle, size));
-    let started = start(endpoint, direction, peer, part.as_slice(), handle, Notify::NONE);
-    started
-        .inspect_err(|_| endpoint.edit(|deferred| deferred.requests.undo_operation(handle, before)))
-        .map(|()| OK)
+    library.first.enter(|deferred, inside| {
+        let (peer, note) = taken(&mut deferred.requests, handle, proc)?;
+        if offset.checked_add(size).is_none_or(|end| end > note.size) {
+            let error = error!(
+                OutOfBounds,
+                "{size} bytes at offset {offset} do not fit the {} that rank {peer} offered",
+                note.size
+            );
+            return with_code(code(OUT_OF_BOUNDS), &error.with_peer(peer));
+        }
+        let part = held.clone().map(|held| (held, descriptor(&note, offset).place()));
+        start(inside, direction, peer, part.as_slice(), handle, Notify::NONE)?;
+        deferred.requests.get(handle)?.size = size;
+        deferred.requests.add_operation(handle);
+        Ok(OK)
+    })
 }
 
 fn transfer_direct(
@@ -337,21 +336,18 @@ extern "C" fn photon_get_buffer_remote(request: u64, buffer: Out<Descriptor>) ->
 #[unsafe(no_mangle)]
 extern "C" fn photon_send_FIN(request: u64, proc: c_int, flags: c_int) -> c_int {
     guard(|| {
-        let endpoint = &library()?.first;
-        let (peer, note) =
-            endpoint.edit(|deferred| taken(&mut deferred.requests, request, proc))?;
-        match endpoint
-            .shared
-            .fence(peer)
-            .and_then(|()| tell(endpoint, peer, &Note::new(FIN, note.request)))
-        {
-            Err(error) if error.is_busy() => Err(error),
-            sent => {
-                let free = sent.is_err() || flags & REQ_COMPLETED != 0;
-                endpoint.edit(|deferred| deferred.requests.fin_sent(request, free));
-                sent
+        library()?.first.enter(|deferred, inside| {
+            let (peer, note) = taken(&mut deferred.requests, request, proc)?;
+            let fin = Note::new(FIN, note.request);
+            match inside.fence(peer).and_then(|()| tell(inside, peer, &fin)) {
+                Err(error) if error.is_busy() => Err(error),
+                sent => {
+                    let free = sent.is_err() || flags & REQ_COMPLETED != 0;
+                    deferred.requests.fin_sent(request, free);
+                    sent
+                }
             }
-        }
+        })
     })
 }
 

@@ -105,6 +105,11 @@ pub struct Requests {
 }
 
 impl Requests {
+    /// The handle that the next request gets.
+    pub fn next_handle(&self) -> u64 {
+        self.last_handle + 1
+    }
+
     /// A handle for something that is not in the table.
     pub fn take_handle(&mut self) -> u64 {
         self.last_handle += 1;
@@ -144,27 +149,10 @@ impl Requests {
         }
     }
 
-    /// Inserts a request of one operation.
-    pub fn insert_started(&mut self, request: Request) -> u64 {
-        let (size, handle) = (request.size, self.insert(request));
-        self.add_operation(handle, size);
-        handle
-    }
-
-    /// Counts an operation of `size` bytes that is about to be posted with a [`DONE`] note. Returns
-    /// what it takes to undo that.
-    pub fn add_operation(&mut self, handle: u64, size: u64) -> (bool, u64) {
-        let mut before = (true, size);
+    /// Counts an operation that was posted with a [`DONE`] note.
+    pub fn add_operation(&mut self, handle: u64) {
         self.update(handle, |request| {
-            before = (request.armed, request.size);
-            (request.pending, request.armed, request.size) = (request.pending + 1, true, size);
-        });
-        before
-    }
-
-    pub fn undo_operation(&mut self, handle: u64, (armed, size): (bool, u64)) {
-        self.update(handle, |request| {
-            (request.pending, request.armed, request.size) = (request.pending - 1, armed, size);
+            (request.pending, request.armed) = (request.pending + 1, true)
         });
     }
 

@@ -5,7 +5,7 @@
 
 use std::ffi::c_int;
 
-use api::internal::c::{self, MAX_PAYLOAD, error};
+use api::internal::c::{self, Exclusive, MAX_PAYLOAD, error};
 use api::{
     AtomicOp, Destination, Error, ErrorKind, Notify, RemoteAddress, Result, SharedEndpoint, Source,
 };
@@ -61,13 +61,14 @@ impl Direction {
     /// Posts parts that may lie in any regions.
     pub fn post_parts(
         self,
-        endpoint: &SharedEndpoint,
+        inside: &mut Exclusive<'_>,
         peer: usize,
         parts: &[(Held, RemoteAddress)],
         notify: Notify<'_>,
     ) -> Result<()> {
+        let is_put = self == Self::Put || parts.is_empty();
         let parts = parts.iter().map(|(held, place)| (held.local().1, *place));
-        c::transfer_parts(endpoint, (peer, self == Self::Put), parts, notify)
+        inside.transfer((peer, is_put), parts, notify)
     }
 
     /// The caller's bytes, if they are copied or the index has them under their key.

@@ -4,7 +4,7 @@ macro_rules! collectives {
     ($v:vis, $($m:tt)?) => {
         /// Returns when every member has entered the barrier.
         $v fn barrier(&$($m)? self, group: &Group) -> Result<()> {
-            self.handle().collective(group, Collective::Barrier, &[]).map(drop)
+            self.handle(Seal).collective(group, Collective::Barrier, &[]).map(drop)
         }
 
         /// Replaces every member's `values` with the root's.
@@ -14,7 +14,7 @@ macro_rules! collectives {
             root: usize,
             values: &mut [T],
         ) -> Result<()> {
-            self.handle().in_place(group, Collective::Broadcast(root), bytes_mut(values))
+            self.handle(Seal).in_place(group, Collective::Broadcast(root), bytes_mut(values))
         }
 
         /// Replaces the root's `values` with the reduction of all members', element by element.
@@ -25,7 +25,7 @@ macro_rules! collectives {
             values: &mut [T],
             op: Reduction,
         ) -> Result<()> {
-            self.handle().in_place(group, Collective::Reduce(root, T::TYPE, op), bytes_mut(values))
+            self.handle(Seal).in_place(group, Collective::Reduce(root, T::TYPE, op), bytes_mut(values))
         }
 
         /// Replaces every member's `values` with the reduction of all, element by element.
@@ -35,7 +35,7 @@ macro_rules! collectives {
             values: &mut [T],
             op: Reduction,
         ) -> Result<()> {
-            self.handle().in_place(group, Collective::Allreduce(T::TYPE, op), bytes_mut(values))
+            self.handle(Seal).in_place(group, Collective::Allreduce(T::TYPE, op), bytes_mut(values))
         }
 
         /// Replaces each member's `values` with the reduction of its own and all lower ranks'.
@@ -45,7 +45,7 @@ macro_rules! collectives {
             values: &mut [T],
             op: Reduction,
         ) -> Result<()> {
-            self.handle().in_place(group, Collective::Scan(T::TYPE, op), bytes_mut(values))
+            self.handle(Seal).in_place(group, Collective::Scan(T::TYPE, op), bytes_mut(values))
         }
 
         /// Returns every member's `values`, in rank order, on the root, and nothing elsewhere.
@@ -55,18 +55,18 @@ macro_rules! collectives {
             root: usize,
             values: &[T],
         ) -> Result<Vec<T>> {
-            Ok(values_of(&self.handle().collective(group, Collective::Gather(root), bytes(values))?))
+            Ok(values_of(&self.handle(Seal).collective(group, Collective::Gather(root), bytes(values))?))
         }
 
         /// Returns every member's `values`, in rank order.
         $v fn allgather<T: Pod>(&$($m)? self, group: &Group, values: &[T]) -> Result<Vec<T>> {
-            Ok(values_of(&self.handle().collective(group, Collective::Allgather, bytes(values))?))
+            Ok(values_of(&self.handle(Seal).collective(group, Collective::Allgather, bytes(values))?))
         }
 
         /// Posts a [`barrier`](Self::barrier). Like the other posted collectives, it is refused
         /// with `Busy` while `PHOTON_QUEUE_DEPTH` of them are open or have not been probed.
         $v fn barrier_with_completion(&$($m)? self, group: &Group, id: u64) -> Result<()> {
-            self.handle().post_collective(group, Collective::Barrier, &[], id)
+            self.handle(Seal).post_collective(group, Collective::Barrier, &[], id)
         }
 
         /// Posts a [`broadcast`](Self::broadcast). On all but the root, only the length of
@@ -78,7 +78,7 @@ macro_rules! collectives {
             values: &[T],
             id: u64,
         ) -> Result<()> {
-            self.handle().post_collective(group, Collective::Broadcast(root), bytes(values), id)
+            self.handle(Seal).post_collective(group, Collective::Broadcast(root), bytes(values), id)
         }
 
         /// Posts a [`reduce`](Self::reduce).
@@ -91,7 +91,7 @@ macro_rules! collectives {
             id: u64,
         ) -> Result<()> {
             let reduce = Collective::Reduce(root, T::TYPE, op);
-            self.handle().post_collective(group, reduce, bytes(values), id)
+            self.handle(Seal).post_collective(group, reduce, bytes(values), id)
         }
 
         /// Posts an [`allreduce`](Self::allreduce).
@@ -102,7 +102,7 @@ macro_rules! collectives {
             op: Reduction,
             id: u64,
         ) -> Result<()> {
-            self.handle().post_collective(group, Collective::Allreduce(T::TYPE, op), bytes(values), id)
+            self.handle(Seal).post_collective(group, Collective::Allreduce(T::TYPE, op), bytes(values), id)
         }
 
         /// Posts a [`scan`](Self::scan).
@@ -113,7 +113,7 @@ macro_rules! collectives {
             op: Reduction,
             id: u64,
         ) -> Result<()> {
-            self.handle().post_collective(group, Collective::Scan(T::TYPE, op), bytes(values), id)
+            self.handle(Seal).post_collective(group, Collective::Scan(T::TYPE, op), bytes(values), id)
         }
 
         /// Posts a [`gather`](Self::gather).
@@ -124,7 +124,7 @@ macro_rules! collectives {
             values: &[T],
             id: u64,
         ) -> Result<()> {
-            self.handle().post_collective(group, Collective::Gather(root), bytes(values), id)
+            self.handle(Seal).post_collective(group, Collective::Gather(root), bytes(values), id)
         }
 
         /// Posts an [`allgather`](Self::allgather).
@@ -134,7 +134,7 @@ macro_rules! collectives {
             values: &[T],
             id: u64,
         ) -> Result<()> {
-            self.handle().post_collective(group, Collective::Allgather, bytes(values), id)
+            self.handle(Seal).post_collective(group, Collective::Allgather, bytes(values), id)
         }
     };
 }

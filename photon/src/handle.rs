@@ -37,7 +37,7 @@ impl Access for Shared {
     const SHARED: bool = true;
 }
 
-/// A way to one endpoint. Users can reach one through the sealed trait, so all of it is private.
+/// A way to one endpoint.
 #[derive(Clone)]
 pub struct Handle<A> {
     pub(crate) state: Arc<EndpointState>,
@@ -69,6 +69,14 @@ impl<A: Access> Lock for Handle<A> {
     }
 }
 
+/// Posts an operation that ends in events. The spans that it writes come from `Destination`s.
+#[inline(always)]
+pub(crate) fn post(on: &impl Lock, peer: usize, what: What<'_>, ids: Notify<'_>) -> Result<()> {
+    let post = Post { peer, what, mode: Mode::Posted(ids) };
+    // SAFETY: those may be written, and nothing blocks.
+    unsafe { engine::post(on, post, |status| status.map(drop)) }
+}
+
 impl<A: Access> Handle<A> {
     pub(crate) fn new(state: Arc<EndpointState>, job: Arc<Job>) -> Self {
         Self { state, job, access: PhantomData }
@@ -93,15 +101,9 @@ impl<A: Access> Handle<A> {
         }
     }
 
-    /// Posts an operation that ends in events. The spans that it writes come from `Destination`s.
     #[inline(always)]
     pub(crate) fn post(&self, peer: usize, what: What<'_>, notify: Notify<'_>) -> Result<()> {
-        // SAFETY: those may be written, and nothing blocks.
-        unsafe {
-            engine::post(self, Post { peer, what, mode: Mode::Posted(notify) }, |status| {
-                status.map(drop)
-            })
-        }
+        post(self, peer, what, notify)
     }
 
     pub(crate) fn post_collective(

@@ -7,7 +7,7 @@ use std::time::Duration;
 use photon_core::collective::{Collective, values_of};
 use photon_core::engine::What;
 
-use self::sealed::Sealed;
+use self::sealed::{Seal, Sealed};
 use crate::collectives::collectives;
 use crate::handle::{Handle, Shared, Sole};
 use crate::local::{bytes, bytes_mut, cut};
@@ -32,7 +32,7 @@ macro_rules! posting {
             to: RemoteAddress,
             notify: Notify<'_>,
         ) -> Result<()> {
-            self.handle().post(peer, What::Put(from.into().0, to), notify)
+            self.handle(Seal).post(peer, What::Put(from.into().0, to), notify)
         }
 
         /// Reads from a peer's region until `to`, a region or a buffer, is full.
@@ -47,7 +47,7 @@ macro_rules! posting {
             from: RemoteAddress,
             notify: Notify<'_>,
         ) -> Result<()> {
-            self.handle().post(peer, What::Get(to.into().0, from), notify)
+            self.handle(Seal).post(peer, What::Get(to.into().0, from), notify)
         }
 
         /// Runs an atomic on an aligned 64-bit word. The local event's `value` is the word as it
@@ -60,13 +60,13 @@ macro_rules! posting {
             op: AtomicOp,
             notify: Notify<'_>,
         ) -> Result<()> {
-            self.handle().post(peer, What::Atomic(word, op, None), notify)
+            self.handle(Seal).post(peer, What::Atomic(word, op, None), notify)
         }
 
         /// Gives out the ids of `notify`, as a put of no bytes to no region would.
         #[inline]
         $v fn notify(&$($m)? self, peer: usize, notify: Notify<'_>) -> Result<()> {
-            self.handle().post(peer, What::PutParts(&[], None), notify)
+            self.handle(Seal).post(peer, What::PutParts(&[], None), notify)
         }
 
         /// Sends up to `PHOTON_MAX_MESSAGE` bytes to a peer that has prepared nothing. They
@@ -81,7 +81,7 @@ macro_rules! posting {
             from: impl Into<Source<'a>>,
             id: u64,
         ) -> Result<()> {
-            self.handle().post(peer, What::Send(from.into().0), Notify::remote(id))
+            self.handle(Seal).post(peer, What::Send(from.into().0), Notify::remote(id))
         }
 
         /// As [`send`](Self::send), with a local id that says when a region or a buffer may be
@@ -94,7 +94,7 @@ macro_rules! posting {
             id: u64,
             local_id: u64,
         ) -> Result<()> {
-            self.handle().post(peer, What::Send(from.into().0), Notify::both(local_id, id))
+            self.handle(Seal).post(peer, What::Send(from.into().0), Notify::both(local_id, id))
         }
 
         /// Puts up to 65,536 parts under one completion. If any is out of bounds, none moves.
@@ -107,7 +107,7 @@ macro_rules! posting {
             notify: Notify<'_>,
         ) -> Result<()> {
             let parts = cut(from.into().0, to, parts.iter().copied())?;
-            self.handle().post(peer, What::PutParts(&parts, None), notify)
+            self.handle(Seal).post(peer, What::PutParts(&parts, None), notify)
         }
 
         /// Gets up to 65,536 parts under one completion. If any is out of bounds, none moves.
@@ -120,7 +120,7 @@ macro_rules! posting {
             notify: Notify<'_>,
         ) -> Result<()> {
             let parts = cut(to.into().0, from, parts.iter().copied())?;
-            self.handle().post(peer, What::GetParts(&parts), notify)
+            self.handle(Seal).post(peer, What::GetParts(&parts), notify)
         }
 
         /// As [`put_vectored`](Self::put_vectored), for evenly spaced parts.
@@ -133,7 +133,7 @@ macro_rules! posting {
             notify: Notify<'_>,
         ) -> Result<()> {
             let parts = cut(from.into().0, to, stride.parts())?;
-            self.handle().post(peer, What::PutParts(&parts, None), notify)
+            self.handle(Seal).post(peer, What::PutParts(&parts, None), notify)
         }
 
         /// As [`get_vectored`](Self::get_vectored), for evenly spaced parts.
@@ -146,7 +146,7 @@ macro_rules! posting {
             notify: Notify<'_>,
         ) -> Result<()> {
             let parts = cut(to.into().0, from, stride.parts())?;
-            self.handle().post(peer, What::GetParts(&parts), notify)
+            self.handle(Seal).post(peer, What::GetParts(&parts), notify)
         }
 
         /// Puts, and once the bytes are visible runs `op` on the word `signal` of the same peer.
@@ -163,13 +163,13 @@ macro_rules! posting {
             notify: Notify<'_>,
         ) -> Result<()> {
             let parts = [(from.into().0, to)];
-            self.handle().post(peer, What::PutParts(&parts, Some(&(signal, op))), notify)
+            self.handle(Seal).post(peer, What::PutParts(&parts, Some(&(signal, op))), notify)
         }
 
         /// Orders operations to `peer`: none that is posted later takes effect before all that
         /// were posted earlier are visible there.
         $v fn fence(&$($m)? self, peer: usize) -> Result<()> {
-            self.handle().post(peer, What::Fence, Notify::NONE)
+            self.handle(Seal).post(peer, What::Fence, Notify::NONE)
         }
 
         /// Posts a [`flush`](Self::flush) of `peer`, or with `None` of all peers, which ends in
@@ -180,7 +180,7 @@ macro_rules! posting {
             id: u64,
         ) -> Result<()> {
             let (peer, what) = peer.into().map_or((0, What::FlushAll), |to| (to, What::Flush));
-            self.handle().post(peer, what, Notify::local(id))
+            self.handle(Seal).post(peer, what, Notify::local(id))
         }
     };
 }
@@ -196,7 +196,7 @@ macro_rules! blocking {
             from: impl Into<Source<'a>>,
             to: RemoteAddress,
         ) -> Result<()> {
-            self.handle().run(peer, What::Put(from.into().0, to)).map(drop)
+            self.handle(Seal).run(peer, What::Put(from.into().0, to)).map(drop)
         }
 
         /// Reads from a peer's region until `to` is full.
@@ -207,24 +207,24 @@ macro_rules! blocking {
             to: impl Into<Destination<'a>>,
             from: RemoteAddress,
         ) -> Result<()> {
-            self.handle().run(peer, What::Get(to.into().0, from)).map(drop)
+            self.handle(Seal).run(peer, What::Get(to.into().0, from)).map(drop)
         }
 
         /// Runs an atomic on an aligned 64-bit word, and returns the word as it was before.
         #[inline(always)]
         $v fn atomic(&$($m)? self, peer: usize, word: RemoteAddress, op: AtomicOp) -> Result<u64> {
-            self.handle().run(peer, What::Atomic(word, op, None))
+            self.handle(Seal).run(peer, What::Atomic(word, op, None))
         }
 
         /// Returns when every earlier put and atomic to `peer` is visible there. The peer's
         /// program need not probe, unless a backlog or a long message is waiting for its ledger.
         $v fn flush(&$($m)? self, peer: usize) -> Result<()> {
-            self.handle().run(peer, What::Flush).map(drop)
+            self.handle(Seal).run(peer, What::Flush).map(drop)
         }
 
         /// As [`flush`](Self::flush), for all peers.
         $v fn flush_all(&$($m)? self) -> Result<()> {
-            self.handle().run(0, What::FlushAll).map(drop)
+            self.handle(Seal).run(0, What::FlushAll).map(drop)
         }
 
         /// Makes progress until the aligned 64-bit word at `offset` of one's own `region` meets
@@ -237,7 +237,7 @@ macro_rules! blocking {
             condition: impl FnMut(u64) -> bool,
             timeout: impl Into<Option<Duration>>,
         ) -> Result<u64> {
-            self.handle().wait_until(region.atomic(offset)?, condition, timeout.into())
+            self.handle(Seal).wait_until(region.atomic(offset)?, condition, timeout.into())
         }
     };
 }
@@ -247,13 +247,13 @@ macro_rules! probing {
         /// The next event of any kind, if there is one. It does a bounded amount of work.
         #[inline(always)]
         $v fn probe_completion(&$($m)? self) -> Result<Option<Event>> {
-            self.handle().probe(Filter::ANY)
+            self.handle(Seal).probe(Filter::ANY)
         }
 
         /// The next event that `filter` takes, if there is one.
         #[inline(always)]
         $v fn probe(&$($m)? self, filter: Filter) -> Result<Option<Event>> {
-            self.handle().probe(filter)
+            self.handle(Seal).probe(filter)
         }
 
         /// Appends up to `most` events that `filter` takes, and returns how many.
@@ -263,7 +263,7 @@ macro_rules! probing {
             events: &mut Vec<Event>,
             most: usize,
         ) -> Result<usize> {
-            self.handle().probe_batch(filter, events, most)
+            self.handle(Seal).probe_batch(filter, events, most)
         }
 
         /// Waits for the next event: it spins, then yields, then sleeps.
@@ -272,7 +272,7 @@ macro_rules! probing {
         /// refused with `Busy` it also returns `None`, once, when there is room again.
         #[inline]
         $v fn wait(&$($m)? self, timeout: impl Into<Option<Duration>>) -> Result<Option<Event>> {
-            self.handle().wait(Filter::ANY, timeout.into())
+            self.handle(Seal).wait(Filter::ANY, timeout.into())
         }
 
         /// As [`wait`](Self::wait), for an event that `filter` takes.
@@ -282,14 +282,14 @@ macro_rules! probing {
             filter: Filter,
             timeout: impl Into<Option<Duration>>,
         ) -> Result<Option<Event>> {
-            self.handle().wait(filter, timeout.into())
+            self.handle(Seal).wait(filter, timeout.into())
         }
 
         /// Waits, for as long as it takes, for the next event that `filter` takes.
         #[inline]
         $v fn next_event(&$($m)? self, filter: Filter) -> Result<Event> {
             loop {
-                if let Some(event) = self.handle().wait(filter, None)? {
+                if let Some(event) = self.handle(Seal).wait(filter, None)? {
                     return Ok(event);
                 }
             }
@@ -302,12 +302,12 @@ macro_rules! probing {
         /// False means: probe, and post again what was refused, first. Arm before every sleep,
         /// after all other calls, and from one thread at a time.
         $v fn arm(&$($m)? self, filter: Filter) -> bool {
-            self.handle().arm(filter)
+            self.handle(Seal).arm(filter)
         }
 
         /// A handle with which any thread posts events of its own to this endpoint.
         $v fn poster(&self) -> Poster {
-            Poster(self.handle().state.clone())
+            Poster(self.handle(Seal).state.clone())
         }
     };
 }
@@ -317,13 +317,13 @@ macro_rules! asking {
         /// This process's rank.
         #[inline]
         $v fn rank(&self) -> usize {
-            self.handle().job.rank()
+            self.handle(Seal).job.rank()
         }
 
         /// The number of ranks.
         #[inline]
         $v fn size(&self) -> usize {
-            self.handle().job.size()
+            self.handle(Seal).job.size()
         }
 
         /// How many operations, to `peer` or with `None` to all, are open or have a local event
@@ -331,23 +331,23 @@ macro_rules! asking {
         #[inline]
         $v fn outstanding(&$($m)? self, peer: impl Into<Option<usize>>) -> usize {
             let peer = peer.into();
-            self.handle().lock(false).engine.outstanding(peer)
+            self.handle(Seal).lock(false).engine.outstanding(peer)
         }
 
         /// The traffic with `peer`, or with `None` with all.
         $v fn counters(&$($m)? self, peer: impl Into<Option<usize>>) -> Counters {
             let peer = peer.into();
-            self.handle().lock(false).engine.counters(peer)
+            self.handle(Seal).lock(false).engine.counters(peer)
         }
 
         /// How `peer` is reached.
         $v fn route(&$($m)? self, peer: usize) -> Result<Route> {
-            self.handle().lock(false).engine.route(peer)
+            self.handle(Seal).lock(false).engine.route(peer)
         }
 
         /// Whether `peer` has been contacted, and whether it has gone.
         $v fn peer_state(&$($m)? self, peer: usize) -> Result<PeerState> {
-            self.handle().lock(false).engine.peer_state(peer)
+            self.handle(Seal).lock(false).engine.peer_state(peer)
         }
     };
 }
@@ -445,10 +445,13 @@ pub trait Operations: Sealed + Send {
 }
 
 mod sealed {
+    /// Only this crate can make one, and so reach a handle.
+    pub struct Seal;
+
     pub trait Sealed {
         type Access: crate::handle::Access;
 
-        fn handle(&self) -> &crate::handle::Handle<Self::Access>;
+        fn handle(&self, _: Seal) -> &crate::handle::Handle<Self::Access>;
     }
 }
 
@@ -460,7 +463,7 @@ macro_rules! operations {
             type Access = $access;
 
             #[inline(always)]
-            fn handle(&self) -> &Handle<$access> {
+            fn handle(&self, _: Seal) -> &Handle<$access> {
                 &self.0
             }
         }

@@ -1,5 +1,6 @@
 //! All that the C library needs beyond the public API.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -16,6 +17,7 @@ pub use photon_core::{error, sync::rarely};
 pub use photon_sys::settings::Settings;
 
 pub use super::{all_settings, bootstrap_from, config_from_env, settings};
+use crate::handle::post;
 use crate::{
     AtomicOp, Destination, Endpoint, Event, Filter, Group, Notify, PeerState, Photon,
     RemoteAddress, Result, SharedEndpoint, Source,
@@ -51,22 +53,6 @@ pub unsafe fn local<'a>(
     // SAFETY: the caller's.
     let span = unsafe { Span::of_raw(start, len, registry) };
     (Source(span), Destination(span))
-}
-
-/// A put or a get whose parts lie in any regions, on both sides.
-pub fn transfer_parts<'a>(
-    endpoint: &SharedEndpoint,
-    (peer, is_put): (usize, bool),
-    parts: impl Iterator<Item = (Destination<'a>, RemoteAddress)>,
-    notify: Notify<'_>,
-) -> Result<()> {
-    let parts: Vec<_> = parts.map(|(local, place)| (local.0, place)).collect();
-    let is_put = is_put || parts.is_empty();
-    endpoint.0.post(
-        peer,
-        if is_put { What::PutParts(&parts, None) } else { What::GetParts(&parts) },
-        notify,
-    )
 }
 
 /// [`SharedEndpoint::atomic_with_completion`], which also stores the old value in `result`.
@@ -107,7 +93,7 @@ pub fn collective(
     }
 }
 
-/// An endpoint that no other thread is in, so that taking an event and setting it aside are one step.
+/// An endpoint that no other thread is in, so that a call and the caller's note of it are one step.
 pub struct Exclusive<'a>(&'a mut Engine);
 
 impl Exclusive<'_> {
@@ -115,6 +101,23 @@ impl Exclusive<'_> {
     #[inline(always)]
     pub fn probe(&mut self, filter: Filter) -> Result<Option<Event>> {
         self.0.probe(filter)
+    }
+
+    /// A put or a get whose parts lie in any regions, on both sides.
+    pub fn transfer<'a>(
+        &mut self,
+        (peer, is_put): (usize, bool),
+        parts: impl Iterator<Item = (Destination<'a>, RemoteAddress)>,
+        notify: Notify<'_>,
+    ) -> Result<()> {
+        let parts: Vec<_> = parts.map(|(local, place)| (local.0, place)).collect();
+        let what = if is_put { What::PutParts(&parts, None) } else { What::GetParts(&parts) };
+        post(&RefCell::new(&mut *self.0), peer, what, notify)
+    }
+
+    /// As [`SharedEndpoint::fence`].
+    pub fn fence(&mut self, peer: usize) -> Result<()> {
+        post(&RefCell::new(&mut *self.0), peer, What::Fence, Notify::NONE)
     }
 
     /// As [`SharedEndpoint::outstanding`].
