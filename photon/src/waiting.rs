@@ -92,10 +92,11 @@ impl<'a> Backoff<'a> {
     }
 }
 
-/// Gives up a peer if a wait unwinds, since its operation may be using the caller's slice.
+/// Gives up a peer if a call unwinds, since its operation may be using the caller's slice.
 struct Unwinding<'a, A: Access>(&'a Handle<A>, Option<usize>);
 
 impl<A: Access> Drop for Unwinding<'_, A> {
+    #[inline(always)]
     fn drop(&mut self) {
         if let Some(peer) = self.1 {
             let error = error!(Transport, "a blocking call to it was cut short by a panic");
@@ -110,21 +111,21 @@ impl<A: Access> Handle<A> {
     #[inline(always)]
     pub(crate) fn run(&self, peer: usize, what: What<'_>) -> Result<u64> {
         let lends = matches!(what, What::Put(..) | What::Get(..));
-        let post = Post { peer, what, mode: Mode::Blocking };
+        let unwinding = Unwinding(self, lends.then_some(peer));
         // SAFETY: those may be written, and this returns only when the operation has let go of them.
-        unsafe {
+        let result = unsafe {
             engine::post(
                 self,
-                post,
+                Post { peer, what, mode: Mode::Blocking },
                 #[inline(always)]
                 |status| match status? {
                     Status::Done(value) => Ok(value),
-                    Status::Pending(request) => {
-                        self.finish(request, lends.then_some(peer), |output| output.value)
-                    }
+                    Status::Pending(request) => self.finish(request, |output| output.value),
                 },
             )
-        }
+        };
+        std::mem::forget(unwinding);
+        result
     }
 
     /// Runs a collective on `own`, and returns this member's result.
@@ -136,7 +137,7 @@ impl<A: Access> Handle<A> {
         // SAFETY: it has no spans.
         match unsafe { engine::post(self, post, |status| status) }? {
             Status::Done(_) => Ok(result.into_inner()),
-            Status::Pending(request) => self.finish(request, None, |output| output.data),
+            Status::Pending(request) => self.finish(request, |output| output.data),
         }
     }
 
@@ -146,19 +147,11 @@ impl<A: Access> Handle<A> {
         self.collective(group, kind, own).map(|result| replace(own, &result))
     }
 
-    /// Waits for a request, whose operation may have borrowed a slice for `borrower`.
     #[inline(never)]
-    fn finish<T: Default>(
-        &self,
-        request: Request,
-        borrower: Option<usize>,
-        part: impl Fn(Output) -> T,
-    ) -> Result<T> {
-        let unwinding = Unwinding(self, borrower);
+    fn finish<T: Default>(&self, request: Request, part: impl Fn(Output) -> T) -> Result<T> {
         let result = self.block(None, None, |engine| {
             engine.test(request, self.may_spin()).map(|ended| ended.map(&part)).transpose()
         });
-        std::mem::forget(unwinding);
         result.map(Option::unwrap_or_default)
     }
 

@@ -10,7 +10,6 @@ use std::task::{Context, Poll, ready};
 
 use photon_core::collective::{Collective, Data, values_of};
 use photon_core::engine::{self, Lock, Mode, Output, Post, Request, Status, What};
-use photon_core::memory::Span;
 use tokio::task::coop::{consume_budget, poll_proceed};
 
 use self::driver::{Condition, Driven};
@@ -76,7 +75,7 @@ impl<T, F: FnMut(&mut Context<'_>) -> Poll<T> + Unpin> Future for InLine<F> {
     }
 }
 
-type Rest<'a> = Pin<Box<dyn Future<Output = Result<Output>> + Send + 'a>>;
+type Rest<'a> = Pin<Box<dyn Future<Output = Result<Output>> + Send + Sync + 'a>>;
 
 #[inline(always)]
 fn awaited(peer: usize, what: What<'_>) -> Post<'_> {
@@ -120,67 +119,53 @@ impl AsyncEndpoint {
     }
 
     /// As [`Endpoint::put_with_completion`], once there is room.
-    #[inline(always)]
-    pub fn put_with_completion<'a: 'f, 'f>(
-        &'f self,
+    pub async fn put_with_completion<'a>(
+        &self,
         peer: usize,
         from: impl Into<Source<'a>>,
         to: RemoteAddress,
-        notify: Notify<'f>,
-    ) -> impl Future<Output = Result<()>> {
-        let from: Span<'f> = from.into().0;
+        notify: Notify<'_>,
+    ) -> Result<()> {
+        let from = from.into().0;
         self.run(move || Post { peer, what: What::Put(from, to), mode: Mode::Posted(notify) }, drop)
+            .await
     }
 
     /// As [`Endpoint::send`], once there is room.
-    #[inline(always)]
-    pub fn send<'a: 'f, 'f>(
-        &'f self,
-        peer: usize,
-        from: impl Into<Source<'a>>,
-        id: u64,
-    ) -> impl Future<Output = Result<()>> {
-        let from: Span<'f> = from.into().0;
+    pub async fn send<'a>(&self, peer: usize, from: impl Into<Source<'a>>, id: u64) -> Result<()> {
+        let from = from.into().0;
         let mode = move || Mode::Posted(Notify::remote(id));
-        self.run(move || Post { peer, what: What::Send(from), mode: mode() }, drop)
+        self.run(move || Post { peer, what: What::Send(from), mode: mode() }, drop).await
     }
 
     /// As [`Endpoint::put`].
-    #[inline(always)]
-    pub fn put<'a: 'f, 'f>(
-        &'f self,
+    pub async fn put<'a>(
+        &self,
         peer: usize,
         from: impl Into<Source<'a>>,
         to: RemoteAddress,
-    ) -> impl Future<Output = Result<()>> {
-        let from: Span<'f> = from.into().0;
-        self.run(move || awaited(peer, What::Put(from, to)), drop)
+    ) -> Result<()> {
+        let from = from.into().0;
+        self.run(move || awaited(peer, What::Put(from, to)), drop).await
     }
 
     /// As [`Endpoint::get`].
-    #[inline(always)]
-    pub fn get<'a: 'f, 'f>(
-        &'f self,
+    pub async fn get<'a>(
+        &self,
         peer: usize,
         to: impl Into<Destination<'a>>,
         from: RemoteAddress,
-    ) -> impl Future<Output = Result<()>> {
-        let to: Span<'f> = to.into().0;
+    ) -> Result<()> {
+        let to = to.into().0;
         // SAFETY: the span is borrowed for writing, and is at least that long.
         let land =
             move |Output { data, .. }| unsafe { to.start().copy_from(data.as_ptr(), data.len()) };
-        self.run(move || awaited(peer, What::Get(to, from)), land)
+        self.run(move || awaited(peer, What::Get(to, from)), land).await
     }
 
     /// As [`Endpoint::atomic`].
-    #[inline(always)]
-    pub fn atomic(
-        &self,
-        peer: usize,
-        word: RemoteAddress,
-        op: AtomicOp,
-    ) -> impl Future<Output = Result<u64>> {
-        self.run(move || awaited(peer, What::Atomic(word, op, None)), |output| output.value)
+    pub async fn atomic(&self, peer: usize, word: RemoteAddress, op: AtomicOp) -> Result<u64> {
+        self.run(move || awaited(peer, What::Atomic(word, op, None)), |output| output.value).await
     }
 
     /// As [`Endpoint::flush`].
@@ -262,7 +247,7 @@ impl AsyncEndpoint {
     #[inline(always)]
     fn run<'a, T>(
         &'a self,
-        post: impl Fn() -> Post<'a> + Copy + Send + Unpin + 'a,
+        post: impl Fn() -> Post<'a> + Copy + Send + Sync + Unpin + 'a,
         result: impl Fn(Output) -> T + Unpin,
     ) -> impl Future<Output = Result<T>> {
         let mut rest: Option<Rest<'a>> = None;
@@ -292,7 +277,7 @@ impl AsyncEndpoint {
     fn wait<'a>(
         &'a self,
         first: Result<Status>,
-        post: impl Fn() -> Post<'a> + Copy + Send + 'a,
+        post: impl Fn() -> Post<'a> + Copy + Send + Sync + 'a,
     ) -> Rest<'a> {
         Box::pin(async move {
             let status = match first {

@@ -40,6 +40,11 @@ fn run(r: &mut Rank, threads: usize, work: impl AsyncFnOnce(&mut Rank, &AsyncEnd
     });
 }
 
+/// A program may return a future that has unrelated borrows, and share it between threads.
+fn sending(to: &AsyncEndpoint, text: &str) -> impl Future<Output = photon::Result<()>> + Sync {
+    to.send(to.rank(), text, 7)
+}
+
 /// Polls a future once, and drops it.
 async fn abandon<T>(future: impl Future<Output = T>) -> Option<T> {
     let mut future = pin!(tokio::task::unconstrained(future));
@@ -173,6 +178,8 @@ fn dropped_futures_lose_nothing(r: &mut Rank) {
 
 fn posted_events_and_finalize_wake_a_task(r: &mut Rank) {
     run(r, 1, async |r, endpoint| {
+        sending(endpoint, "hello").await.unwrap();
+        assert!(matches!(endpoint.next_event(Filter::REMOTE).await, Ok(Event::Message { .. })));
         let (waiter, pause) = (endpoint.clone(), Duration::from_millis(5));
         let waiting = tokio::spawn(async move { waiter.next_event(Filter::LOCAL).await });
         sleep(pause).await;
