@@ -96,16 +96,19 @@ impl<'a> Backoff<'a> {
 struct Unwinding<'a, A: Access>(&'a Handle<A>, Option<usize>);
 
 impl<A: Access> Drop for Unwinding<'_, A> {
-    #[inline(always)]
     fn drop(&mut self) {
-        if let Some(peer) = self.1 {
-            let error = error!(Transport, "a blocking call to it was cut short by a panic");
-            self.0.with(|engine| engine.lose(peer, error));
-        }
+        self.1.into_iter().for_each(|peer| self.0.give_up(peer));
     }
 }
 
 impl<A: Access> Handle<A> {
+    /// It is apart from the guard, which then needs no place in memory.
+    #[inline(never)]
+    fn give_up(&self, peer: usize) {
+        let error = error!(Transport, "a blocking call to it was cut short by a panic");
+        self.with(|engine| engine.lose(peer, error));
+    }
+
     /// Runs an operation to its end, and returns its value. The spans that it writes come from
     /// `Destination`s.
     #[inline(always)]

@@ -94,8 +94,8 @@ impl Engine {
     #[inline(always)]
     pub fn test(&mut self, request: Request, spin: bool) -> Option<Result<Output>> {
         let spins = spin && self.cx.scheduler.count_test();
-        let awaited = self.cx.completions.awaited(request).filter(|_| spins);
-        if !awaited.is_some_and(|rank| self.spin_for_reply(rank, LOOKS)) {
+        let awaited = self.cx.completions.awaited(request);
+        if !(spins && awaited.is_none_or(|rank| self.spin_for_reply(rank, LOOKS))) {
             self.round();
         }
         self.cx.completions.take(request)

@@ -100,7 +100,7 @@ fn a_put_behind_a_fence_does_not_pass_a_short_get() {
 fn a_rank_that_only_flushes_with_nothing_to_flush_still_answers() {
     let mut ranks = Ranks::new(2, 0, CAPABLE);
     ranks.put(1, Span::of_slice(b"new"), Notify::NONE);
-    for _ in 0..20 {
+    for _ in 0..1000 {
         let flush = Post { peer: 0, what: What::FlushAll, mode: Mode::Blocking };
         // SAFETY: it has no spans.
         let status = unsafe { start(&mut ranks.engines[1], flush, true) };

@@ -29,8 +29,8 @@ pub unsafe fn post(post: Post<'_>, peers: &mut Peers, cx: &mut Context) -> Optio
     let channel = &mut peer.channel;
     let done = match (what, remote) {
         (What::Put(from, to), Some(id)) if (1..=8).contains(&from.len) => {
-            let (rkey, offset) = cx.rkeys.hit(rank, &to, from.len)?;
-            let (kind, head) = ((EAGER, u32::try_from(offset).ok()?), [id, rkey.handle()]);
+            let (_, offset) = cx.rkeys.hit(rank, &to, from.len)?;
+            let (kind, head) = ((EAGER, u32::try_from(offset).ok()?), [id, to.key()[0]]);
             write_cell(&mut channel.link.rings.ledger_out, kind, head, from)?;
             Path::InlineEagerPut.taken();
             channel.count_write();
