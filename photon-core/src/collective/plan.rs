@@ -114,10 +114,11 @@ pub struct Partial {
 }
 
 impl Partial {
+    #[inline(always)]
     pub fn new(plan: &Plan, own: &[u8]) -> Self {
         let scan = matches!(plan.collective, Collective::Scan(..));
-        let prefix = if scan { Data::from_slice(own) } else { Data::new() };
-        Self { block: Data::from_slice(own), prefix }
+        let copy = |wanted| if wanted { Data::from_slice(own) } else { Data::new() };
+        Self { block: copy(!own.is_empty()), prefix: copy(scan) }
     }
 
     /// What this member sends in `step`.

@@ -167,11 +167,10 @@ impl GroupState {
 }
 
 impl Call {
-    /// Checks a call, and copies this member's bytes.
+    /// Checks a call on `len` bytes, and returns its group's key and its plan.
     #[inline(always)]
-    pub fn new(group: &Group, collective: Collective, own: &[u8], env: &Env) -> Result<Self> {
-        let len = own.len();
-        collective.check(len)?;
+    pub fn check(group: &Group, kind: Collective, len: usize, env: &Env) -> Result<(u64, Plan)> {
+        kind.check(len)?;
         let (key, members) = group.within(env.layout.ranks)?;
         let index = |rank: usize, role: &str| {
             env.check_rank(rank)?;
@@ -179,13 +178,18 @@ impl Call {
                 error!(InvalidArgument, "rank {rank}, the {role}, is not in the collective's group")
             })
         };
-        let caller = index(env.rank, "caller")?;
-        let root = collective.root().map_or(Ok(0), |root| index(root, "root"))?;
-        let plan = Plan { collective, len, members, own: caller, root };
-        let head = Head { form: Form::First, code: collective.code(), key, len };
+        let own = index(env.rank, "caller")?;
+        let root = kind.root().map_or(Ok(0), |root| index(root, "root"))?;
+        Ok((key, Plan { collective: kind, len, members, own, root }))
+    }
+
+    /// Copies this member's bytes.
+    #[inline(always)]
+    pub fn new(group: &Group, (key, plan): (u64, Plan), own: &[u8]) -> Self {
+        let head = Head { form: Form::First, code: plan.collective.code(), key, len: plan.len };
         let (group, partial) = (group.clone(), Partial::new(&plan, own));
         let (stage, completer) = (Stage::New, Completer::Nobody);
-        Ok(Self { group, head, plan, partial, step: 0, stage, mismatch: None, completer })
+        Self { group, head, plan, partial, step: 0, stage, mismatch: None, completer }
     }
 
     /// Makes one exchange after the other for as long as each is one record in each direction, and

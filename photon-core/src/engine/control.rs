@@ -72,7 +72,7 @@ pub fn take_collective(
     cx: &mut Context,
 ) -> Option<()> {
     let reader = &mut peer.channel.link.rings.control_in;
-    let record = (0..LOOKS).find_map(|_| reader.peek()).filter(|next| next.kind == COLLECTIVE)?;
+    let record = (0..2 * LOOKS).find_map(|_| reader.peek()).filter(|it| it.kind == COLLECTIVE)?;
     let (head, payload) = CollectiveHead::parse(&record)?;
     ((head, payload.len()) == wanted).then_some(())?;
     if !payload.is_empty() {

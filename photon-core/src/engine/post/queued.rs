@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::call::{Mode, Part, Post, Status, What, check_parts};
 use super::direct::{completer, is_overrun};
-use crate::collective::Data;
+use crate::collective::{Collective, Data, Group};
 use crate::counters::Stat;
 use crate::coverage::Path;
 use crate::engine::collectives::Call;
@@ -73,7 +73,7 @@ pub unsafe fn post(post: &Post<'_>, engine: &mut Engine) -> Result<Status> {
             return Ok(Status::Done(0));
         }
         What::Collective(group, kind, own, result) => {
-            return collective(Call::new(group, kind, own, &cx.env)?, result, mode, engine);
+            return collective((group, kind, own), result, mode, engine);
         }
     };
     // SAFETY: the caller's.
@@ -137,8 +137,9 @@ fn flush_peers(ranks: &[usize], rank: usize, mode: Mode, engine: &mut Engine) ->
     Ok(status)
 }
 
+#[inline(never)]
 fn collective(
-    mut call: Call,
+    (group, kind, own): (&Group, Collective, &[u8]),
     result: Option<&Cell<Data>>,
     mode: Mode<'_>,
     engine: &mut Engine,
@@ -147,6 +148,7 @@ fn collective(
         engine.progress();
     }
     let Engine { cx, peers, collectives, .. } = engine;
+    let mut call = Call::new(group, Call::check(group, kind, own.len(), &cx.env)?, own);
     let clear = collectives.is_clear_for(&call) && !cx.scheduler.is_raised(Flag::Bereft);
     if let Some(result) = result.filter(|_| clear)
         && let Some(data) = call.run_directly(peers, cx, take_collective)
