@@ -212,12 +212,11 @@ macro_rules! probe {
                 let flags = if LOCAL { PROBE_EVQ } else { $flags };
                 let answered = attempt(#[inline(always)] || {
                     let (endpoint, filter) = usual($index, $proc, $results, flags)?;
-                    c::probe_or(
+                    c::probe_inline(
                         (&endpoint.shared, filter),
                         || !has_deferred(endpoint, flags),
                         #[inline(always)] |found, inside| give_value(found, $results, endpoint, inside).then_some(OK),
-                        || None,
-                    )
+                    )?
                 });
                 answered.unwrap_or_else(|| whole($($parameter),*))
             }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use photon_core::collective::{Collective, Group};
-use photon_core::engine::{self, Engine, Lock, Mode, Post, What};
+use photon_core::engine::{self, Engine, Lock, Mode, Peeked, Post, What};
 use photon_core::sync::rarely;
 use photon_core::{Event, Filter, Notify, Result};
 use photon_sys::biased_lock::{Guard, SOLE, thread_token};
@@ -165,7 +165,8 @@ impl<A: Access> Handle<A> {
 
     #[inline(always)]
     pub(crate) fn probe(&self, filter: Filter) -> Result<Option<Event>> {
-        self.probe_or(filter, || true, |found, _| Ok(found), move || self.probe_locked(filter))
+        let found = self.probe_inline(filter, || true, |found, _| found);
+        found.unwrap_or(Peeked::Unsure).or_else(move || self.probe_locked(filter))
     }
 
     #[inline(never)]
@@ -173,37 +174,29 @@ impl<A: Access> Handle<A> {
         self.probe_by(Some(filter), |engine| engine.probe(filter))
     }
 
-    /// Gives what a probe finds to `then`, if that can be told in line and the caller is `ready` for
-    /// it. Otherwise it is up to `whole` to probe.
+    /// Gives what a probe finds to `then`, if that can be told in line and the caller is `ready`.
     #[inline(always)]
-    pub(crate) fn probe_or<T>(
+    pub(crate) fn probe_inline<T>(
         &self,
         filter: Filter,
         ready: impl FnOnce() -> bool,
-        then: impl FnOnce(Option<Event>, &mut Engine) -> T,
-        whole: impl FnOnce() -> T,
-    ) -> T {
+        then: impl FnOnce(Peeked, &mut Engine) -> T,
+    ) -> Option<T> {
         // A thread that watches the engine from outside must not touch the lock.
         if A::SHARED && self.state.idle.is_published() {
             rarely();
-            return whole();
+            return None;
         }
         // This does not tell the progress thread that the program is probing: whatever that would
         // have to do takes a whole probe.
-        let found = self.as_owner(
+        self.as_owner(
             true,
             #[inline(always)]
-            |engine| {
-                let found = ready().then(
-                    #[inline(always)]
-                    || engine.probe_inline(filter),
-                )??;
-                (found.is_some() || !self.state.oversubscribed).then(|| then(found, engine))
+            |engine| match if ready() { engine.probe_inline(filter) } else { Peeked::Unsure } {
+                Peeked::Empty if self.state.oversubscribed => None,
+                Peeked::Unsure => None,
+                found => Some(then(found, engine)),
             },
-        );
-        found.unwrap_or_else(
-            #[inline(always)]
-            || (rarely(), whole()).1,
         )
     }
 

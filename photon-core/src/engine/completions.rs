@@ -6,6 +6,7 @@ use slab::Slab;
 
 use crate::collective::Data;
 use crate::notify::OwnedId;
+use crate::sync::rarely;
 use crate::{Error, Event, Payload, Result};
 
 /// The claim on one post's result. It is spent once that has been taken, or by detaching it.
@@ -59,13 +60,36 @@ pub struct Completion {
 }
 
 impl Completion {
-    pub fn local(self) -> Event {
+    fn local(self) -> Event {
         let Self { peer, id, len, value } = self;
         Event::Local { peer, id, id_bytes: None, len, value }
     }
+}
 
-    pub fn remote(self) -> Event {
-        Event::Remote { peer: self.peer, id: self.id, id_bytes: None, len: self.len }
+/// What the start of a probe finds. It too stays in registers, which an [`Event`] would not.
+pub enum Peeked {
+    /// There is no event.
+    Empty,
+    /// A local id.
+    Local(Completion),
+    /// A remote id.
+    Remote(Completion),
+    /// It takes the whole probe to tell.
+    Unsure,
+}
+
+impl Peeked {
+    /// The probe's answer, which may be up to `whole`.
+    #[inline(always)]
+    pub fn or_else(self, whole: impl FnOnce() -> Result<Option<Event>>) -> Result<Option<Event>> {
+        match self {
+            Self::Empty => Ok(None),
+            Self::Local(completion) => Ok(Some(completion.local())),
+            Self::Remote(Completion { peer, id, len, .. }) => {
+                Ok(Some(Event::Remote { peer, id, id_bytes: None, len }))
+            }
+            Self::Unsure => (rarely(), whole()).1,
+        }
     }
 }
 
@@ -258,6 +282,7 @@ impl Completions {
     }
 
     /// Reports an operation's end. Returns true if that queued an event, which its peer now holds.
+    #[inline(always)]
     pub fn end(&mut self, completer: Completer, outcome: Outcome) -> bool {
         self.open -= 1;
         self.report(completer, outcome, true)

@@ -45,7 +45,7 @@ mod probe;
 
 mod sleep;
 
-pub use self::completions::{Output, Request};
+pub use self::completions::{Output, Peeked, Request};
 pub use self::context::Allowance;
 pub use self::env::{Env, Limits};
 pub use self::idle::IdleSnapshot;

@@ -1,9 +1,8 @@
 //! Taking events, and the results of requests.
 
-use super::completions::{Output, Request};
+use super::completions::{Output, Peeked, Request};
 use super::control::{ALL, LOOKS, serve};
 use super::parts::Engine;
-use super::proto::eager::Peeked;
 use super::scheduler::{Flag, Queue};
 use crate::coverage::Path;
 use crate::{Event, Filter, Result};
@@ -12,52 +11,48 @@ impl Engine {
     /// The next event that `filter` takes, after a bounded amount of work.
     #[inline(always)]
     pub fn probe(&mut self, filter: Filter) -> Result<Option<Event>> {
-        match self.probe_inline(filter) {
-            Some(found) => Ok(found),
-            None => self.probe_everywhere(filter),
-        }
+        self.probe_inline(filter).or_else(|| self.probe_everywhere(filter))
     }
 
     /// The start of a [`probe`](Self::probe), to be compiled into a program's own loop: the oldest
-    /// local id, or the next record of the polled peer whose turn it is. The outer `None` means that
-    /// it takes the whole probe to tell.
+    /// local id, or the next record of the polled peer whose turn it is.
     #[inline(always)]
-    pub fn probe_inline(&mut self, filter: Filter) -> Option<Option<Event>> {
+    pub fn probe_inline(&mut self, filter: Filter) -> Peeked {
         let Self { cx, peers, collectives, posted, .. } = self;
         if !cx.scheduler.count_probe() || filter.only().is_some() {
-            return None;
+            return Peeked::Unsure;
         }
         if filter.local && cx.completions.has_events() {
-            let completion = cx.completions.take_plain()?;
+            let Some(completion) = cx.completions.take_plain() else { return Peeked::Unsure };
             Path::InlineLocal.taken();
             peers.get_mut(completion.peer).into_iter().for_each(|peer| peer.admission.release());
-            return Some(Some(completion.local()));
+            return Peeked::Local(completion);
         }
-        filter.remote.then_some(())?;
-        let peer = peers.get_mut(cx.scheduler.take_turn())?;
+        let turn = filter.remote.then(|| cx.scheduler.take_turn());
+        let Some(peer) = turn.and_then(|rank| peers.get_mut(rank)) else { return Peeked::Unsure };
         match peer.inbox.take_inline(&mut peer.channel, cx) {
             Peeked::Empty => {}
-            Peeked::Remote(completion) => {
-                Path::InlineRemote.taken();
-                return Some(Some(completion.remote()));
-            }
             Peeked::Unsure => {
                 cx.scheduler.repeat_turn();
-                return None;
+                return Peeked::Unsure;
+            }
+            found => {
+                Path::InlineRemote.taken();
+                return found;
             }
         }
         if !peer.channel.link.rings.control_in.is_silent() {
             serve(peer, ALL, collectives, cx);
-            return None;
+            return Peeked::Unsure;
         }
         let alone = cx.scheduler.polls_one() && cx.transport.net().is_none();
         if !(alone && cx.scheduler.is_idle() && !cx.transport.is_rung() && posted.is_empty()) {
-            return None;
+            return Peeked::Unsure;
         }
         Path::InlineIdle.taken();
         // A tight loop of probes would keep taking the line back from a sender who is writing it.
         std::hint::spin_loop();
-        Some(None)
+        Peeked::Empty
     }
 
     #[inline(never)]

@@ -84,7 +84,7 @@ impl Rkey {
     fn offset(&self, place: &RemoteAddress, len: usize) -> Option<u64> {
         // A place before the region wraps round to an offset beyond it.
         let offset = place.address().wrapping_sub(self.address);
-        (place.has_room(len) && offset <= self.len.checked_sub(len as u64)?).then_some(offset)
+        (place.has_room(len) && offset.saturating_add(len as u64) <= self.len).then_some(offset)
     }
 
     /// The same, with the reason for a refusal.

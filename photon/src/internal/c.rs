@@ -151,20 +151,17 @@ pub fn exclusively<T>(endpoint: &SharedEndpoint, work: impl FnOnce(&mut Exclusiv
 }
 
 /// Gives what a probe finds to `then`, if that can be told in line and the caller is `ready` for it.
-/// Otherwise it is up to `whole` to probe.
 #[inline(always)]
-pub fn probe_or<T>(
+pub fn probe_inline<T>(
     (endpoint, filter): (&SharedEndpoint, Filter),
     ready: impl FnOnce() -> bool,
     then: impl FnOnce(Option<Event>, &mut Exclusive<'_>) -> T,
-    whole: impl FnOnce() -> T,
-) -> T {
-    endpoint.0.probe_or(
+) -> Option<T> {
+    endpoint.0.probe_inline(
         filter,
         ready,
         #[inline(always)]
-        |found, engine| then(found, &mut Exclusive(engine)),
-        whole,
+        |found, engine| then(found.or_else(|| Ok(None)).unwrap_or(None), &mut Exclusive(engine)),
     )
 }
 

@@ -4,7 +4,7 @@ use super::message::Reassembly;
 use crate::counters::Stat;
 use crate::coverage::Path;
 use crate::engine::channel::Channel;
-use crate::engine::completions::Completion;
+use crate::engine::completions::{Completion, Peeked};
 use crate::engine::context::Context;
 use crate::engine::errors::garbage;
 use crate::memory::{Span, copy_word};
@@ -48,14 +48,6 @@ pub fn write_notice(notice: Notice<'_>, is_put: bool, channel: &mut Channel) {
     } else {
         channel.stats.count(if is_put && notice.len > 0 { Stat::TwoPut } else { Stat::IdOnly });
     }
-}
-
-/// What a look at a polled ledger finds.
-pub enum Peeked {
-    Empty,
-    Remote(Completion),
-    /// It takes [`Inbox::take`] to tell.
-    Unsure,
 }
 
 /// The next event, if any. Or else the position up to which the control ring has to be served first.
