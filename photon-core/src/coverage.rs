@@ -21,7 +21,7 @@ paths! {
     MappedRead KernelRead SoftwareRead RaggedRead StagedRead DeviceRead
     MappedAtomic SoftwareAtomic DeviceAtomic SwapRetry RkeyQuery
     InlineLocal InlineRemote InlineIdle PlainNotice GeneralNotice AfterControl MessageFragments
-    PlacedAhead SpinForReply QueuedReply IdleSnapshot Doorbell Sweep
+    PlacedAhead SpinForReply Answer QueuedReply IdleSnapshot Doorbell Sweep
     Coalesced StatusRides SendQueueFull StatusScan
     DirectCollective CollectiveQueued CollectiveFragments Revoke
 }

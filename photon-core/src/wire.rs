@@ -259,6 +259,7 @@ impl<'a> Control<'a> {
         }
     }
 
+    #[inline(always)]
     pub fn cells(self) -> u64 {
         self.encode(|_, words, payload| cells(size_of_val(words) + payload.len))
     }

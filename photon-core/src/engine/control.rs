@@ -3,15 +3,16 @@
 use super::collectives::Collectives;
 use super::context::Context;
 use super::errors::{garbage, left};
-use super::inflight::Awaited;
+use super::inflight::{Awaited, Owner};
 use super::peer::{Peer, Reply};
 use super::proto::{amo, rma, segment};
 use super::rkeys::Mapped;
 use crate::collective::Data;
+use crate::coverage::Path;
 use crate::memory::Span;
 use crate::ring::Record;
 use crate::wire::control::{BYE, COLLECTIVE, UNANSWERED, WRITE_BOUNCED};
-use crate::wire::{CollectiveHead, Control};
+use crate::wire::{Bulk, CollectiveHead, Control};
 
 /// How many records one call takes.
 const RECORDS_PER_CALL: usize = 64;
@@ -71,18 +72,46 @@ pub fn take_collective(
     into: &mut Data,
     cx: &mut Context,
 ) -> Option<()> {
-    let reader = &mut peer.channel.link.rings.control_in;
+    let reader = &peer.channel.link.rings.control_in;
     let record = (0..2 * LOOKS).find_map(|_| reader.peek()).filter(|it| it.kind == COLLECTIVE)?;
     let (head, payload) = CollectiveHead::parse(&record)?;
     ((head, payload.len()) == wanted).then_some(())?;
     if !payload.is_empty() {
         into.extend_from_slice(payload);
     }
-    reader.consume(record);
-    if reader.owes_credit() {
+    pass(peer, record, cx);
+    Some(())
+}
+
+/// Takes the next record if it is the reply that ends an operation of one fragment.
+#[inline(never)]
+pub fn take_answer(peer: &mut Peer, cx: &mut Context) -> Option<()> {
+    let (record, channel) = (peer.channel.link.rings.control_in.peek()?, &mut peer.channel);
+    let (Owner::Itself(..), &mut awaited) = channel.inflight.get(record.aux)? else { return None };
+    channel.link.rings.control_out.prefetch(0);
+    let (value, bytes, to) = match (Control::parse(&record)?, awaited) {
+        (Control::Data(Bulk::Inline(all)), Awaited::Data { to, left }) if all.len == left => {
+            (0, Some(all), to)
+        }
+        (Control::Done(old), Awaited::Value { to }) => (old, None, to),
+        _ => return None,
+    };
+    // SAFETY: the open operation holds those bytes.
+    unsafe { bytes.map_or_else(|| amo::store(to, value), |bytes| bytes.copy_to(to)) };
+    Path::Answer.taken();
+    channel.link.heard();
+    pass(peer, record, cx);
+    peer.end_fragment(record.aux, Ok(value), cx);
+    peer.advance(cx, true);
+    Some(())
+}
+
+#[inline(always)]
+fn pass(peer: &mut Peer, record: Record, cx: &mut Context) {
+    peer.channel.link.rings.control_in.consume(record);
+    if peer.channel.link.rings.control_in.owes_credit() {
         peer.channel.return_credit(cx);
     }
-    Some(())
 }
 
 /// Returns `None` for a record that no peer can have meant.

@@ -1,7 +1,7 @@
 //! Taking events, and the results of requests.
 
 use super::completions::{Output, Peeked, Request};
-use super::control::{ALL, LOOKS, serve};
+use super::control::{ALL, LOOKS, serve, take_answer};
 use super::parts::Engine;
 use super::scheduler::{Flag, Queue};
 use crate::coverage::Path;
@@ -122,7 +122,10 @@ impl Engine {
         }
         Path::SpinForReply.taken();
         // Only that record: a look at the next would take its cache line from the peer.
-        serve(peer, ring.position() + 1, &mut self.collectives, &mut self.cx);
+        let until = ring.position() + 1;
+        if take_answer(peer, &mut self.cx).is_none() {
+            serve(peer, until, &mut self.collectives, &mut self.cx);
+        }
         if self.cx.scheduler.is_raised(Flag::Collectives) {
             self.collectives.advance(&mut self.peers, &mut self.cx);
         }

@@ -190,6 +190,7 @@ impl Link {
         fits(self) || (self.collect_credit() && fits(self))
     }
 
+    #[inline(always)]
     pub fn has_control_room(&mut self, cells: u64) -> bool {
         let fits = |link: &Self| cells <= link.rings.control_out.room();
         fits(self) || (self.collect_credit() && fits(self))
