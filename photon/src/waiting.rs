@@ -238,7 +238,6 @@ impl<A: Access> Handle<A> {
         }
     }
 
-    #[inline]
     pub(crate) fn wait(&self, filter: Filter, timeout: Option<Duration>) -> Result<Option<Event>> {
         let found = self.block(Some(filter), timeout, |engine| {
             Ok(match engine.probe(filter)? {

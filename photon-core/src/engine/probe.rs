@@ -55,7 +55,7 @@ impl Engine {
         Peeked::Empty
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn probe_everywhere(&mut self, filter: Filter) -> Result<Option<Event>> {
         if let Some(rank) = filter.only() {
             self.cx.env.check_rank(rank)?;

@@ -214,11 +214,13 @@ impl Scheduler {
         self.polled.get(index).map_or(usize::MAX, |&(rank, _)| rank)
     }
 
-    /// The polled peer whose turn it is, or else no rank.
+    /// The polled peer whose turn it is, or without any the only ready one, or else no rank.
     #[inline(always)]
     pub fn take_turn(&mut self) -> usize {
         if let Some(rank) = self.only {
             return rank;
+        } else if self.polled.is_empty() && self.queue(Queue::Ready).len() == 1 {
+            return self.queue(Queue::Ready)[0];
         }
         let index = if self.turn < self.polled.len() { self.turn } else { 0 };
         self.turn = index + 1;
