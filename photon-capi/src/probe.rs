@@ -94,14 +94,19 @@ fn give_value(
 fn probe_value(endpoint: &CEndpoint, filter: Filter, results: Results, flags: c_int) -> bool {
     let plain = !results.remaining.is_given() && !has_deferred(endpoint, flags);
     results.set(false, Cid::default(), ANY_SOURCE);
-    let answered = c::probe_by(&endpoint.shared, plain.then_some(filter), |inside| {
-        if has_deferred(endpoint, flags) {
-            return Ok(Some(false));
-        }
-        let found = inside.probe(filter)?;
-        let (any, given) = (found.is_some(), give_value(found, results, endpoint, inside));
-        Ok(any.then_some(given))
-    });
+    let answered = c::probe_by(
+        &endpoint.shared,
+        plain.then_some(filter),
+        #[inline(always)]
+        |inside| {
+            if has_deferred(endpoint, flags) {
+                return Ok(Some(false));
+            }
+            let found = inside.probe(filter)?;
+            let (any, given) = (found.is_some(), give_value(found, results, endpoint, inside));
+            Ok(any.then_some(given))
+        },
+    );
     answered.is_ok_and(|answered| answered.unwrap_or(true))
 }
 

@@ -210,14 +210,17 @@ impl<A: Access> Handle<A> {
     ) -> Result<Option<T>> {
         let result = match A::SHARED && filter.is_some_and(|filter| self.state.is_idle(filter)) {
             true => Ok(None),
-            false => self.poll(|engine| {
-                let result = probe(engine);
-                // If other threads use the engine, the next probe can stay out.
-                if A::SHARED && matches!(result, Ok(None)) && !self.state.lock.is_biased() {
-                    engine.publish_idle(&self.state.idle);
-                }
-                result
-            }),
+            false => self.poll(
+                #[inline(always)]
+                |engine| {
+                    let result = probe(engine);
+                    // If other threads use the engine, the next probe can stay out.
+                    if A::SHARED && matches!(result, Ok(None)) && !self.state.lock.is_biased() {
+                        engine.publish_idle(&self.state.idle);
+                    }
+                    result
+                },
+            ),
         };
         if self.state.oversubscribed && matches!(result, Ok(None)) {
             std::thread::yield_now();

@@ -89,9 +89,10 @@ impl Engine {
     #[inline(always)]
     pub fn test(&mut self, request: Request, spin: bool) -> Option<Result<Output>> {
         let spins = spin && self.cx.scheduler.count_test();
-        let awaited = self.cx.completions.awaited(request);
-        if !(spins && awaited.is_none_or(|rank| self.spin_for_reply(rank, LOOKS))) {
-            self.round();
+        match self.cx.completions.awaited(request) {
+            Some(rank) if spins && self.spin_for_reply(rank, LOOKS) => {}
+            None if spins => {}
+            _ => _ = self.round(),
         }
         self.cx.completions.take(request)
     }

@@ -2,11 +2,12 @@
 
 mod driver;
 
+use std::cell::Cell;
 use std::convert::identity;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Waker};
 
 use photon_core::collective::{Collective, Data, values_of};
 use photon_core::engine::{self, Lock, Mode, Output, Post, Request, Status, What};
@@ -15,8 +16,8 @@ use tokio::task::coop::{consume_budget, poll_proceed};
 use self::driver::{Condition, Driven};
 use crate::local::{bytes, bytes_mut, replace};
 use crate::{
-    AtomicOp, Destination, Endpoint, Event, Filter, Group, Notify, Number, Pod, Poster, Reduction,
-    RemoteAddress, Result, SharedEndpoint, Source,
+    AtomicOp, Destination, Endpoint, Error, Event, Filter, Group, Notify, Number, Pod, Poster,
+    Reduction, RemoteAddress, Result, SharedEndpoint, Source,
 };
 
 /// An endpoint that any number of tokio's tasks await, from [`Endpoint::into_async`].
@@ -63,23 +64,36 @@ impl Drop for Attached<'_> {
     }
 }
 
-/// As [`std::future::poll_fn`], but compiled into the task that awaits it.
-struct InLine<F>(F);
-
-impl<T, F: FnMut(&mut Context<'_>) -> Poll<T> + Unpin> Future for InLine<F> {
-    type Output = T;
-
-    #[inline(always)]
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
-        self.0(cx)
-    }
-}
-
 type Rest<'a> = Pin<Box<dyn Future<Output = Result<Output>> + Send + Sync + 'a>>;
 
 #[inline(always)]
 fn awaited(peer: usize, what: What<'_>) -> Post<'_> {
     Post { peer, what, mode: Mode::Async }
+}
+
+/// Charges a post of `len` bytes to the task's budget, and says whether any is left. A unit is meant
+/// for a system call, so it pays for several short posts.
+#[inline(always)]
+fn has_budget(len: usize) -> bool {
+    thread_local!(static PAID: Cell<usize> = const { Cell::new(0) });
+    let left = PAID.get().checked_sub(len.max(64));
+    PAID.set(left.unwrap_or(2048));
+    let charge = || poll_proceed(&mut Context::from_waker(Waker::noop()));
+    left.is_some() || charge().map(|unit| unit.made_progress()).is_ready()
+}
+
+/// The body of an `async fn` that runs a post to its end, but compiled into the task that awaits it.
+macro_rules! run {
+    ($endpoint:ident, $($span:ident)?, $post:expr, $result:expr) => {
+        identity(#[inline(always)] async move {
+            $(let $span = $span.into().0;)?
+            let may = has_budget(0 $(+ $span.size())?);
+            match if may { Some($endpoint.start($post, identity)) } else { None } {
+                Some(Ok(Status::Done(value))) => Ok($result(Output::of(value))),
+                first => $endpoint.wait(first, move || $post).await.map($result),
+            }
+        })
+    };
 }
 
 impl AsyncEndpoint {
@@ -119,63 +133,68 @@ impl AsyncEndpoint {
     }
 
     /// As [`Endpoint::put_with_completion`], once there is room.
-    pub async fn put_with_completion<'a>(
+    pub fn put_with_completion<'a>(
         &self,
         peer: usize,
         from: impl Into<Source<'a>>,
         to: RemoteAddress,
         notify: Notify<'_>,
-    ) -> Result<()> {
-        let from = from.into().0;
-        self.run(move || Post { peer, what: What::Put(from, to), mode: Mode::Posted(notify) }, drop)
-            .await
+    ) -> impl Future<Output = Result<()>> {
+        run!(self, from, Post { peer, what: What::Put(from, to), mode: Mode::Posted(notify) }, drop)
     }
 
     /// As [`Endpoint::send`], once there is room.
-    pub async fn send<'a>(&self, peer: usize, from: impl Into<Source<'a>>, id: u64) -> Result<()> {
-        let from = from.into().0;
-        let mode = move || Mode::Posted(Notify::remote(id));
-        self.run(move || Post { peer, what: What::Send(from), mode: mode() }, drop).await
+    pub fn send<'a>(
+        &self,
+        peer: usize,
+        from: impl Into<Source<'a>>,
+        id: u64,
+    ) -> impl Future<Output = Result<()>> {
+        let ids = Notify::remote(id);
+        run!(self, from, Post { peer, what: What::Send(from), mode: Mode::Posted(ids) }, drop)
     }
 
     /// As [`Endpoint::put`].
-    pub async fn put<'a>(
+    pub fn put<'a>(
         &self,
         peer: usize,
         from: impl Into<Source<'a>>,
         to: RemoteAddress,
-    ) -> Result<()> {
-        let from = from.into().0;
-        self.run(move || awaited(peer, What::Put(from, to)), drop).await
+    ) -> impl Future<Output = Result<()>> {
+        run!(self, from, awaited(peer, What::Put(from, to)), drop)
     }
 
     /// As [`Endpoint::get`].
-    pub async fn get<'a>(
+    pub fn get<'a>(
         &self,
         peer: usize,
         to: impl Into<Destination<'a>>,
         from: RemoteAddress,
-    ) -> Result<()> {
-        let to = to.into().0;
+    ) -> impl Future<Output = Result<()>> {
         // SAFETY: the span is borrowed for writing, and is at least that long.
-        let land =
-            move |Output { data, .. }| unsafe { to.start().copy_from(data.as_ptr(), data.len()) };
-        self.run(move || awaited(peer, What::Get(to, from)), land).await
+        run!(self, to, awaited(peer, What::Get(to, from)), |Output { data, .. }| unsafe {
+            to.start().copy_from(data.as_ptr(), data.len())
+        })
     }
 
     /// As [`Endpoint::atomic`].
-    pub async fn atomic(&self, peer: usize, word: RemoteAddress, op: AtomicOp) -> Result<u64> {
-        self.run(move || awaited(peer, What::Atomic(word, op, None)), |output| output.value).await
+    pub fn atomic(
+        &self,
+        peer: usize,
+        word: RemoteAddress,
+        op: AtomicOp,
+    ) -> impl Future<Output = Result<u64>> {
+        run!(self, , awaited(peer, What::Atomic(word, op, None)), |output: Output| output.value)
     }
 
     /// As [`Endpoint::flush`].
     pub async fn flush(&self, peer: usize) -> Result<()> {
-        self.run(move || awaited(peer, What::Flush), drop).await
+        self.wait(None, move || awaited(peer, What::Flush)).await.map(drop)
     }
 
     /// As [`Endpoint::flush_all`].
     pub async fn flush_all(&self) -> Result<()> {
-        self.run(|| awaited(0, What::FlushAll), drop).await
+        self.wait(None, || awaited(0, What::FlushAll)).await.map(drop)
     }
 
     /// As [`Endpoint::barrier`]. A collective starts when its future is first polled. If the future
@@ -243,48 +262,17 @@ impl AsyncEndpoint {
         unsafe { engine::post(&self.0.endpoint.0, post, then) }
     }
 
-    /// Runs one to its end, once there is room. Unless it has to wait, that takes no other future.
-    #[inline(always)]
-    fn run<'a, T>(
-        &'a self,
-        post: impl Fn() -> Post<'a> + Copy + Send + Sync + Unpin + 'a,
-        result: impl Fn(Output) -> T + Unpin,
-    ) -> impl Future<Output = Result<T>> {
-        let mut rest: Option<Rest<'a>> = None;
-        InLine(
-            #[inline(always)]
-            move |cx: &mut Context<'_>| {
-                if let Some(rest) = &mut rest {
-                    return rest.as_mut().poll(cx).map_ok(&result);
-                }
-                ready!(poll_proceed(cx)).made_progress();
-                self.start(
-                    post(),
-                    #[inline(always)]
-                    |first| match first {
-                        Ok(Status::Done(value)) => Poll::Ready(Ok(result(Output::of(value)))),
-                        first => {
-                            rest.insert(self.wait(first, post)).as_mut().poll(cx).map_ok(&result)
-                        }
-                    },
-                )
-            },
-        )
-    }
-
-    /// The rest of an operation whose `first` try did not end it. It is polled at once.
+    /// The rest of an operation whose `first` try, if it has had one, did not end it. It is polled at once.
     #[cold]
     fn wait<'a>(
         &'a self,
-        first: Result<Status>,
+        first: Option<Result<Status>>,
         post: impl Fn() -> Post<'a> + Copy + Send + Sync + 'a,
     ) -> Rest<'a> {
         Box::pin(async move {
-            let status = match first {
-                Err(error) if error.is_busy() => {
-                    self.post(move |_| self.start(post(), identity)).await
-                }
-                first => first,
+            let status = match first.filter(|first| !first.as_ref().is_err_and(Error::is_busy)) {
+                None => self.post(move |_| self.start(post(), identity)).await,
+                Some(first) => first,
             };
             self.finish(status?).await
         })

@@ -172,7 +172,11 @@ pub fn probe_by<T>(
     filter: Option<Filter>,
     probe: impl FnOnce(&mut Exclusive<'_>) -> Result<Option<T>>,
 ) -> Result<Option<T>> {
-    endpoint.0.probe_by(filter, |engine| probe(&mut Exclusive(engine)))
+    endpoint.0.probe_by(
+        filter,
+        #[inline(always)]
+        |engine| probe(&mut Exclusive(engine)),
+    )
 }
 
 /// Repeats `probe` until it gives something or the time is up. It sleeps while nothing happens and
