@@ -11,7 +11,10 @@ impl Engine {
     /// The next event that `filter` takes, after a bounded amount of work.
     #[inline(always)]
     pub fn probe(&mut self, filter: Filter) -> Result<Option<Event>> {
-        self.probe_inline(filter).or_else(|| self.probe_everywhere(filter))
+        self.probe_inline(filter).or_else(
+            #[inline(always)]
+            || self.probe_everywhere(filter),
+        )
     }
 
     /// The start of a [`probe`](Self::probe), to be compiled into a program's own loop: the oldest
