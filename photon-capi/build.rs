@@ -7,7 +7,7 @@ const SONAME: &str = "libphoton.so.1";
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,{SONAME}");
-    // The service thread and the exit handler outlive a `dlclose`.
+    // The progress thread and the exit handler outlive a `dlclose`.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     // `OUT_DIR` is PROFILE/build/PACKAGE/out. The link may exist already, and an installed library
     // does not need it.

@@ -20,8 +20,8 @@ paths! {
     MappedWrite SoftwareWrite BouncedWrite InlineWrite StagedWrite DeviceWrite
     MappedRead KernelRead SoftwareRead RaggedRead StagedRead DeviceRead
     MappedAtomic SoftwareAtomic DeviceAtomic SwapRetry RkeyQuery
-    InlineLocal InlineRemote InlineIdle PlainNotice GeneralNotice AfterControl MessageFragments
-    PlacedAhead SpinForReply Answer QueuedReply IdleSnapshot Doorbell Sweep
+    InlineLocal InlineRemote InlineReady InlineIdle PlainNotice GeneralNotice AfterControl
+    MessageFragments PlacedAhead SpinForReply Answer QueuedReply IdleSnapshot Doorbell Sweep
     Coalesced StatusRides SendQueueFull StatusScan
     DirectCollective CollectiveQueued CollectiveFragments Revoke
 }

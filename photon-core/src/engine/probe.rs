@@ -34,13 +34,14 @@ impl Engine {
         let turn = filter.remote.then(|| cx.scheduler.take_turn());
         let Some(peer) = turn.and_then(|rank| peers.get_mut(rank)) else { return Peeked::Unsure };
         match peer.inbox.take_inline(&mut peer.channel, cx) {
-            Peeked::Empty => {}
-            Peeked::Unsure => {
+            Peeked::Empty if cx.scheduler.polled_count() > 0 => {}
+            Peeked::Empty | Peeked::Unsure => {
                 cx.scheduler.repeat_turn();
                 return Peeked::Unsure;
             }
             found => {
-                Path::InlineRemote.taken();
+                let polled = cx.scheduler.polled_count() > 0;
+                if polled { Path::InlineRemote } else { Path::InlineReady }.taken();
                 return found;
             }
         }

@@ -166,9 +166,9 @@ impl Driver {
             (_, false) => Next::Rest,
             (true, true) => Next::Again,
             (false, true) => {
-                let station = &endpoint.0.state;
-                station.clear_wakeups();
-                let armed = station.arm(&mut endpoint.0.lock(false), None);
+                let state = &endpoint.0.state;
+                state.clear_wakeups();
+                let armed = state.arm(&mut endpoint.0.lock(false), None);
                 let (woken, _) = self.wake(&endpoint, false);
                 if armed && !woken { Next::Sleep } else { Next::Again }
             }

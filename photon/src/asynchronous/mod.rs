@@ -76,10 +76,9 @@ fn awaited(peer: usize, what: What<'_>) -> Post<'_> {
 #[inline(always)]
 fn has_budget(len: usize) -> bool {
     thread_local!(static PAID: Cell<usize> = const { Cell::new(0) });
-    let left = PAID.get().checked_sub(len.max(64));
-    PAID.set(left.unwrap_or(2048));
     let charge = || poll_proceed(&mut Context::from_waker(Waker::noop()));
-    left.is_some() || charge().map(|unit| unit.made_progress()).is_ready()
+    let refill = || charge().map(|unit| unit.made_progress()).is_ready().then_some(2048);
+    PAID.get().checked_sub(len.max(64)).or_else(refill).map(|left| PAID.set(left)).is_some()
 }
 
 /// The body of an `async fn` that runs a post to its end, but compiled into the task that awaits it.

@@ -34,7 +34,7 @@ pub enum Exit {
     Finalize,
     /// It dies, and its connections break.
     Death,
-    /// It dies, and only the timeout tells distant ranks.
+    /// It dies, and only the timeout tells ranks on the network.
     Silence,
 }
 
