@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Reads `run.py --photon NEW --baseline OLD --json` from standard input, and compares the builds.
 
-The old build runs twice. A cell's speed is the new build's against the mean of those two, and its
-noise is how far they differ. Exits with 1 if a cell loses more than its row's typical noise and its
-own.
+The old build runs twice. A cell's speed is the median, over the rounds, of the new build's against
+each of those two, and its noise is how far the same measure sets them apart. Exits with 1 if a cell
+loses more than its row's typical noise and its own.
 """
 
 import json
@@ -12,6 +12,16 @@ import sys
 
 from results import Result, size_text
 from score import TARGETS, advantage
+
+
+def ratios(ours: Result, theirs: Result) -> list[float]:
+    """How many times better `ours` is in each round, unless the CPUs moved apart or together."""
+    rounds = [(a, b, a["hops"] + b["hops"]) for a, b in zip(ours["rounds"], theirs["rounds"], strict=True)]
+    steady = [(a, b, hops) for a, b, hops in rounds if max(hops) < 2 * min(hops)]
+    return [
+        advantage({**ours, "median": a["value"]}, {"median": b["value"]})
+        for a, b, _ in steady or rounds
+    ]
 
 
 def compare(row: str, results: list[Result]) -> bool:
@@ -23,12 +33,15 @@ def compare(row: str, results: list[Result]) -> bool:
             cell = (result["memory"], result["test"], result["size"])
             by_cell.setdefault(cell, {})[build] = result
     cells = {cell: builds for cell, builds in by_cell.items() if len(builds) == 3}
-    noises = {cell: abs(advantage(b["again"], b["before"]) - 1) for cell, b in cells.items()}
+    noises = {
+        cell: abs(statistics.median(ratios(builds["again"], builds["before"])) - 1)
+        for cell, builds in cells.items()
+    }
     holds = True
     for cell, builds in cells.items():
         (memory, test, size), new = cell, builds[""]
         old = statistics.mean(builds[build]["median"] for build in ("before", "again"))
-        speed = advantage(new, {**new, "median": old})
+        speed = statistics.median(ratios(new, builds["before"]) + ratios(new, builds["again"]))
         lost = 1 - speed > max(noises[cell], statistics.mean(noises.values()))
         holds &= not lost
         print(
