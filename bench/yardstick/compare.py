@@ -16,12 +16,14 @@ from score import TARGETS, advantage
 
 def ratios(ours: Result, theirs: Result) -> list[float]:
     """How many times better `ours` is in each round, unless the CPUs moved apart or together."""
-    rounds = [(a, b, a["hops"] + b["hops"]) for a, b in zip(ours["rounds"], theirs["rounds"], strict=True)]
-    steady = [(a, b, hops) for a, b, hops in rounds if max(hops) < 2 * min(hops)]
-    return [
-        advantage({**ours, "median": a["value"]}, {"median": b["value"]})
-        for a, b, _ in steady or rounds
-    ]
+    every, steady = [], []
+    for our, their in zip(ours["rounds"], theirs["rounds"], strict=True):
+        ratio = advantage({**ours, "median": our["value"]}, {"median": their["value"]})
+        hops = our["hops"] + their["hops"]
+        every.append(ratio)
+        if max(hops) < 2 * min(hops):
+            steady.append(ratio)
+    return steady or every
 
 
 def compare(row: str, results: list[Result]) -> bool:
