@@ -16,7 +16,7 @@ use crate::wire::{Bulk, CollectiveHead, Control};
 
 /// How many records one call takes.
 const RECORDS_PER_CALL: usize = 64;
-/// How often a blocking call looks for a neighbour's record before it makes progress: for about 1 µs.
+/// How often a blocking call looks for a neighbour's record before it makes progress.
 pub const LOOKS: usize = 1024;
 /// As the limit of [`serve`]: whatever has come.
 pub const ALL: u64 = u64::MAX;

@@ -87,7 +87,7 @@ macro_rules! run {
         identity(#[inline(always)] async move {
             $(let $span = $span.into().0;)?
             let may = has_budget(0 $(+ $span.size())?);
-            match if may { Some($endpoint.start($post, identity)) } else { None } {
+            match if may { Some($endpoint.start($post)) } else { None } {
                 Some(Ok(Status::Done(value))) => Ok($result(Output::of(value))),
                 first => $endpoint.wait(first, move || $post).await.map($result),
             }
@@ -256,9 +256,9 @@ impl AsyncEndpoint {
 
     /// Starts an operation. The spans that it writes come from `Destination`s.
     #[inline(always)]
-    fn start<T>(&self, post: Post<'_>, then: impl FnOnce(Result<Status>) -> T) -> T {
+    fn start(&self, post: Post<'_>) -> Result<Status> {
         // SAFETY: those may be written, and no post here blocks.
-        unsafe { engine::post(&self.0.endpoint.0, post, then) }
+        unsafe { engine::post(&self.0.endpoint.0, post, identity) }
     }
 
     /// The rest of an operation whose `first` try, if it has had one, did not end it. It is polled at once.
@@ -270,7 +270,7 @@ impl AsyncEndpoint {
     ) -> Rest<'a> {
         Box::pin(async move {
             let status = match first.filter(|first| !first.as_ref().is_err_and(Error::is_busy)) {
-                None => self.post(move |_| self.start(post(), identity)).await,
+                None => self.post(move |_| self.start(post())).await,
                 Some(first) => first,
             };
             self.finish(status?).await
@@ -297,9 +297,8 @@ impl AsyncEndpoint {
 
     async fn collective(&self, group: &Group, collective: Collective, own: &[u8]) -> Result<Data> {
         // Nothing is awaited first: members must start their collectives in the same order.
-        let finish = self.finish(
-            self.start(awaited(0, What::Collective(group, collective, own, None)), identity)?,
-        );
+        let finish =
+            self.finish(self.start(awaited(0, What::Collective(group, collective, own, None)))?);
         consume_budget().await;
         Ok(finish.await?.data)
     }
