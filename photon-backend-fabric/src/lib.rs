@@ -37,7 +37,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
 use photon_core::backend::{
-    Access, Atomics, Attribute, Backend, Capabilities, Device, Port, Registration,
+    Access, Atomics, Attribute, Backend, Capabilities, Device, Port, Registration, WORTH_PINNING,
 };
 use photon_core::{Result, error, make};
 use photon_sys::ForkGuard;
@@ -114,6 +114,30 @@ struct Fabric {
 }
 
 impl Fabric {
+    /// Registers memory with every port. Its release will not wait for peers.
+    ///
+    /// # Safety
+    /// As for [`Backend::register`].
+    unsafe fn enrol(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Result<Box<FabricRegistration>> {
+        let parts = Vec::with_capacity(self.locks.len());
+        let owner = ForkGuard::this_process();
+        let mut registration = Box::new(FabricRegistration { parts, patience: None, owner });
+        for lock in self.locks() {
+            // SAFETY: the caller vouches for the memory.
+            let enrolment = unsafe { lock.register(start, len, access) };
+            let enrolment = enrolment.map_err(|code| {
+                pinning_failure(&self.choice, &format!("register {}", size_text(len as u64)), code)
+            })?;
+            registration.parts.push((lock.clone(), enrolment));
+        }
+        Ok(registration)
+    }
+
     fn locks(&self) -> impl Iterator<Item = &Arc<DomainLock>> {
         self.locks.iter().map_while(OnceLock::get)
     }
@@ -142,21 +166,26 @@ impl Backend for Fabric {
         len: usize,
         access: Access,
     ) -> Result<Box<dyn Registration>> {
-        let parts = Vec::with_capacity(self.locks.len());
-        let owner = ForkGuard::this_process();
-        let mut registration = Box::new(FabricRegistration { parts, patience: None, owner });
-        for lock in self.locks() {
-            // SAFETY: the caller vouches for the memory.
-            let enrolment = unsafe { lock.register(start, len, access) };
-            let enrolment = enrolment.map_err(|code| {
-                pinning_failure(&self.choice, &format!("register {}", size_text(len as u64)), code)
-            })?;
-            registration.parts.push((lock.clone(), enrolment));
-        }
+        // SAFETY: the caller's.
+        let mut registration = unsafe { self.enrol(start, len, access) }?;
         if access == Access::Remote && self.choice.provider.is_software() {
             registration.patience = Some(self.context.timeout);
         }
         Ok(registration)
+    }
+
+    unsafe fn borrow(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Option<Box<dyn Registration>> {
+        // On sockets nothing is pinned, but only a connection that can be cut is sure to let go.
+        let provider = &self.choice.provider;
+        let worth_it =
+            if provider.is_software() { provider.is_connected() } else { len >= WORTH_PINNING };
+        // SAFETY: the caller's.
+        worth_it.then(|| Some(unsafe { self.enrol(start, len, access) }.ok()? as _))?
     }
 
     fn attributes(&self) -> Vec<Attribute> {

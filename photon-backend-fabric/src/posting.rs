@@ -29,8 +29,9 @@ pub struct Route {
 pub struct Held {
     peer: usize,
     transfer: Transfer,
-    /// Without one, the source is inline, and was copied to [`Traffic::held_bytes`].
     token: Option<Token>,
+    /// Whether the source is inline, and was copied to [`Traffic::held_bytes`].
+    inline: bool,
 }
 
 impl Held {
@@ -94,9 +95,9 @@ impl Traffic {
             let bytes = self.held_bytes;
             // SAFETY: the caller keeps the sources, except the inline ones, which are copied.
             self.admit(peer, held.waiter(), |route| unsafe {
-                let first = match held.token {
-                    Some(_) => held.transfer,
-                    None => copied(held.transfer, bytes.as_ptr(), route, 0),
+                let first = match held.inline {
+                    false => held.transfer,
+                    true => copied(held.transfer, bytes.as_ptr(), route, 0),
                 };
                 let second = if short { copied(transfer, source, route, 1) } else { transfer };
                 transfer::write(route, [&first, &second], immediate, FI_INJECT_COMPLETE)
@@ -107,7 +108,7 @@ impl Traffic {
         let token = match report {
             _ if immediate.is_some() => return Ok(false),
             Report::SourceFree(token) if !inline => Some(token),
-            Report::Never if short => None,
+            Report::Never if short || !inline => None,
             _ => return Ok(false),
         };
         self.post_held();
@@ -115,11 +116,11 @@ impl Traffic {
             return Err(Refusal::Again);
         }
         self.check_room(peer)?;
-        if token.is_none() {
+        if inline {
             // SAFETY: the source is readable, and short enough.
             unsafe { self.held_bytes.as_mut_ptr().copy_from_nonoverlapping(source, len) };
         }
-        self.held = Some(Held { peer, transfer, token });
+        self.held = Some(Held { peer, transfer, token, inline });
         Ok(true)
     }
 
@@ -133,9 +134,9 @@ impl Traffic {
 
     #[inline(never)]
     fn post_alone(&mut self, held: Held) {
-        let (Held { peer, mut transfer, token }, mut bytes) = (held, self.held_bytes);
+        let (Held { peer, mut transfer, token, inline }, mut bytes) = (held, self.held_bytes);
         let mut flags = FI_INJECT_COMPLETE;
-        if token.is_none() {
+        if inline {
             (transfer.local.address, flags) = (bytes.as_mut_ptr(), flags | FI_INJECT);
         }
         // SAFETY: the write's poster keeps the source until it is reported, unless it is injected.

@@ -34,6 +34,11 @@ impl Mapping {
     /// Part of a file that never shrinks.
     pub(crate) fn shared(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
         let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED);
+        // Touching what lies beyond its end would raise SIGBUS.
+        let size = rustix::fs::fstat(file).map_err(|errno| cannot_map(len, errno))?.st_size;
+        if offset.saturating_add(len as u64) > size as u64 {
+            return Err(cannot_map(len, rustix::io::Errno::NXIO));
+        }
         if len < HUGE_PAGE || !offset.is_multiple_of(HUGE_PAGE as u64) {
             // SAFETY: as above.
             let start = unsafe { mm::mmap(null_mut(), len.max(1), access, flags, file, offset) };

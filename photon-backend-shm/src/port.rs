@@ -332,6 +332,18 @@ fn unreachable(peer: usize) -> Error {
     error!(PeerLost, "rank {peer} cannot be reached: it has finalized or ended")
 }
 
+impl ShmPort {
+    /// Has the kernel copy, and says whether it did. A pair stops trying after one refusal.
+    fn copy(&mut self, peer: usize, copy: impl FnOnce(Process, Name) -> Option<bool>) -> bool {
+        let Some((name, neighbour)) = self.name(peer).zip(self.neighbours.get_mut(&peer)) else {
+            return false;
+        };
+        let outcome = neighbour.process.and_then(|process| copy(process, name));
+        neighbour.process.take_if(|_| outcome.is_none());
+        outcome == Some(true)
+    }
+}
+
 impl SharedPort for ShmPort {
     fn reaches(&self, peer: usize) -> bool {
         self.name(peer).is_some()
@@ -363,13 +375,22 @@ impl SharedPort for ShmPort {
         Ok(Box::new(Mapping::shared(file, offset, len)?))
     }
 
+    fn allocate(&self, len: usize) -> Result<(Box<dyn Pages>, u64)> {
+        self.arena.allocate(len)
+    }
+
+    fn may_copy(&self, peer: usize) -> bool {
+        self.neighbours.get(&peer).is_some_and(|neighbour| neighbour.process.is_some())
+    }
+
     unsafe fn read(&mut self, peer: usize, address: u64, to: *mut u8, len: usize) -> bool {
-        let Some((name, neighbour)) = self.name(peer).zip(self.neighbours.get_mut(&peer)) else {
-            return false;
-        };
         // SAFETY: the caller's.
-        neighbour.process.take_if(|process| !unsafe { process.read(name, address, to, len) });
-        neighbour.process.is_some()
+        self.copy(peer, |process, name| unsafe { process.read(name, address, to, len) })
+    }
+
+    unsafe fn write(&mut self, peer: usize, from: *const u8, address: u64, len: usize) -> bool {
+        // SAFETY: the caller's.
+        self.copy(peer, |process, name| unsafe { process.write(name, from, address, len) })
     }
 
     fn wake(&mut self, peer: usize) {

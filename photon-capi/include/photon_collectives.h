@@ -34,7 +34,11 @@ typedef enum {
     PHOTON_COLL_OP_PROD,
     PHOTON_COLL_OP_AND, /* these three are bitwise, and take integers */
     PHOTON_COLL_OP_OR,
-    PHOTON_COLL_OP_XOR
+    PHOTON_COLL_OP_XOR,
+    /* These two take pairs of 16 bytes, such as struct { double value; int64_t location; }. They keep
+     * the location of the value that wins, and the lowest one among equals. */
+    PHOTON_COLL_OP_MINLOC,
+    PHOTON_COLL_OP_MAXLOC
 } photon_coll_op;
 
 #endif

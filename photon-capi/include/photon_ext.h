@@ -32,6 +32,11 @@ int photon_alloc(uint64_t size, void **ptr);
  * operations that use it as their local side must have ended. */
 int photon_free(void *ptr);
 
+/* A pointer to the bytes that rbuf names on proc, for plain loads and stores. It is NULL unless they
+ * are from photon_alloc and shared memory reaches proc. It is valid until proc frees them or either
+ * rank finalizes. A flush or a remote id comes after the stores before it. */
+int photon_direct_pointer(int proc, photonBuffer rbuf, void **ptr);
+
 /* ---- Errors ---- */
 
 typedef enum {
@@ -64,13 +69,14 @@ typedef enum {
     PHOTON_EVENT_KIND_NONE = 0,
     PHOTON_EVENT_KIND_LOCAL,     /* peer, id, size; words[0] is an atomic's old value */
     PHOTON_EVENT_KIND_REMOTE,    /* peer, id, size */
-    PHOTON_EVENT_KIND_MESSAGE,   /* peer, id, size, data */
+    PHOTON_EVENT_KIND_MESSAGE,   /* peer, id, size, data; words[0] is the tag */
     PHOTON_EVENT_KIND_POSTED,    /* id, words */
     PHOTON_EVENT_KIND_FAILED,    /* peer, id if has_id, cause, text: an operation of this rank */
     PHOTON_EVENT_KIND_REJECTED,  /* the same, of a peer's operation on a released region */
     PHOTON_EVENT_KIND_PEER_LOST, /* peer, cause, text */
     PHOTON_EVENT_KIND_DEVICE,    /* text; words[0] is a photon_device_event, [1] the raw code */
-    PHOTON_EVENT_KIND_COLLECTIVE /* id; size is the bytes stored at `out` */
+    PHOTON_EVENT_KIND_COLLECTIVE, /* id; size is the bytes of `out` up to the last one stored */
+    PHOTON_EVENT_KIND_RECEIVED   /* peer, id, size; words[0] is the tag, [1] the id of the receive */
 } photon_event_kind;
 
 typedef enum {
@@ -114,9 +120,31 @@ int photon_release_event(struct photon_event_t *event);
  * It returns PHOTON_ERROR_RESOURCE while PHOTON_QUEUE_DEPTH of them wait. */
 int photon_post_event(int endpoint, uint64_t id, const uint64_t *words);
 
+/* ---- Messages ---- */
+
 /* Sends a copy of up to PHOTON_MAX_MESSAGE bytes to a rank that has prepared nothing, in order with
  * the remote ids of puts. It returns PHOTON_ERROR_RESOURCE while too much waits for that rank. */
 int photon_send_message(int endpoint, int proc, const void *data, uint64_t size, uint64_t id);
+
+/* The same with a tag, which is otherwise 0. It comes with the event, and a receive can choose by it. */
+int photon_send_tagged(int endpoint, int proc, const void *data, uint64_t size, uint64_t id,
+                       uint64_t tag);
+
+/* The same from registered memory, of which a long message makes no copy. It may be reused at the
+ * local id `local`, which for a long message comes once proc has probed for it. */
+int photon_send_from(int endpoint, int proc, uint64_t size, photonBuffer lbuf, uint64_t id,
+                     uint64_t tag, uint64_t local);
+
+/* Has the next message from proc, or PHOTON_ANY_SOURCE, with *tag, or with any if that is NULL, land
+ * in `size` bytes of any memory. Its event is then of kind RECEIVED. A message takes the oldest receive
+ * that it fits when a probe comes to it. If that is too short, the receive ends in an event of kind
+ * FAILED and the message arrives as usual. One for a single rank also fails when that has gone. It
+ * returns PHOTON_ERROR_RESOURCE while PHOTON_QUEUE_DEPTH are posted. */
+int photon_receive_message(int endpoint, int proc, const uint64_t *tag, void *data, uint64_t size,
+                           uint64_t id);
+
+/* Withdraws the oldest receive with this id, unless a message has taken it. */
+int photon_cancel_receive(int endpoint, uint64_t id, int *cancelled);
 
 /* ---- Transfers ---- */
 
@@ -128,7 +156,8 @@ int photon_endpoint_get(int endpoint, int proc, uint64_t size, photonBuffer lbuf
 int photon_endpoint_probe(int endpoint, int proc, int *flag, int *remaining, photon_cid *comp,
                           int *src, void (*cb)(photon_cid), int flags);
 
-/* Up to 65,536 parts under one completion. Part i is lbufs[i].size bytes. */
+/* Up to 16,777,216 parts under one completion. Part i is lbufs[i].size bytes. Here and below, if any
+ * is out of range, or two overlap where they are written, none moves. */
 int photon_put_vectored(int endpoint, int proc, uint64_t count, const struct photon_buffer_t *lbufs,
                         const struct photon_buffer_t *rbufs, photon_cid local, photon_cid remote,
                         int flags);
@@ -151,6 +180,27 @@ int photon_get_strided(int endpoint, int proc, const struct photon_stride_t *str
                        photonBuffer lbuf, photonBuffer rbuf, photon_cid local, photon_cid remote,
                        int flags);
 
+/* `count` steps, whose starts are `local` and `remote` bytes apart. */
+struct photon_dimension_t {
+    uint64_t count;
+    uint64_t local;
+    uint64_t remote;
+};
+
+/* Parts of `size` bytes along `count` dimensions, at most 16, the innermost first. */
+struct photon_stride_nd_t {
+    uint64_t size;
+    uint64_t count;
+    const struct photon_dimension_t *dimensions;
+};
+
+int photon_put_strided_nd(int endpoint, int proc, const struct photon_stride_nd_t *stride,
+                          photonBuffer lbuf, photonBuffer rbuf, photon_cid local, photon_cid remote,
+                          int flags);
+int photon_get_strided_nd(int endpoint, int proc, const struct photon_stride_nd_t *stride,
+                          photonBuffer lbuf, photonBuffer rbuf, photon_cid local, photon_cid remote,
+                          int flags);
+
 /* What an atomic does to an aligned 64-bit word. */
 typedef enum {
     PHOTON_WORD_ADD = 1,
@@ -171,6 +221,33 @@ int photon_compare_swap(int endpoint, int proc, photonBuffer lbuf, photonBuffer 
                         uint64_t expected, uint64_t desired, photon_cid local, photon_cid remote,
                         int flags);
 
+/* What an atomic does to an aligned number. */
+typedef enum {
+    PHOTON_UPDATE_ADD = 1,
+    PHOTON_UPDATE_SWAP,
+    PHOTON_UPDATE_AND, /* these three take integers */
+    PHOTON_UPDATE_OR,
+    PHOTON_UPDATE_XOR,
+    PHOTON_UPDATE_MIN,
+    PHOTON_UPDATE_MAX,
+    PHOTON_UPDATE_COMPARE_SWAP, /* stores the operand if the number has the bits of *expected */
+    PHOTON_UPDATE_READ
+} photon_update_op;
+
+/* As photon_fetch_op, on a 32-bit or 64-bit integer, a float or a double. operand and expected point
+ * to such a number, where op needs one. Atomics and accumulates on one number are atomic against those
+ * of the same type. */
+int photon_update(int endpoint, int proc, photonBuffer lbuf, photonBuffer rbuf,
+                  photon_datatype datatype, photon_update_op op, const void *operand,
+                  const void *expected, photon_cid local, photon_cid remote, int flags);
+
+/* Reduces `count` numbers at lbuf with those at the aligned rbuf, which the results replace, each
+ * atomically. It takes the integer types, floats and doubles, and the operators up to _XOR. The source
+ * and the ids are as for a put. */
+int photon_accumulate(int endpoint, int proc, uint64_t count, photon_datatype datatype,
+                      photon_coll_op op, photonBuffer lbuf, photonBuffer rbuf, photon_cid local,
+                      photon_cid remote, int flags);
+
 /* A put, and once it is visible an atomic on proc's word at `signal`. The ids follow the atomic. */
 int photon_put_with_signal(int endpoint, int proc, uint64_t size, photonBuffer lbuf,
                            photonBuffer rbuf, photonBuffer signal, photon_word_op op,
@@ -179,8 +256,8 @@ int photon_put_with_signal(int endpoint, int proc, uint64_t size, photonBuffer l
 /* No later operation to proc takes effect before all earlier ones are visible there. */
 int photon_fence(int endpoint, int proc);
 
-/* Returns when every earlier put and atomic to proc, or with PHOTON_ANY_SOURCE to any rank, is
- * visible there. */
+/* Returns when every earlier put, atomic and accumulate to proc, or with PHOTON_ANY_SOURCE to
+ * any rank, is visible there. */
 int photon_flush(int endpoint, int proc);
 
 /* Comparisons of a word with a value, as unsigned numbers. */
@@ -207,27 +284,69 @@ typedef enum {
     PHOTON_COLLECTIVE_ALLREDUCE,
     PHOTON_COLLECTIVE_SCAN,      /* over this rank and the lower ones */
     PHOTON_COLLECTIVE_GATHER,    /* to the root's `out`, in rank order */
-    PHOTON_COLLECTIVE_ALLGATHER
+    PHOTON_COLLECTIVE_ALLGATHER,
+    PHOTON_COLLECTIVE_EXCLUSIVE_SCAN, /* over the lower ranks; the first member's `out` stays */
+    PHOTON_COLLECTIVE_SCATTER,        /* a block of the root's `in` to each `out` */
+    PHOTON_COLLECTIVE_ALLTOALL,
+    PHOTON_COLLECTIVE_REDUCE_SCATTER, /* a block of the reduction to each `out` */
+    /* These have blocks of any lengths, and so need extras. */
+    PHOTON_COLLECTIVE_GATHERV,        /* count; the root's out_counts */
+    PHOTON_COLLECTIVE_ALLGATHERV,     /* count; out_counts */
+    PHOTON_COLLECTIVE_SCATTERV,       /* the root's in_counts; count */
+    PHOTON_COLLECTIVE_ALLTOALLV,      /* in_counts; out_counts */
+    PHOTON_COLLECTIVE_REDUCE_SCATTERV /* in_counts, without offsets */
 } photon_collective_kind;
 
-/* Members that its kind has no use for are not read. Neither buffer need be registered. */
+/* Members that its kind has no use for are not read. Neither buffer need be registered.
+ *
+ * In place: with `in` NULL the values are at `out`. For GATHERV and ALLGATHERV they are in this member's
+ * block there, and ALLTOALLV takes the counts of `out` for both sides. For GATHER and ALLGATHER, let `in`
+ * point to that block. A reduce-scatter leaves its block at the front. The root of a scatter passes NULL
+ * for either buffer, and its block stays where it is. */
 struct photon_collective_t {
     photon_collective_kind kind;
     photon_coll_comm group;   /* from photon_collective_comm_create; NULL is all ranks */
     int root;                 /* a rank of the job */
-    const void *in;           /* copied at the start; NULL means that the values are at `out` */
+    const void *in;           /* a post copies it */
     void *out;
-    uint64_t count;           /* the values of each member */
+    uint64_t count;           /* the values of each member, or of each block */
     photon_datatype datatype; /* an integer type, PHOTON_FLOAT or PHOTON_DOUBLE */
     photon_coll_op op;
+};
+
+/* A reduction of the caller's own, on elements of 1 to 2,048 bytes. combine replaces each of `count`
+ * aligned elements at `higher` with its reduction with the one at `lower`, which is from lower ranks. It
+ * has to be associative. It runs inside Photon, perhaps on the progress thread, and must not call it. */
+struct photon_reduction_t {
+    void (*combine)(const void *lower, void *higher, uint64_t count, void *context);
+    void *context;
+    uint64_t size;
+    int commutes; /* whether the operands may change places, which makes long reductions faster */
+};
+
+/* The arrays have an entry for each member, and count values. Without offsets the blocks follow each
+ * other. Those of `out` must not overlap. A reduction takes the place of datatype and op. */
+struct photon_collective_extras_t {
+    const uint64_t *in_counts;
+    const uint64_t *in_offsets;
+    const uint64_t *out_counts;
+    const uint64_t *out_offsets;
+    const struct photon_reduction_t *reduction;
 };
 
 /* Returns when this member has its result. */
 int photon_collective_run(int endpoint, const struct photon_collective_t *call);
 
 /* Returns at once. The end is an event of kind COLLECTIVE or FAILED; to photon_probe_completion it
- * is a local id. It returns PHOTON_ERROR_RESOURCE while PHOTON_QUEUE_DEPTH of them are open. */
+ * is a local id. It returns PHOTON_ERROR_RESOURCE while PHOTON_QUEUE_DEPTH of them are open.
+ * `out` is the library's until then. */
 int photon_collective_post(int endpoint, const struct photon_collective_t *call, uint64_t id);
+
+/* The same two with extras, which may be NULL. Only a reduction's context has to outlast the call. */
+int photon_collective_run_with(int endpoint, const struct photon_collective_t *call,
+                               const struct photon_collective_extras_t *extras);
+int photon_collective_post_with(int endpoint, const struct photon_collective_t *call,
+                                const struct photon_collective_extras_t *extras, uint64_t id);
 
 /* Frees a group, even while its collectives are open. */
 int photon_collective_comm_free(photon_coll_comm group);

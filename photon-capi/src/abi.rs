@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::time::Duration;
 
-use api::internal::c::error;
-use api::{Filter, RemoteAddress, RemoteRegion, Result};
+use api::internal::c::{NumberType, error};
+use api::{Filter, Reduction, RemoteAddress, RemoteRegion, Result};
 
 pub const OK: c_int = 0;
 pub const ERROR_NOINIT: c_int = 1;
@@ -88,9 +88,8 @@ pub struct Out<T>(*mut T);
 unsafe impl Send for Out<u8> {}
 
 impl Out<u8> {
-    /// The same memory, to be read.
-    pub fn as_array(self) -> Array<u8> {
-        Array(self.0)
+    pub fn as_ptr(self) -> *mut u8 {
+        self.0
     }
 }
 
@@ -129,6 +128,12 @@ impl<T: Copy> Out<T> {
 pub struct Array<T>(*const T);
 
 impl<T> Array<T> {
+    pub const NULL: Self = Self(std::ptr::null());
+
+    pub fn as_ptr(&self) -> *const T {
+        self.0
+    }
+
     pub fn is_given(&self) -> bool {
         !self.0.is_null()
     }
@@ -197,4 +202,23 @@ pub fn checked_filter(flags: c_int) -> Result<Filter> {
 
 pub fn timeout(microseconds: i64) -> Option<Duration> {
     u64::try_from(microseconds).ok().map(Duration::from_micros)
+}
+
+/// That of a `photon_datatype`.
+#[inline]
+pub fn number_type(datatype: c_int) -> Result<NumberType> {
+    use NumberType::*;
+    [I8, U8, I16, U16, I32, U32, I64, U64, F32, F64].get(datatype as usize).copied().ok_or_else(|| {
+        error!(InvalidArgument, "the call takes the integer types, PHOTON_FLOAT and PHOTON_DOUBLE, not datatype {datatype}")
+    })
+}
+
+/// That of a `photon_coll_op` on plain numbers.
+#[inline]
+pub fn reduction(op: c_int) -> Result<Reduction> {
+    use Reduction::*;
+    let found = [Sum, Min, Max, Product, And, Or, Xor].get((op as usize).wrapping_sub(1)).copied();
+    found.ok_or_else(|| {
+        error!(InvalidArgument, "op is {op}, which is not a PHOTON_COLL_OP_ that the call takes")
+    })
 }

@@ -3,36 +3,23 @@
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 
-use api::internal::c::{self, Collective, NumberType, error};
-use api::{Event, Group, Reduction, Result};
+use api::internal::c::{self, Kind, Plan, error};
+use api::{Event, Group, Result};
 
 use crate::abi::{Array, Cid, Out, rank, required};
+use crate::collective_call::{Call, Extras};
 use crate::endpoint::CEndpoint;
 use crate::errors::guard;
 use crate::ids::Marked;
 use crate::library::{self, Library, library};
 
-/// The values of `photon_collective_kind`.
+/// The values of `photon_collective_kind` that the classic calls have.
 const BARRIER: c_int = 1;
-const BROADCAST: c_int = 2;
-const REDUCE: c_int = 3;
 const ALLREDUCE: c_int = 4;
 const SCAN: c_int = 5;
-const GATHER: c_int = 6;
-const ALLGATHER: c_int = 7;
 
-/// `struct photon_collective_t`.
-#[repr(C)]
-struct Call<'a> {
-    kind: c_int,
-    group: Option<&'a Group>,
-    root: c_int,
-    input: Array<u8>,
-    output: Out<u8>,
-    count: u64,
-    datatype: c_int,
-    op: c_int,
-}
+/// The longest result of a posted collective that is stored only when its event is taken.
+const STORED_LATE: usize = 4 << 20;
 
 /// A classic collective that has not been joined.
 #[derive(Clone)]
@@ -55,7 +42,8 @@ enum Ending {
 #[derive(Default)]
 pub struct Collectives {
     prepared: BTreeMap<u64, Prepared>,
-    posted: BTreeMap<u64, (Out<u8>, Ending)>,
+    /// Each with its output, and the length of that.
+    posted: BTreeMap<u64, (Out<u8>, usize, Ending)>,
 }
 
 impl Collectives {
@@ -63,15 +51,20 @@ impl Collectives {
         self.prepared.len()
     }
 
-    /// If `event` ends a posted collective, stores its result and gives the caller's event for it.
+    /// If `event` ends a posted collective, stores its result and gives the caller's event for it. Its
+    /// payload is then only the number of bytes that were stored.
     pub fn deliver(&mut self, mut event: Event) -> Event {
         let Event::Collective { id, result, .. } = &mut event else { return event };
-        let Some((output, ending)) = self.posted.remove(id) else { return event };
-        let stored = result.as_ref().map_err(Clone::clone).and_then(|values| {
-            output.set_all(values.as_bytes(), "out").map(|()| values.as_bytes().len())
-        });
+        let Some((output, len, ending)) = self.posted.remove(id) else { return event };
+        let stored = result
+            .as_ref()
+            .map_err(Clone::clone)
+            .and_then(|values| output.set_all(values, "out"))
+            .map(|()| len);
         match ending {
-            Ending::Event(callers) => *id = callers,
+            Ending::Event(callers) => {
+                (*id, *result) = (callers, stored.map(|len| c::payload(&len.to_ne_bytes()[..])))
+            }
             Ending::Local(own, id) => return local_id(own, id, stored),
         }
         event
@@ -83,82 +76,35 @@ fn local_id(own: usize, id: Marked, result: Result<usize>) -> Event {
     c::ending(peer, Some((id.value, id.bytes)), result)
 }
 
-fn number_type(datatype: c_int) -> Result<NumberType> {
-    use NumberType::*;
-    [I8, U8, I16, U16, I32, U32, I64, U64, F32, F64].get(datatype as usize).copied().ok_or_else(|| {
-        error!(
-            InvalidArgument,
-            "a collective takes the integer types, PHOTON_FLOAT and PHOTON_DOUBLE, not datatype \
-             {datatype}"
-        )
+/// The outer error is a refusal, which starts nothing.
+#[inline(always)]
+fn run(call: &Call<'_>, extras: &Extras<'_>, endpoint: &CEndpoint) -> Result<Result<()>> {
+    // SAFETY: the header asks for arrays of the lengths that the call needs.
+    call.with(extras, |group, call| unsafe { c::collective(&endpoint.shared, group, call, None) })
+}
+
+fn post(call: &Call<'_>, extras: &Extras<'_>, endpoint: &CEndpoint, ending: Ending) -> Result<()> {
+    let output = call.output;
+    call.with(extras, |group, call| {
+        let len =
+            Plan::new(call, group, endpoint.shared.rank(), endpoint.shared.size())?.extents[1];
+        if len > 0 && call.arrays[1].start.is_null() {
+            output.require("out")?;
+        } else if len <= STORED_LATE && call.kind as u8 <= Kind::Allgather as u8 {
+            call.arrays[1].start = std::ptr::null_mut();
+        }
+        // It is noted first, since another thread may take its event at once.
+        let handle = endpoint.edit(|deferred| {
+            let handle = deferred.requests.take_handle();
+            deferred.collectives.posted.insert(handle, (output, len, ending));
+            handle
+        });
+        // SAFETY: as above, and the caller keeps the output until the end.
+        let posted = unsafe { c::collective(&endpoint.shared, group, call, Some(handle)) };
+        posted.map(drop).inspect_err(|_| {
+            _ = endpoint.edit(|deferred| deferred.collectives.posted.remove(&handle))
+        })
     })
-}
-
-fn reduction(op: c_int) -> Result<Reduction> {
-    use Reduction::*;
-    let found = [Sum, Min, Max, Product, And, Or, Xor].get((op as usize).wrapping_sub(1)).copied();
-    found.ok_or_else(|| error!(InvalidArgument, "op is {op}, which is not a PHOTON_COLL_OP_"))
-}
-
-impl Call<'_> {
-    fn collective(&self) -> Result<Collective> {
-        let (root, number, op) =
-            (rank(self.root), || number_type(self.datatype), || reduction(self.op));
-        Ok(match self.kind {
-            BARRIER => Collective::Barrier,
-            BROADCAST => Collective::Broadcast(root),
-            REDUCE => Collective::Reduce(root, number()?, op()?),
-            ALLREDUCE => Collective::Allreduce(number()?, op()?),
-            SCAN => Collective::Scan(number()?, op()?),
-            GATHER => Collective::Gather(root),
-            ALLGATHER => Collective::Allgather,
-            kind => {
-                return Err(error!(InvalidArgument, "kind is {kind}, not a PHOTON_COLLECTIVE_"));
-            }
-        })
-    }
-
-    /// Checks the buffers, and gives `start` the group, the collective and this member's bytes.
-    fn start<T>(&self, start: impl FnOnce(&Group, Collective, &[u8]) -> Result<T>) -> Result<T> {
-        let (all, collective) = (Group::ALL, self.collective()?);
-        let group = self.group.unwrap_or(&all);
-        if self.kind == BARRIER {
-            return start(group, collective, &[]);
-        }
-        let len = self.count.saturating_mul(number_type(self.datatype)?.size() as u64);
-        let is_root = rank(self.root) == library()?.photon.rank();
-        if len > 0 && (is_root || !matches!(self.kind, REDUCE | GATHER)) {
-            self.output.require("out")?;
-        }
-        let has_input = self.input.is_given() && (is_root || self.kind != BROADCAST);
-        let input = if has_input { self.input } else { self.output.as_array() };
-        start(group, collective, input.get(len, "in")?)
-    }
-
-    /// Returns the number of bytes stored. The outer error is a refusal, which starts nothing.
-    fn run(&self, endpoint: &CEndpoint) -> Result<Result<usize>> {
-        let result = self.start(|group, collective, own| {
-            Ok(c::collective(&endpoint.shared, (group, collective, own), None))
-        })?;
-        Ok(result.and_then(|data| {
-            self.output.set_all(data.as_ref(), "out").map(|()| data.as_ref().len())
-        }))
-    }
-
-    fn post(&self, endpoint: &CEndpoint, ending: Ending) -> Result<()> {
-        self.start(|group, collective, own| {
-            // It is noted first, since another thread may take its event at once.
-            let handle = endpoint.edit(|deferred| {
-                let handle = deferred.requests.take_handle();
-                deferred.collectives.posted.insert(handle, (self.output, ending));
-                handle
-            });
-            let posted = c::collective(&endpoint.shared, (group, collective, own), Some(handle));
-            posted.map(drop).inspect_err(|_| {
-                _ = endpoint.edit(|deferred| deferred.collectives.posted.remove(&handle))
-            })
-        })
-    }
 }
 
 fn group_of(library: &Library, ranks: Array<c_int>, count: c_int, total: c_int) -> Result<Group> {
@@ -247,9 +193,10 @@ extern "C" fn photon_collective_join(
             let (group, count) = (Some(group), count as u64);
             let call = Call { kind, group, root: 0, input, output, count, datatype, op };
             if !blocks {
-                return call.post(endpoint, Ending::Local(own, id)).map(Ok);
+                return post(&call, &Extras::NONE, endpoint, Ending::Local(own, id)).map(Ok);
             }
-            Ok(call.run(endpoint)?.map(|len| {
+            let len = call.with(&Extras::NONE, |_, call| Ok(call.len))?;
+            Ok(run(&call, &Extras::NONE, endpoint)?.map(|()| {
                 endpoint.edit(|deferred| deferred.add(local_id(own, id, Ok(len))));
             }))
         };
@@ -284,16 +231,35 @@ extern "C" fn photon_collective_comm_free(group: Option<Box<Group>>) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn photon_collective_run(endpoint: c_int, call: Option<&Call<'_>>) -> c_int {
-    guard(|| {
-        let endpoint = library::endpoint(endpoint)?;
-        required(call, "call")?.run(endpoint)?.map(drop)
-    })
+    photon_collective_run_with(endpoint, call, None)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn photon_collective_post(endpoint: c_int, call: Option<&Call<'_>>, id: u64) -> c_int {
+    photon_collective_post_with(endpoint, call, None, id)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn photon_collective_run_with(
+    endpoint: c_int,
+    call: Option<&Call<'_>>,
+    extras: Option<&Extras<'_>>,
+) -> c_int {
     guard(|| {
         let endpoint = library::endpoint(endpoint)?;
-        required(call, "call")?.post(endpoint, Ending::Event(id))
+        run(required(call, "call")?, extras.unwrap_or(&Extras::NONE), endpoint)?
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn photon_collective_post_with(
+    endpoint: c_int,
+    call: Option<&Call<'_>>,
+    extras: Option<&Extras<'_>>,
+    id: u64,
+) -> c_int {
+    guard(|| {
+        let endpoint = library::endpoint(endpoint)?;
+        post(required(call, "call")?, extras.unwrap_or(&Extras::NONE), endpoint, Ending::Event(id))
     })
 }

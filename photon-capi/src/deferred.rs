@@ -46,7 +46,7 @@ pub struct Deferred {
 fn weight(event: &Event) -> usize {
     match event {
         Event::Message { data, .. } => size_of::<Event>() + data.len(),
-        Event::Posted { .. } => size_of::<Event>(),
+        Event::Posted { .. } | Event::Received { .. } => size_of::<Event>(),
         _ => 0,
     }
 }

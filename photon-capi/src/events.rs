@@ -1,4 +1,4 @@
-//! Events of every kind, with a blocking wait; messages; and the program's own events.
+//! Events of every kind, with a blocking wait, and the program's own events.
 
 use std::ffi::{CString, c_char, c_int};
 use std::ptr::{null_mut, slice_from_raw_parts_mut};
@@ -7,7 +7,7 @@ use std::time::Duration;
 use api::internal::c::{self, Exclusive};
 use api::{DeviceEventKind, Error, Event, Filter, Result};
 
-use crate::abi::{self, Array, Cid, Out, rank, required};
+use crate::abi::{self, Cid, Out, required};
 use crate::deferred::is_internal;
 use crate::endpoint::CEndpoint;
 use crate::errors::{cause, guard};
@@ -53,9 +53,12 @@ impl CEvent {
                 Self { words: [value, 0, 0, 0], ..of(1, len) }.with_id(Id::of(id, &id_bytes))
             }
             Event::Remote { id, id_bytes, len, .. } => of(2, len).with_id(Id::of(id, &id_bytes)),
-            Event::Message { id, data, .. } => {
+            Event::Message { id, tag, data, .. } => {
                 let event = of(3, data.len()).with_id(Id::Value(id));
-                Self { data: Box::into_raw(data.into_vec().into_boxed_slice()).cast(), ..event }
+                Self { data: into_raw(data.into_vec()), words: [tag, 0, 0, 0], ..event }
+            }
+            Event::Received { id, tag, len, receive_id, .. } => {
+                Self { words: [tag, receive_id, 0, 0], ..of(10, len) }.with_id(Id::Value(id))
             }
             Event::Posted { id, data, .. } => {
                 Self { words: data, ..of(4, 0) }.with_id(Id::Value(id))
@@ -73,7 +76,7 @@ impl CEvent {
                 Self { words, ..of(8, 0) }.with_text(news.description)
             }
             Event::Collective { id, result: Ok(values), .. } => {
-                of(9, values.as_bytes().len()).with_id(Id::Value(id))
+                of(9, values.value().unwrap_or(0)).with_id(Id::Value(id))
             }
             Event::Collective { id, result: Err(error), .. } => {
                 let peer = error.peer().map_or(-1, |peer| peer as c_int);
@@ -102,19 +105,30 @@ impl CEvent {
 
     fn release(&mut self) {
         let Self { id, size, data, text, .. } = std::mem::replace(self, Self::NONE);
-        // SAFETY: `new` made each of them from a box of that length, and they are now forgotten.
+        // SAFETY: `new` made each of them from a box of that length or a vector of that capacity, and they are now forgotten.
         unsafe {
             if id.size != 0 {
                 drop(Box::from_raw(slice_from_raw_parts_mut(id.word as *mut u8, id.size as usize)));
             }
             if !data.is_null() {
-                drop(Box::from_raw(slice_from_raw_parts_mut(data, size as usize)));
+                drop(c::payload(Vec::from_raw_parts(data, 0, c::capacity_for(size as usize))));
             }
             if !text.is_null() {
                 drop(CString::from_raw(text));
             }
         }
     }
+}
+
+/// Gives up a message's bytes, in a vector whose capacity follows from their number.
+#[inline]
+fn into_raw(mut bytes: Vec<u8>) -> *mut u8 {
+    let capacity = c::capacity_for(bytes.len());
+    if bytes.capacity() != capacity {
+        bytes.reserve_exact(capacity - bytes.len());
+        bytes.shrink_to(capacity);
+    }
+    std::mem::ManuallyDrop::new(bytes).as_mut_ptr()
 }
 
 /// The value of `photon_device_event`.
@@ -179,15 +193,4 @@ extern "C" fn photon_release_event(event: Option<&mut CEvent>) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn photon_post_event(endpoint: c_int, id: u64, words: Option<&[u64; 4]>) -> c_int {
     guard(|| library::endpoint(endpoint)?.poster.post(id, words.copied().unwrap_or_default()))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn photon_send_message(
-    endpoint: c_int,
-    proc: c_int,
-    data: Array<u8>,
-    size: u64,
-    id: u64,
-) -> c_int {
-    guard(|| library::endpoint(endpoint)?.shared.send(rank(proc), data.get(size, "data")?, id))
 }

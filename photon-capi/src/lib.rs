@@ -6,6 +6,8 @@
 //! one can be made only by a C caller, so their methods are safe.
 
 mod abi;
+mod atomics;
+mod collective_call;
 mod collectives;
 mod config;
 mod deferred;
@@ -17,6 +19,8 @@ mod index;
 mod inquiry;
 mod library;
 mod memory;
+mod messages;
+mod parts;
 mod pgas;
 mod probe;
 mod rendezvous;

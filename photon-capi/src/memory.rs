@@ -9,10 +9,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 use api::internal::c::{self, Memory, error};
-use api::{Destination, Error, ErrorKind, Region, Result, Source};
+use api::{Destination, Error, ErrorKind, MappedRegion, Region, RemoteRegion, Result, Source};
 use photon_sys::lock;
 
-use crate::abi::{Descriptor, OK, Out};
+use crate::abi::{Descriptor, OK, Out, rank, required};
 use crate::errors::{guard, guard_code, note};
 use crate::index::{self, Editor};
 use crate::library::{Library, library};
@@ -39,6 +39,8 @@ struct Registry {
     allocations: BTreeMap<usize, u64>,
     /// Allocations that have outlived their job.
     retired: BTreeMap<usize, Region>,
+    /// The neighbours' regions to which C has pointers, by their keys, each with its address on the owner.
+    mapped: BTreeMap<[u64; 2], (usize, MappedRegion)>,
     /// What was registered during an init that is still running.
     deferred: Option<Vec<Range>>,
     /// The second word of this rank's keys, and the thread that last unregistered a region.
@@ -51,6 +53,7 @@ static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
     served_by: BTreeMap::new(),
     allocations: BTreeMap::new(),
     retired: BTreeMap::new(),
+    mapped: BTreeMap::new(),
     deferred: None,
     last_release: None,
 });
@@ -123,6 +126,7 @@ pub fn release_all() {
         let region = registry.remove(handle);
         registry.retired.extend(region.map(|region| (address, region)));
     }
+    registry.mapped.clear();
     let handles: Vec<_> = registry.entries.keys().copied().collect();
     let _released: Vec<_> = handles.into_iter().map(|handle| registry.remove(handle)).collect();
     drop(registry);
@@ -204,16 +208,36 @@ pub struct Held {
 impl Held {
     /// The `len` bytes at the start of `local`, whose key may be missing or stale.
     pub fn new(library: &Library, local: &Descriptor, len: u64) -> Result<Self> {
-        let within = |key: [u64; 2]| {
-            let (memory, address) = (c::memory(&library.photon, key[0])?, local.address);
-            let room =
-                memory.size().checked_sub(address.checked_sub(memory.start().addr().get())?)?;
-            (len <= room as u64).then_some(Self { memory, address, len: len as usize })
+        let renewed = || {
+            renew(library, local, len)
+                .and_then(|new| Self::within(library, new.remote().key(), local.address, len))
         };
-        within(local.key)
-            .or_else(|| within(index::find(local.address, len)?.key))
-            .or_else(|| renew(library, local, len).and_then(|new| within(new.remote().key())))
+        Self::find(library, local, len)
+            .or_else(renewed)
             .ok_or_else(|| unregistered(local.address, len))
+    }
+
+    /// The same, if they are registered now.
+    pub fn find(library: &Library, local: &Descriptor, len: u64) -> Option<Self> {
+        let within = |key| Self::within(library, key, local.address, len);
+        within(local.key).or_else(|| within(index::find(local.address, len)?.key))
+    }
+
+    fn within(library: &Library, key: [u64; 2], address: usize, len: u64) -> Option<Self> {
+        let held = Self { memory: c::memory(&library.photon, key[0])?, address, len: len as usize };
+        held.offset_of(address, len).map(|_| held)
+    }
+
+    /// Where some bytes are in its region, if they are there.
+    #[inline]
+    pub fn offset_of(&self, address: usize, len: u64) -> Option<usize> {
+        let offset = address.checked_sub(self.memory.start().addr().get())?;
+        (len <= self.memory.size().checked_sub(offset)? as u64).then_some(offset)
+    }
+
+    /// All of its region.
+    pub fn region(self) -> Self {
+        Self { address: self.memory.start().addr().get(), len: self.memory.size(), ..self }
     }
 
     pub fn local(&self) -> (Source<'_>, Destination<'_>) {
@@ -303,5 +327,32 @@ extern "C" fn photon_free(start: *mut c_void) -> c_int {
             return Ok(());
         }
         Err(error!(InvalidArgument, "{start:p} is not from photon_alloc, or was freed already"))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn photon_direct_pointer(
+    proc: c_int,
+    rbuf: Option<&Descriptor>,
+    pointer: Out<*mut u8>,
+) -> c_int {
+    guard(|| {
+        pointer.set(std::ptr::null_mut());
+        let (endpoint, &Descriptor { address, size, key }) =
+            (&library()?.first.shared, required(rbuf, "rbuf")?);
+        pointer.require("ptr")?;
+        let Some(new) =
+            endpoint.map(rank(proc), RemoteRegion::from_parts(address as u64, size, key))?
+        else {
+            return Ok(());
+        };
+        let mapped = &mut lock(&REGISTRY).mapped;
+        if !mapped.contains_key(&key) {
+            mapped.retain(|_, (_, region)| region.is_live());
+        }
+        // Pointers that were given earlier lead into the first mapping, so that is the one to keep.
+        let (first, region) = mapped.entry(key).or_insert((address, new));
+        pointer.set(region.as_ptr().wrapping_add(address.wrapping_sub(*first)));
+        Ok(())
     })
 }

@@ -139,7 +139,8 @@ fn start(
     notify: Notify<'_>,
 ) -> Result<()> {
     let done = Note::new(DONE, handle);
-    direction.post_parts(inside, peer, parts, notify.with_local_bytes(done.bytes()))
+    let parts: Vec<_> = parts.iter().map(|(held, place)| (held.clone(), *place, None)).collect();
+    direction.post_parts(inside, peer, &parts, notify.with_local_bytes(done.bytes()))
 }
 
 /// Posts an operation as a request of its own.

@@ -5,7 +5,7 @@
 
 use std::ffi::c_int;
 
-use api::internal::c::{self, Exclusive, MAX_PAYLOAD, error};
+use api::internal::c::{self, Amo, Exclusive, MAX_PAYLOAD, Shape, error};
 use api::{
     AtomicOp, Destination, Error, ErrorKind, Notify, RemoteAddress, Result, SharedEndpoint, Source,
 };
@@ -28,6 +28,8 @@ const MAX: c_int = 2;
 const SUM: c_int = 3;
 
 pub type Place<'a> = Option<&'a Descriptor>;
+/// Bytes in one region on each side, and where their parts lie if they have such.
+pub type Section = (Held, RemoteAddress, Option<Shape<'static>>);
 /// The caller's bytes, as either side of a transfer.
 pub type Local<'a> = (Source<'a>, Destination<'a>);
 
@@ -63,11 +65,12 @@ impl Direction {
         self,
         inside: &mut Exclusive<'_>,
         peer: usize,
-        parts: &[(Held, RemoteAddress)],
+        parts: &[Section],
         notify: Notify<'_>,
     ) -> Result<()> {
         let is_put = self == Self::Put || parts.is_empty();
-        let parts = parts.iter().map(|(held, place)| (held.local().1, *place));
+        let parts =
+            parts.iter().map(|(held, place, shape)| (held.local().1, *place, shape.as_ref()));
         inside.transfer((peer, is_put), parts, notify)
     }
 
@@ -91,6 +94,12 @@ pub fn submit(
 ) -> Result<()> {
     let (shared, ids) = (&library::endpoint(call.0)?.shared, ids.mark(library()?.longest_id)?);
     post(shared, ids.notify()).or_else(|error| refused(error, call, ids.local.or(ids.remote)))
+}
+
+/// Refuses a post with any ids.
+#[cold]
+pub fn refuse(error: Error, call: (c_int, c_int), ids: Ids) -> Result<()> {
+    submit(call, ids, |_, _| Err(error))
 }
 
 /// A wrong key or range of the peer's is reported by a probe, since over a network only a probe
@@ -225,7 +234,7 @@ transfer!(Get: photon_get_with_completion() on 0; photon_endpoint_get(endpoint) 
 pub fn atomic(
     call: (c_int, c_int),
     (result, word): (Place<'_>, RemoteAddress),
-    op: impl FnOnce() -> Result<AtomicOp>,
+    (size, op): (usize, impl FnOnce() -> Result<Amo>),
     ids: Ids,
 ) -> Result<()> {
     let post = |result: Option<Local<'_>>| {
@@ -235,7 +244,7 @@ pub fn atomic(
             c::atomic_into(endpoint, (rank(call.1), word), op, result, notify)
         })
     };
-    with_local(Direction::Get, 8, result, post)
+    with_local(Direction::Get, size as u64, result, post)
 }
 
 /// As [`usual_transfer`], for the classic fetch-add.
@@ -252,7 +261,7 @@ fn usual_atomic(
     // SAFETY: a get's local bytes are registered.
     let posted = unsafe {
         let op = AtomicOp::Add((lbuf.address as *const u64).read_unaligned());
-        c::atomic_into(&endpoint.shared, target, op, Some(result), ids.as_values()?)
+        c::atomic_into(&endpoint.shared, target, op.into(), Some(result), ids.as_values()?)
     };
     Some(code(posted, (0, proc), ids))
 }
@@ -267,7 +276,7 @@ fn any_atomic(
     let (lbuf, rbuf) = (required(lbuf, "lbuf")?, required(rbuf, "rbuf")?);
     // SAFETY: it is called only once the bytes are known to be registered.
     let op = || classic_op(datatype, op, unsafe { (lbuf.address as *const u64).read_unaligned() });
-    atomic((0, proc), (Some(lbuf), rbuf.place()), op, ids)
+    atomic((0, proc), (Some(lbuf), rbuf.place()), (8, || op().map(Amo::from)), ids)
 }
 
 post!(photon_atomic(

@@ -24,6 +24,7 @@ const STREAM_FACTOR: u32 = 24;
 /// The way of copying to one neighbour, and what each way has cost lately.
 #[derive(Default)]
 pub(crate) struct Copier {
+    fixed: bool,
     streams: bool,
     /// The stretches since the way changed.
     stretches: u32,
@@ -36,6 +37,17 @@ pub(crate) struct Copier {
 }
 
 impl Copier {
+    /// For bytes that this CPU reads next. It never streams.
+    pub const PLAIN: Self = Self {
+        fixed: true,
+        streams: false,
+        stretches: 0,
+        first: 0,
+        lap: None,
+        plain: 0,
+        streamed: 0,
+    };
+
     /// Counts a stretch of `len` bytes to the address `to`, and says whether to time it.
     fn count(&mut self, to: usize, len: usize) -> bool {
         self.stretches = self.stretches.wrapping_add(1);
@@ -78,8 +90,14 @@ impl Copier {
     pub unsafe fn copy(&mut self, from: *const u8, to: *mut u8, len: usize, host: &dyn Host) {
         // SAFETY: the caller's.
         unsafe {
-            if CAN_STREAM && len >= SHORTEST && from.addr().abs_diff(to.addr()) >= len {
+            if CAN_STREAM
+                && len >= SHORTEST
+                && !self.fixed
+                && from.addr().abs_diff(to.addr()) >= len
+            {
                 self.copy_stretches(from, to, len, host);
+            } else if len > 2048 && !self.fixed && from.addr().abs_diff(to.addr()) >= len {
+                between_caches(from, to, len);
             } else {
                 crate::memory::copy(from, to, len);
             }
@@ -98,11 +116,7 @@ impl Copier {
             // SAFETY: the caller's, for a part of the bytes.
             unsafe {
                 let (from, to) = (from.add(offset), to.add(offset));
-                if self.streams {
-                    stream(from, to, len)
-                } else {
-                    from.copy_to_nonoverlapping(to, len)
-                }
+                if self.streams { stream(from, to, len) } else { between_caches(from, to, len) }
             }
             if let Some(start) = start {
                 let cost = host.now().saturating_sub(start).as_nanos() as u64;
@@ -112,6 +126,45 @@ impl Copier {
             offset += len;
         }
     }
+}
+
+/// Copies bytes whose source or destination is in another CPU's cache.
+///
+/// On AMD's CPUs before Zen 4, the string instruction that the C library takes for long copies then waits
+/// for one line after the other, and is nearly three times slower than a loop.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub(crate) unsafe fn between_caches(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if len > 1024
+        && is_x86_feature_detected!("sse4a")
+        && is_x86_feature_detected!("avx2")
+        && !crate::sync::shared_lines_stall()
+    {
+        // SAFETY: the caller's, and the CPU has the feature.
+        return unsafe { copy_in_loop(from, to, len) };
+    }
+    // SAFETY: the caller's.
+    unsafe { crate::memory::copy(from, to, len) }
+}
+
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`], of at least 128 bytes.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn copy_in_loop(from: *const u8, to: *mut u8, len: usize) {
+    type Block = std::mem::MaybeUninit<[std::arch::x86_64::__m256i; 4]>;
+    // SAFETY: each block is inside the caller's ranges.
+    let block = |at: usize| unsafe {
+        to.add(at).cast::<Block>().write_unaligned(from.add(at).cast::<Block>().read_unaligned());
+        // This keeps the compiler from making a call of the loop.
+        std::arch::asm!("", options(nostack, preserves_flags));
+    };
+    block(0);
+    (64 - to.addr() % 64..len - 128).step_by(128).for_each(block);
+    block(len - 128);
 }
 
 const CAN_STREAM: bool = cfg!(target_arch = "x86_64");

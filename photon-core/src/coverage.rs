@@ -23,7 +23,10 @@ paths! {
     InlineLocal InlineRemote InlineReady InlineIdle PlainNotice GeneralNotice AfterControl
     MessageFragments PlacedAhead SpinForReply Answer QueuedReply IdleSnapshot Doorbell Sweep
     Coalesced StatusRides SendQueueFull StatusScan
-    DirectCollective CollectiveQueued CollectiveFragments Revoke
+    DirectCollective CollectiveQueued Revoke
+    NamelessPut NamelessAtomic DirectParts Scatter Gather Window
+    DirectAccumulate SoftwareAccumulate DeviceAccumulate ElementByElement LockSwitchedOn
+    PushedSend Received Urge FetchedAhead MappedPull KernelPull Stream EarlyStream StraightWrite
 }
 
 #[cfg(feature = "coverage")]

@@ -46,6 +46,23 @@ pub enum Event {
         id: u64,
         /// Its bytes.
         data: Payload,
+        /// Its tag, which is 0 unless it was sent with one.
+        tag: u64,
+    },
+    /// A peer's message has landed in the memory of a posted receive. This event comes in place of
+    /// its [`Message`](Self::Message) event.
+    #[non_exhaustive]
+    Received {
+        /// The sender.
+        peer: usize,
+        /// The id that it was sent with.
+        id: u64,
+        /// Its tag.
+        tag: u64,
+        /// Its length.
+        len: usize,
+        /// The id that the receive was posted with.
+        receive_id: u64,
     },
     /// An operation of this endpoint failed. It is reported even if it has no local id.
     #[non_exhaustive]
@@ -85,8 +102,8 @@ pub enum Event {
     Collective {
         /// The id that it was posted with.
         id: u64,
-        /// This member's result, or why there is none. It is empty after a barrier, and on all but
-        /// the root after a reduce or a gather.
+        /// This member's result, or why there is none. It is empty after a barrier, on all but
+        /// the root after a reduce or a gather, and on the first member after an exclusive scan.
         result: Result<Payload, Error>,
     },
     /// A thread of this process posted an event of its own.
@@ -108,6 +125,7 @@ impl Event {
             Self::Local { peer, .. }
             | Self::Remote { peer, .. }
             | Self::Message { peer, .. }
+            | Self::Received { peer, .. }
             | Self::Failed { peer, .. }
             | Self::Rejected { peer, .. }
             | Self::PeerLost { peer, .. } => Some(peer),
@@ -166,7 +184,8 @@ impl Filter {
     /// Whether a probe with this filter would take `event`.
     pub fn matches(&self, event: &Event) -> bool {
         let side = match event {
-            Event::Remote { .. } | Event::Message { .. } | Event::Rejected { .. } => self.remote,
+            Event::Remote { .. } | Event::Rejected { .. } => self.remote,
+            Event::Message { .. } | Event::Received { .. } => self.remote,
             Event::PeerLost { .. } | Event::Device(_) => self.local || self.remote,
             _ => self.local,
         };

@@ -37,6 +37,11 @@ pub trait Host: Send + Sync {
     /// Lets another thread run.
     fn yield_now(&self);
 
+    /// Whether a call may wait for a few microseconds without keeping a peer off its CPU.
+    fn may_spin(&self) -> bool {
+        false
+    }
+
     /// Tells the progress thread that endpoint `index` has work that must not wait for the program.
     fn wake_progress_thread(&self, index: usize);
 
@@ -72,6 +77,22 @@ pub trait SharedPort: Send {
     /// Maps part of the arena of this rank, or of one that is up. The offset is a multiple of
     /// [`crate::layout::PAGE`].
     fn map(&self, rank: usize, offset: u64, len: usize) -> Result<Box<dyn Pages>>;
+
+    /// New zeroed pages in this rank's arena, and their offset.
+    fn allocate(&self, len: usize) -> Result<(Box<dyn Pages>, u64)>;
+
+    /// Whether [`read`](Self::read) and [`write`](Self::write) are worth trying.
+    fn may_copy(&self, _peer: usize) -> bool {
+        false
+    }
+
+    /// Copies `len` bytes at `from` to `address` in the peer's process, and says whether that worked.
+    ///
+    /// # Safety
+    /// The peer has asked for that, and waits for it.
+    unsafe fn write(&mut self, _peer: usize, _from: *const u8, _address: u64, _len: usize) -> bool {
+        false
+    }
 
     /// Copies `len` bytes at `address` in the peer's process to `to`, without its help, and says
     /// whether that worked. It need not: the system may forbid it.

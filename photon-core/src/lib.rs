@@ -22,25 +22,29 @@ pub mod doorbell;
 pub mod engine;
 mod error;
 mod event;
+mod exclusion;
 pub mod host;
 pub mod layout;
 pub mod make;
 pub mod memory;
 mod notify;
+pub mod number;
 mod payload;
 pub mod rcq;
 pub mod regions;
 pub mod ring;
+pub mod shape;
+pub mod spare;
 pub mod sync;
 pub mod wire;
 
 pub use address::{RemoteAddress, RemoteRegion};
-pub use atomic::AtomicOp;
+pub use atomic::{Amo, AtomicOp, Update, Word};
 pub use counters::{Counters, PeerState, Route};
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Filter};
 pub use notify::Notify;
-pub use payload::Payload;
+pub use payload::{Data, Payload};
 
 /// The most ranks in a job: an RCQ code has 16 bits for the sender.
 pub const MAX_RANKS: usize = 1 << 16;

@@ -2,7 +2,8 @@
 //! offered to users with the types.
 
 use crate::backend::{Attribute, DeviceEvent, DeviceEventKind};
-use crate::{Event, Result};
+use crate::collective::Group;
+use crate::{Data, Event, Payload, Result};
 
 /// An attribute that cannot change while the job runs.
 pub fn fixed(name: &str, value: impl ToString) -> Attribute {
@@ -27,4 +28,14 @@ pub fn ending(peer: usize, id: Option<(u64, Option<Box<[u8]>>)>, result: Result<
         Ok(len) => Event::Local { peer, id: id.unwrap_or(0), id_bytes, len, value: 0 },
         Err(error) => Event::Failed { peer, id, id_bytes, error },
     }
+}
+
+/// The payload of these bytes.
+pub fn payload(bytes: impl Into<Data>) -> Payload {
+    Payload(bytes.into())
+}
+
+/// How many members a group has in a job of `size` ranks, and the place of `rank` among them.
+pub fn place_in(group: &Group, rank: usize, size: usize) -> Result<(usize, usize)> {
+    group.place(rank, size)
 }

@@ -18,6 +18,8 @@ pub struct Memory {
     owner: Box<dyn Any + Send + Sync>,
     /// The rank that it was registered with; see [`crate::regions::identity`].
     identity: u64,
+    access: Access,
+    arena_offset: Option<u64>,
 }
 
 // SAFETY: the pointer is only an address here; the owner is `Send` and `Sync`.
@@ -52,7 +54,40 @@ impl Registrar {
             registration =
                 Some((unsafe { backend.register(start, len, access) }?, backend.clone()));
         }
-        Ok(Memory { start, len, registration, owner, identity: self.identity })
+        Ok(Memory {
+            start,
+            len,
+            registration,
+            owner,
+            identity: self.identity,
+            access,
+            arena_offset: None,
+        })
+    }
+
+    /// Registers bytes for one transfer, if the backend finds that [worth it](Backend::borrow).
+    ///
+    /// # Safety
+    /// As for that, for as long as the result lives.
+    pub(crate) unsafe fn borrow(
+        &self,
+        start: *mut u8,
+        len: usize,
+        access: Access,
+    ) -> Option<Memory> {
+        let (start, backend, identity) =
+            (NonNull::new(start)?, self.backend.as_ref()?, self.identity);
+        // SAFETY: the caller's.
+        let registration = Some((unsafe { backend.borrow(start, len, access) }?, backend.clone()));
+        Some(Memory {
+            start,
+            len,
+            registration,
+            owner: Box::new(()),
+            identity,
+            access,
+            arena_offset: None,
+        })
     }
 
     /// Allocates and registers zeroed pages that no neighbour maps.
@@ -74,6 +109,22 @@ impl Memory {
     #[inline(always)]
     pub fn size(&self) -> usize {
         self.len
+    }
+
+    /// Notes that it is at this offset of the rank's arena, if it is there, where neighbours map it.
+    #[must_use]
+    pub fn in_arena(self, arena_offset: Option<u64>) -> Self {
+        Self { arena_offset, ..self }
+    }
+
+    pub(crate) fn arena_offset(&self) -> Option<u64> {
+        self.arena_offset
+    }
+
+    /// `address`, which is inside this memory, as peers of port `port` name it, if they may write it.
+    pub(crate) fn place(&self, port: usize, address: *mut u8) -> Option<RemotePlace> {
+        let offset = (address.addr() - self.start.addr().get()) as u64;
+        (self.access == Access::Remote).then(|| self.remote(port).offset(offset))
     }
 
     /// Ends the registration, and gives the owner back.
@@ -173,6 +224,24 @@ impl<'a> Span<'a> {
     pub(crate) fn split_at(self, len: usize) -> (Self, Self) {
         let (len, start) = (len.min(self.len), self.start.wrapping_add(len.min(self.len)));
         (Self { len, ..self }, Self { start, len: self.len - len, ..self })
+    }
+
+    /// As [`copy_to`](Self::copy_to), for bytes that another CPU may have just written.
+    ///
+    /// # Safety
+    /// As for that, and the ranges do not overlap.
+    #[inline(always)]
+    pub(crate) unsafe fn copy_from_neighbour(self, to: *mut u8) {
+        // SAFETY: the caller's.
+        unsafe { crate::copier::between_caches(self.start, to, self.len) }
+    }
+
+    /// # Safety
+    /// Nobody writes them meanwhile.
+    #[inline(always)]
+    pub(crate) unsafe fn as_slice(self) -> &'a [u8] {
+        // SAFETY: the caller's.
+        unsafe { std::slice::from_raw_parts(self.start, self.len) }
     }
 
     /// # Safety

@@ -5,8 +5,10 @@ use std::ops::Deref;
 
 use bytemuck::Pod;
 
-use crate::collective::{Data, values_of};
-use crate::{Result, error};
+use crate::{Result, error, spare};
+
+/// Bytes that an operation owns. A few words need no allocation.
+pub type Data = smallvec::SmallVec<[u8; 24]>;
 
 /// The bytes of a message, or of a collective's result. It dereferences to `[u8]`.
 ///
@@ -34,7 +36,7 @@ impl Payload {
                 "the payload's {len} bytes are no whole number of {name}, which has {size}"
             ));
         }
-        Ok(values_of(self))
+        Ok(self.chunks_exact(size.max(1)).map(bytemuck::pod_read_unaligned).collect())
     }
 
     /// Its bytes.
@@ -44,8 +46,17 @@ impl Payload {
     }
 
     /// Its bytes, of which only a few words are ever copied.
-    pub fn into_vec(self) -> Vec<u8> {
-        self.0.into_vec()
+    pub fn into_vec(mut self) -> Vec<u8> {
+        std::mem::take(&mut self.0).into_vec()
+    }
+}
+
+impl Drop for Payload {
+    #[inline]
+    fn drop(&mut self) {
+        if self.0.capacity() >= spare::SHORTEST {
+            spare::give(std::mem::take(&mut self.0).into_vec());
+        }
     }
 }
 

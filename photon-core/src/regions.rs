@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crossbeam_utils::CachePadded;
 
+use crate::exclusion::{Exclusion, Pass};
 use crate::host::{Host, Pages, Scope};
 use crate::memory::Memory;
 use crate::sync::LightFence;
@@ -20,8 +21,9 @@ use crate::{MAX_REGIONS, RemoteRegion, Result, error};
 /// A key's first word, modulo this, is a slot that no other live region has, and never 0.
 pub const SLOTS: usize = MAX_REGIONS + 1;
 
-/// The size of a table. Only the pages of slots that were used are ever touched.
-pub const TABLE_BYTES: usize = SLOTS * size_of::<Slot>();
+/// The size of a table, with the rank's lock for accumulates behind its slots. Only the pages that
+/// were used are ever touched.
+pub const TABLE_BYTES: usize = SLOTS * size_of::<Slot>() + size_of::<Exclusion>();
 
 #[repr(C)]
 pub(crate) struct Slot {
@@ -55,6 +57,11 @@ impl Table {
     pub fn slot(&self, handle: u64) -> &Slot {
         // SAFETY: the index is below `SLOTS`, and the mapping has `TABLE_BYTES`.
         unsafe { self.0.add(handle as usize % SLOTS).as_ref() }
+    }
+
+    pub fn exclusion(&self) -> &Exclusion {
+        // SAFETY: it is atomics, which the mapping has room for, aligned.
+        unsafe { self.0.add(SLOTS).cast().as_ref() }
     }
 
     /// The region that `handle` names, if it is live.
@@ -125,15 +132,11 @@ impl Regions {
         self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Exposes `memory`, which neighbours can map if it has a place in the arena.
+    /// Exposes `memory`.
     ///
     /// # Safety
     /// The region is [released](Self::release) before the memory is freed.
-    pub unsafe fn expose(
-        &self,
-        memory: &Arc<Memory>,
-        arena_offset: Option<u64>,
-    ) -> Result<RemoteRegion> {
+    pub unsafe fn expose(&self, memory: &Arc<Memory>) -> Result<RemoteRegion> {
         let mut slots = self.slots();
         if slots.closed {
             return Err(error!(Finalized, "cannot expose a region: this rank has finalized"));
@@ -154,7 +157,7 @@ impl Regions {
         fence(Release);
         slot.address.store(address, Relaxed);
         slot.len.store(len, Relaxed);
-        slot.arena_offset.store(arena_offset.unwrap_or(0), Relaxed);
+        slot.arena_offset.store(memory.arena_offset().unwrap_or(0), Relaxed);
         slot.handle.store(handle, Release);
         Ok(RemoteRegion::from_parts(address, len, [handle, self.identity]))
     }
@@ -197,13 +200,22 @@ pub(crate) struct Accessor {
     table: Table,
     mark: NonNull<AtomicU64>,
     fence: LightFence,
+    /// For atomics on them.
+    pub pass: Pass,
     regions: Arc<Regions>,
 }
 
 impl Accessor {
     pub fn new(regions: Arc<Regions>, endpoint: usize, fence: LightFence) -> Self {
         let mark = NonNull::from(&*regions.marks[endpoint]);
-        Self { table: regions.table, mark, fence, regions }
+        let rank = usize::from(regions.identity as u16);
+        let pass = regions.table.exclusion().join(rank, endpoint, fence.asymmetric);
+        Self { table: regions.table, mark, fence, pass, regions }
+    }
+
+    /// Frees whatever a neighbour's endpoint that has gone was holding of the lock for accumulates.
+    pub fn evict(&self, rank: usize, endpoint: usize) {
+        self.table.exclusion().evict(rank, endpoint);
     }
 
     /// The memory of a live region.
@@ -223,12 +235,13 @@ impl Accessor {
     pub fn open(&self, handle: u64, offset: u64, len: usize) -> Option<Accessed<'_>> {
         // SAFETY: it points into `self.regions`.
         let mark = unsafe { self.mark.as_ref() };
-        let mut accessed = Accessed { start: std::ptr::null_mut(), mark };
+        let mut accessed = Accessed { start: std::ptr::null_mut(), size: 0, mark };
         let slot = self.table.slot(handle);
         accessed.mark.store(handle, Relaxed);
         self.fence.run();
-        let inside = slot.handle.load(Acquire) == handle
-            && offset.checked_add(len as u64)? <= slot.len.load(Relaxed);
+        let live = slot.handle.load(Acquire) == handle;
+        accessed.size = slot.len.load(Relaxed);
+        let inside = live && offset.checked_add(len as u64)? <= accessed.size;
         accessed.start = slot.address.load(Relaxed).wrapping_add(offset) as *mut u8;
         inside.then_some(accessed)
     }
@@ -249,6 +262,8 @@ impl Accessor {
 /// Access to some bytes of a region, until it is dropped.
 pub(crate) struct Accessed<'a> {
     pub start: *mut u8,
+    /// That of the whole region.
+    pub size: u64,
     mark: &'a AtomicU64,
 }
 

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use photon_core::collective::{Collective, Group};
 use photon_core::engine::{self, Engine, Lock, Mode, Peeked, Post, What};
+use photon_core::memory::Span;
+use photon_core::shape::{Direction, Shape};
 use photon_core::sync::rarely;
-use photon_core::{Event, Filter, Notify, Result};
+use photon_core::{Event, Filter, Notify, RemoteAddress, Result};
 use photon_sys::biased_lock::{Guard, SOLE, thread_token};
 
 use crate::endpoint_state::{EndpointState, Locked};
@@ -106,14 +107,29 @@ impl<A: Access> Handle<A> {
         post(self, peer, what, notify)
     }
 
-    pub(crate) fn post_collective(
+    /// Posts a transfer whose parts lie as `shape` says.
+    pub(crate) fn post_parts(
         &self,
-        on: &Group,
-        kind: Collective,
-        own: &[u8],
-        id: u64,
+        (peer, direction): (usize, Direction),
+        (local, remote): (Span<'_>, RemoteAddress),
+        shape: Result<Shape<'_>>,
+        notify: Notify<'_>,
     ) -> Result<()> {
-        self.post(0, What::Collective(on, kind, own, None), Notify::local(id))
+        let shape = shape?;
+        let section = [match shape.single() {
+            Some(part) => (local.part(part.local, part.len)?, remote.offset(part.remote), None),
+            None => (local, remote, Some(&shape)),
+        }];
+        let sections = if shape.is_empty() { &[][..] } else { &section };
+        self.post(
+            peer,
+            if direction == Direction::Put {
+                What::PutParts(sections, None)
+            } else {
+                What::GetParts(sections)
+            },
+            notify,
+        )
     }
 
     /// Whether a call may spin for a moment inside the engine. That must not keep a peer off the CPU,

@@ -70,7 +70,13 @@ pub fn start(
     let asymmetric = local().all(|hello| hello.asymmetric);
     let oversubscribed = local().count() > count_cpus(local().map(|hello| &hello.cpus[..]));
     let neighbour = |other: usize| (hosts[other] == hosts[rank]).then(|| Name(hellos[other].name));
-    let neighbours = shares.then(|| (sockets, (0..size).map(neighbour).collect()));
+    let neighbours = shares.then(|| {
+        (
+            sockets,
+            (0..size).map(neighbour).collect(),
+            hosts.iter().map(|&host| host as u32).collect(),
+        )
+    });
 
     let has_network = network.is_some();
     let built = System::new(resolved.endpoints, asymmetric, oversubscribed)
@@ -250,8 +256,8 @@ impl Built {
     }
 }
 
-/// Each endpoint's sockets, and by rank the name of each neighbour.
-type Neighbours = (Vec<Arc<Sockets>>, Arc<[Option<Name>]>);
+/// Each endpoint's sockets, and by rank the name of each neighbour and the first rank of its host.
+type Neighbours = (Vec<Arc<Sockets>>, Arc<[Option<Name>]>, Arc<[u32]>);
 
 fn build(
     context: &Context,
@@ -275,8 +281,8 @@ fn build(
 
     let mut engines = Vec::new();
     for index in 0..endpoints {
-        let own_sockets = neighbours.as_ref().map(|(sockets, _)| sockets[index].clone());
-        let shared = neighbours.as_ref().zip(arena.clone()).map(|((sockets, names), arena)| {
+        let own_sockets = neighbours.as_ref().map(|(sockets, ..)| sockets[index].clone());
+        let shared = neighbours.as_ref().zip(arena.clone()).map(|((sockets, names, _), arena)| {
             let port = ShmPort::new(rank, index, job, sockets[index].clone(), arena, names.clone());
             port.map(|port| Box::new(port) as Box<dyn SharedPort>)
         });
@@ -287,7 +293,9 @@ fn build(
             device_atomics: network.device_atomics,
         });
         let (limits, fence, host) = (resolved.limits, system.fence, system.clone());
-        let env = Env { rank, index, layout, limits, fence, host, registrar: registrar.clone() };
+        let hosts = neighbours.as_ref().map(|(.., hosts)| hosts.clone()).unwrap_or_default();
+        let env =
+            Env { rank, index, layout, hosts, limits, fence, host, registrar: registrar.clone() };
         let engine = Engine::new(Setup { env, regions: regions.clone(), shared, network })?;
         engines.push((engine, own_sockets));
     }

@@ -54,6 +54,7 @@ pub mod internal;
 mod job;
 mod local;
 mod log;
+mod mapped;
 mod operations;
 mod progress_thread;
 mod region;
@@ -68,15 +69,19 @@ pub use bytemuck::Pod;
 pub use config::Config;
 pub use endpoint::{Endpoint, Poster, SharedEndpoint};
 pub use job::Photon;
-pub use local::{Destination, Part, Source, Stride};
+pub use local::{Destination, Source, Stride};
+pub use mapped::MappedRegion;
 pub use operations::Operations;
 /// Version 0.8 of the crate `mpi`, whose communicators [`Bootstrap::mpi`] takes.
 #[cfg(feature = "mpi")]
 pub use photon_bootstrap::mpi;
 pub use photon_core::backend::{Attribute, DeviceEvent, DeviceEventKind};
-pub use photon_core::collective::{Group, Number, Reduction};
+pub use photon_core::collective::Group;
+pub use photon_core::engine::Pattern;
+pub use photon_core::number::{Combine, Located, Number, Reduction, Scalar};
+pub use photon_core::shape::{Dimension, Part};
 pub use photon_core::{
     AtomicOp, Counters, Error, ErrorKind, Event, Filter, MAX_SLICE, Notify, Payload, PeerState,
-    RemoteAddress, RemoteRegion, Result, Route,
+    RemoteAddress, RemoteRegion, Result, Route, Update, Word,
 };
 pub use region::Region;

@@ -4,9 +4,9 @@ use std::fmt;
 use std::ops::Range;
 
 use bytemuck::Pod;
-use photon_core::engine::{self, check_parts};
 use photon_core::memory::Span;
-use photon_core::{RemoteAddress, Result, error};
+use photon_core::shape::{Dimension, Direction, Shape};
+use photon_core::{Result, error};
 
 use crate::{Buffer, Payload, Region};
 
@@ -22,6 +22,15 @@ pub struct Source<'a>(pub(crate) Span<'a>);
 /// Bytes to get into: all or part of a [`Region`] or a [`Buffer`], or for the blocking get also a
 /// plain slice, array or vector.
 pub struct Destination<'a>(pub(crate) Span<'a>);
+
+impl<'a> Destination<'a> {
+    /// Its bytes, if they can outlast a post of this `kind`.
+    pub(crate) fn registered(self, kind: &str) -> Result<Span<'a>> {
+        let plain =
+            || error!(InvalidArgument, "a posted {kind} needs a Buffer or a Region to land in");
+        self.0.is_registered().then_some(self.0).ok_or_else(plain)
+    }
+}
 
 impl fmt::Debug for Source<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -72,14 +81,6 @@ pub fn bytes_mut<T: Pod>(values: &mut [T]) -> &mut [u8] {
     bytemuck::try_cast_slice_mut(values).unwrap_or_default()
 }
 
-/// Replaces a member's part with its result, unless it has none.
-#[inline]
-pub fn replace(own: &mut [u8], result: &[u8]) {
-    if result.len() == own.len() {
-        own.copy_from_slice(result);
-    }
-}
-
 /// The part of `span` that holds the elements in `range`, of `size` bytes each.
 #[inline(always)]
 pub fn select(span: Span<'_>, range: Range<usize>, size: usize) -> Result<Span<'_>> {
@@ -92,17 +93,6 @@ pub fn select(span: Span<'_>, range: Range<usize>, size: usize) -> Result<Span<'
 #[cold]
 fn backwards(range: Range<usize>) -> photon_core::Error {
     error!(InvalidArgument, "the range {range:?} ends before it starts")
-}
-
-/// One part of a vectored transfer, in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Part {
-    /// Its offset in the source or destination on this rank.
-    pub local: usize,
-    /// Its offset from the remote address.
-    pub remote: usize,
-    /// Its length.
-    pub len: usize,
 }
 
 /// Equal parts at equal distances, in bytes: a column of a matrix, for example.
@@ -119,21 +109,8 @@ pub struct Stride {
 }
 
 impl Stride {
-    pub(crate) fn parts(self) -> impl ExactSizeIterator<Item = Part> {
-        (0..self.count).map(move |index| Part {
-            local: index.saturating_mul(self.local),
-            remote: index.saturating_mul(self.remote),
-            len: self.len,
-        })
+    pub(crate) fn shape(self, direction: Direction) -> Result<Shape<'static>> {
+        let Self { count, len, local, remote } = self;
+        Shape::strided(len, &[Dimension { count, local, remote }], direction)
     }
-}
-
-/// Cuts a vectored transfer's two sides into its parts.
-pub fn cut(
-    local: Span<'_>,
-    remote: RemoteAddress,
-    parts: impl ExactSizeIterator<Item = Part>,
-) -> Result<Vec<engine::Part<'_>>> {
-    check_parts(parts.len())?;
-    parts.map(|part| Ok((local.part(part.local, part.len)?, remote.offset(part.remote)))).collect()
 }

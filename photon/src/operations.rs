@@ -4,17 +4,20 @@
 
 use std::time::Duration;
 
-use photon_core::collective::{Collective, values_of};
-use photon_core::engine::What;
+use photon_core::Amo;
+use photon_core::collective::Kind;
+use photon_core::engine::{Lock, What};
+use photon_core::memory::Span;
+use photon_core::number::NumberType;
+use photon_core::shape::{Direction, Shape};
 
 use self::sealed::{Seal, Sealed};
-use crate::collectives::collectives;
+use crate::collectives::{Call, blocking_form, collectives, posted_form, waiting_collectives};
 use crate::handle::{Handle, Shared, Sole};
-use crate::local::{bytes, bytes_mut, cut};
 use crate::{
-    AtomicOp, Counters, Destination, Endpoint, Event, Filter, Group, Notify, Number, Part,
-    PeerState, Pod, Poster, Reduction, Region, RemoteAddress, Result, Route, SharedEndpoint,
-    Source, Stride,
+    AtomicOp, Counters, Destination, Dimension, Endpoint, Event, Filter, Group, MappedRegion,
+    Notify, Number, Part, Pattern, PeerState, Pod, Poster, Reduction, Region, RemoteAddress,
+    RemoteRegion, Result, Route, Scalar, SharedEndpoint, Source, Stride, Update, Word,
 };
 
 macro_rules! posting {
@@ -60,7 +63,39 @@ macro_rules! posting {
             op: AtomicOp,
             notify: Notify<'_>,
         ) -> Result<()> {
-            self.handle(Seal).post(peer, What::Atomic(word, op, None), notify)
+            self.handle(Seal).post(peer, What::Atomic(word, op.into(), None), notify)
+        }
+
+        /// Runs an atomic on an aligned 32-bit or 64-bit number. [`Word::from_value`] makes the
+        /// number as it was before of the local event's `value`.
+        ///
+        /// Atomics and accumulates on one number are atomic against those of the same type.
+        #[inline(always)]
+        $v fn update_with_completion<T: Word>(
+            &$($m)? self,
+            peer: usize,
+            word: RemoteAddress,
+            update: Update<T>,
+            notify: Notify<'_>,
+        ) -> Result<()> {
+            self.handle(Seal).post(peer, What::Atomic(word, Amo::of(update)?, None), notify)
+        }
+
+        /// Reduces the numbers of type `T` in `from` with those at the aligned place `to`, which
+        /// the results replace. Each element changes atomically, the array as a whole does not.
+        ///
+        /// The local id says that the source may be reused, and the remote id that all are changed.
+        #[inline]
+        $v fn accumulate_with_completion<'a, T: Scalar>(
+            &$($m)? self,
+            peer: usize,
+            from: impl Into<Source<'a>>,
+            to: RemoteAddress,
+            op: Reduction,
+            notify: Notify<'_>,
+        ) -> Result<()> {
+            let what = What::Accumulate(from.into().0, to, (NumberType::of::<T>(), op));
+            self.handle(Seal).post(peer, what, notify)
         }
 
         /// Gives out the ids of `notify`, as a put of no bytes to no region would.
@@ -72,8 +107,8 @@ macro_rules! posting {
         /// Sends up to `PHOTON_MAX_MESSAGE` bytes to a peer that has prepared nothing. They
         /// arrive as an [`Event::Message`], in order with the remote ids of puts.
         ///
-        /// A plain slice is copied. A message that does not fit the ledger waits here, and
-        /// leaves in fragments as the peer probes.
+        /// A plain slice may be reused at once. A long message waits here until the peer probes for
+        /// it: in a copy of the slice, or in the region or the buffer itself.
         #[inline(always)]
         $v fn send<'a>(
             &$($m)? self,
@@ -81,7 +116,7 @@ macro_rules! posting {
             from: impl Into<Source<'a>>,
             id: u64,
         ) -> Result<()> {
-            self.handle(Seal).post(peer, What::Send(from.into().0), Notify::remote(id))
+            self.handle(Seal).post(peer, What::Send(from.into().0, 0), Notify::remote(id))
         }
 
         /// As [`send`](Self::send), with a local id that says when a region or a buffer may be
@@ -94,10 +129,48 @@ macro_rules! posting {
             id: u64,
             local_id: u64,
         ) -> Result<()> {
-            self.handle(Seal).post(peer, What::Send(from.into().0), Notify::both(local_id, id))
+            self.handle(Seal).post(peer, What::Send(from.into().0, 0), Notify::both(local_id, id))
         }
 
-        /// Puts up to 65,536 parts under one completion. If any is out of bounds, none moves.
+        /// As [`send`](Self::send), with a `tag` that comes with the event and by which a receive
+        /// can choose it, and with a local id unless that is `None`.
+        #[inline]
+        $v fn send_tagged<'a>(
+            &$($m)? self,
+            peer: usize,
+            from: impl Into<Source<'a>>,
+            id: u64,
+            tag: u64,
+            local_id: impl Into<Option<u64>>,
+        ) -> Result<()> {
+            let ids = local_id.into().map_or(Notify::remote(id), |local| Notify::both(local, id));
+            self.handle(Seal).post(peer, What::Send(from.into().0, tag), ids)
+        }
+
+        /// Has the next message that fits `pattern` land in `to`, a region or a buffer. It then
+        /// arrives as an [`Event::Received`] with this `id`, in its place among the sender's others.
+        ///
+        /// A message takes the oldest receive that it fits when a probe comes to it. If that is too
+        /// short, the receive fails and the message arrives as usual. One for a single peer also
+        /// fails when that peer has gone. At most `PHOTON_QUEUE_DEPTH` are posted; then `Busy`.
+        $v fn receive_with_completion<'a>(
+            &$($m)? self,
+            pattern: Pattern,
+            to: impl Into<Destination<'a>>,
+            id: u64,
+        ) -> Result<()> {
+            let to = to.into().registered("receive")?;
+            self.handle(Seal).post(0, What::Receive(to, &pattern), Notify::local(id))
+        }
+
+        /// Withdraws the oldest receive with this `id`, and says whether there was one that no
+        /// message had taken.
+        $v fn cancel_receive(&$($m)? self, id: u64) -> bool {
+            self.handle(Seal).with(|engine| engine.cancel_receive(id))
+        }
+
+        /// Puts up to 16,777,216 parts under one completion. If any is out of bounds, or two overlap
+        /// where they are written, none moves.
         $v fn put_vectored<'a>(
             &$($m)? self,
             peer: usize,
@@ -106,11 +179,11 @@ macro_rules! posting {
             parts: &[Part],
             notify: Notify<'_>,
         ) -> Result<()> {
-            let parts = cut(from.into().0, to, parts.iter().copied())?;
-            self.handle(Seal).post(peer, What::PutParts(&parts, None), notify)
+            let shape = Shape::listed(parts, Direction::Put);
+            self.handle(Seal).post_parts((peer, Direction::Put), (from.into().0, to), shape, notify)
         }
 
-        /// Gets up to 65,536 parts under one completion. If any is out of bounds, none moves.
+        /// As [`put_vectored`](Self::put_vectored), for a get.
         $v fn get_vectored<'a>(
             &$($m)? self,
             peer: usize,
@@ -119,8 +192,8 @@ macro_rules! posting {
             parts: &[Part],
             notify: Notify<'_>,
         ) -> Result<()> {
-            let parts = cut(to.into().0, from, parts.iter().copied())?;
-            self.handle(Seal).post(peer, What::GetParts(&parts), notify)
+            let shape = Shape::listed(parts, Direction::Get);
+            self.handle(Seal).post_parts((peer, Direction::Get), (to.into().0, from), shape, notify)
         }
 
         /// As [`put_vectored`](Self::put_vectored), for evenly spaced parts.
@@ -132,8 +205,8 @@ macro_rules! posting {
             stride: Stride,
             notify: Notify<'_>,
         ) -> Result<()> {
-            let parts = cut(from.into().0, to, stride.parts())?;
-            self.handle(Seal).post(peer, What::PutParts(&parts, None), notify)
+            let shape = stride.shape(Direction::Put);
+            self.handle(Seal).post_parts((peer, Direction::Put), (from.into().0, to), shape, notify)
         }
 
         /// As [`get_vectored`](Self::get_vectored), for evenly spaced parts.
@@ -145,8 +218,37 @@ macro_rules! posting {
             stride: Stride,
             notify: Notify<'_>,
         ) -> Result<()> {
-            let parts = cut(to.into().0, from, stride.parts())?;
-            self.handle(Seal).post(peer, What::GetParts(&parts), notify)
+            let shape = stride.shape(Direction::Get);
+            self.handle(Seal).post_parts((peer, Direction::Get), (to.into().0, from), shape, notify)
+        }
+
+        /// As [`put_strided`](Self::put_strided), for parts of `len` bytes along up to 16
+        /// `dimensions`, the innermost first: a face or a block of a grid, for example.
+        $v fn put_strided_nd<'a>(
+            &$($m)? self,
+            peer: usize,
+            from: impl Into<Source<'a>>,
+            to: RemoteAddress,
+            len: usize,
+            dimensions: &[Dimension],
+            notify: Notify<'_>,
+        ) -> Result<()> {
+            let shape = Shape::strided(len, dimensions, Direction::Put);
+            self.handle(Seal).post_parts((peer, Direction::Put), (from.into().0, to), shape, notify)
+        }
+
+        /// As [`put_strided_nd`](Self::put_strided_nd), for a get.
+        $v fn get_strided_nd<'a>(
+            &$($m)? self,
+            peer: usize,
+            to: impl Into<Destination<'a>>,
+            from: RemoteAddress,
+            len: usize,
+            dimensions: &[Dimension],
+            notify: Notify<'_>,
+        ) -> Result<()> {
+            let shape = Shape::strided(len, dimensions, Direction::Get);
+            self.handle(Seal).post_parts((peer, Direction::Get), (to.into().0, from), shape, notify)
         }
 
         /// Puts, and once the bytes are visible runs `op` on the word `signal` of the same peer.
@@ -162,7 +264,7 @@ macro_rules! posting {
             op: AtomicOp,
             notify: Notify<'_>,
         ) -> Result<()> {
-            let parts = [(from.into().0, to)];
+            let parts = [(from.into().0, to, None)];
             self.handle(Seal).post(peer, What::PutParts(&parts, Some(&(signal, op))), notify)
         }
 
@@ -213,11 +315,50 @@ macro_rules! blocking {
         /// Runs an atomic on an aligned 64-bit word, and returns the word as it was before.
         #[inline(always)]
         $v fn atomic(&$($m)? self, peer: usize, word: RemoteAddress, op: AtomicOp) -> Result<u64> {
-            self.handle(Seal).run(peer, What::Atomic(word, op, None))
+            self.handle(Seal).run(peer, What::Atomic(word, op.into(), None))
         }
 
-        /// Returns when every earlier put and atomic to `peer` is visible there. The peer's
-        /// program need not probe, unless a backlog or a long message is waiting for its ledger.
+        /// Runs an atomic on an aligned 32-bit or 64-bit number, and returns it as it was before.
+        #[inline(always)]
+        $v fn update<T: Word>(
+            &$($m)? self,
+            peer: usize,
+            word: RemoteAddress,
+            update: Update<T>,
+        ) -> Result<T> {
+            self.handle(Seal).run(peer, What::Atomic(word, Amo::of(update)?, None)).map(T::from_value)
+        }
+
+        /// As [`accumulate_with_completion`](Self::accumulate_with_completion). It returns when
+        /// `values` may be reused, and a [`flush`](Self::flush) says when the results are visible.
+        #[inline]
+        $v fn accumulate<T: Scalar>(
+            &$($m)? self,
+            peer: usize,
+            values: &[T],
+            to: RemoteAddress,
+            op: Reduction,
+        ) -> Result<()> {
+            let what = What::Accumulate(Source::from(values).0, to, (NumberType::of::<T>(), op));
+            self.handle(Seal).run(peer, what).map(drop)
+        }
+
+        /// Maps a neighbour's `region`, for plain loads and stores. It gives `None` unless the
+        /// region is from [`alloc`](crate::Photon::alloc) and shared memory reaches `peer`.
+        $v fn map(&$($m)? self, peer: usize, region: RemoteRegion) -> Result<Option<MappedRegion>> {
+            let handle = self.handle(Seal);
+            if handle.with(|engine| engine.route(peer))? != Route::SharedMemory {
+                return Ok(None);
+            }
+            // This makes the contact, and checks the key and the length.
+            handle.run(peer, What::Get(Span::of_mut_slice(&mut []), region.at(region.len())))?;
+            let mapping = handle.with(|engine| engine.mapping(&region));
+            Ok(mapping.and_then(|mapping| MappedRegion::new(mapping, &region)))
+        }
+
+        /// Returns when every earlier put, atomic and accumulate to `peer` is visible there. The
+        /// peer's program need not probe, unless a backlog is waiting for its ledger, or over
+        /// `PHOTON_MAX_MESSAGE` bytes of long messages for its probes.
         $v fn flush(&$($m)? self, peer: usize) -> Result<()> {
             self.handle(Seal).run(peer, What::Flush).map(drop)
         }
@@ -388,9 +529,11 @@ macro_rules! methods {
         /// is a rank of the job.
         ///
         /// No collective ends before every member has entered it, and none is a
-        /// [`flush`](Self::flush). A reduction gives the same bits on every member and in every run.
+        /// [`flush`](Self::flush). A reduction gives the same bits on every member, and in every run
+        /// with the same ranks on the same hosts. The blocking forms work in the caller's slices, and
+        /// need at most 16 MiB beside them.
         ///
-        /// If members differ in the kind, length, number type, operator or root of a call, it fails
+        /// If members differ in the kind, lengths, number type, operator or root of a call, it fails
         /// on all of them with `InvalidArgument`, and the group works on. If one dies or finalizes
         /// before it has done its part, that collective and the group's later ones fail. A member
         /// that already has all it needs of the one that died may still end it well.

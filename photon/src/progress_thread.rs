@@ -172,6 +172,7 @@ impl Worker {
         let deadline = self.system.now() + LAST_CALL;
         let is_behind = |round: &&Round| {
             let engine = &mut round.state.lock.lock_unbiased().engine;
+            engine.urge();
             engine.slow_progress();
             engine.progress();
             engine.undrained().is_some()
@@ -233,11 +234,11 @@ impl Worker {
             }
         };
         let (engine, now) = (&mut locked.engine, self.system.now());
-        engine.shrink();
+        let trim = engine.shrink();
         let slow = quiet && engine.activity() == before;
         round.interval = if slow { (round.interval * 2).min(SLOWEST_TICK) } else { TICK };
         round.ticks_skipped = 0;
-        round.slow_progress = earliest([agenda.heartbeat, agenda.timers.then(|| now + TICK)]);
+        round.slow_progress = earliest([agenda.heartbeat, trim, agenda.timers.then(|| now + TICK)]);
         round.tick = if !quiet && !present && now > start + TICK {
             Some(now)
         } else {

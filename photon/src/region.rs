@@ -67,7 +67,7 @@ impl Region {
         let memory = unsafe {
             space.registrar.register(pages.start(), len, Access::Remote, Box::new(pages))
         };
-        Self::expose(space, memory?, offset)
+        Self::expose(space, memory?.in_arena(offset))
     }
 
     /// # Safety
@@ -76,13 +76,13 @@ impl Region {
         space.check_not_inherited()?;
         // SAFETY: the caller's.
         let memory = unsafe { space.registrar.register(start, len, Access::Remote, Box::new(())) };
-        Self::expose(space, memory?, None)
+        Self::expose(space, memory?)
     }
 
-    fn expose(space: &Arc<Space>, memory: Memory, arena_offset: Option<u64>) -> Result<Self> {
+    fn expose(space: &Arc<Space>, memory: Memory) -> Result<Self> {
         let memory = Arc::new(memory);
         // SAFETY: `drop` releases the region before it lets go of the memory.
-        let remote = unsafe { space.regions.expose(&memory, arena_offset) }?;
+        let remote = unsafe { space.regions.expose(&memory) }?;
         Ok(Self { memory: ManuallyDrop::new(memory), remote, space: space.clone() })
     }
 

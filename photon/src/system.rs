@@ -69,6 +69,10 @@ impl Host for System {
         std::thread::yield_now();
     }
 
+    fn may_spin(&self) -> bool {
+        !self.oversubscribed
+    }
+
     fn wake_progress_thread(&self, index: usize) {
         if !self.calls[index].swap(true, SeqCst) {
             self.alarm.raise();

@@ -1,12 +1,11 @@
 //! Blocking: spin, then yield, then sleep.
 
-use std::cell::Cell;
 use std::sync::PoisonError;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
-use photon_core::collective::{Collective, Data, Group};
+use photon_core::collective::{Collective, Group};
 use photon_core::engine::{self, Engine, Lock, Mode, Output, Post, Request, Status, What};
 use photon_core::{Event, Filter, Result, error};
 use photon_sys::lock;
@@ -14,7 +13,6 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::endpoint_state::EndpointState;
 use crate::handle::{Access, Handle};
-use crate::local::replace;
 
 /// Attempts before the clock is first read, and between readings while spinning.
 const BURST: u32 = 32;
@@ -92,8 +90,10 @@ impl<'a> Backoff<'a> {
     }
 }
 
-/// Gives up a peer if a call unwinds, since its operation may be using the caller's slice.
+/// Gives up a peer, or [`EVERYBODY`], if a call unwinds, since its operation may be using the caller's slice.
 struct Unwinding<'a, A: Access>(&'a Handle<A>, Option<usize>);
+
+const EVERYBODY: usize = usize::MAX;
 
 impl<A: Access> Drop for Unwinding<'_, A> {
     fn drop(&mut self) {
@@ -106,15 +106,17 @@ impl<A: Access> Handle<A> {
     #[inline(never)]
     fn give_up(&self, peer: usize) {
         let error = error!(Transport, "a blocking call to it was cut short by a panic");
-        self.with(|engine| engine.lose(peer, error));
+        self.with(|engine| {
+            if peer == EVERYBODY { engine.lose_all(&error) } else { engine.lose(peer, error) }
+        });
     }
 
     /// Runs an operation to its end, and returns its value. The spans that it writes come from
     /// `Destination`s.
     #[inline(always)]
     pub(crate) fn run(&self, peer: usize, what: What<'_>) -> Result<u64> {
-        let lends = matches!(what, What::Put(..) | What::Get(..));
-        let unwinding = Unwinding(self, lends.then_some(peer));
+        let lends = matches!(what, What::Put(..) | What::Get(..) | What::Accumulate(..));
+        let unwinding = Unwinding(self, lends.then_some(peer).filter(|&peer| peer != EVERYBODY));
         // SAFETY: those may be written, and this returns only when the operation has let go of them.
         let result = unsafe {
             engine::post(
@@ -131,23 +133,30 @@ impl<A: Access> Handle<A> {
         result
     }
 
-    /// Runs a collective on `own`, and returns this member's result.
+    /// Runs a collective. The outer error is a refusal, which starts nothing.
+    ///
+    /// # Safety
+    /// Its arrays are as they say.
     #[inline]
-    pub(crate) fn collective(&self, group: &Group, kind: Collective, own: &[u8]) -> Result<Data> {
-        let result = Cell::default();
-        let what = What::Collective(group, kind, own, self.may_spin().then_some(&result));
-        let post = Post { peer: 0, what, mode: Mode::Blocking };
-        // SAFETY: it has no spans.
-        match unsafe { engine::post(self, post, |status| status) }? {
-            Status::Done(_) => Ok(result.into_inner()),
-            Status::Pending(request) => self.finish(request, |output| output.data),
-        }
-    }
-
-    /// Runs one whose result, if this member has one, replaces its part.
-    #[inline]
-    pub(crate) fn in_place(&self, group: &Group, kind: Collective, own: &mut [u8]) -> Result<()> {
-        self.collective(group, kind, own).map(|result| replace(own, &result))
+    pub(crate) unsafe fn run_collective(
+        &self,
+        group: &Group,
+        call: &Collective<'_>,
+    ) -> Result<Result<()>> {
+        let post = Post {
+            peer: 0,
+            what: What::Collective(group, call, self.may_spin()),
+            mode: Mode::Blocking,
+        };
+        let unwinding = Unwinding(self, Some(EVERYBODY));
+        // SAFETY: the caller's, and this returns only when the collective has let go of them.
+        let result =
+            unsafe { engine::post(self, post, |status| status) }.map(|status| match status {
+                Status::Done(_) => Ok(()),
+                Status::Pending(request) => self.finish(request, drop),
+            });
+        std::mem::forget(unwinding);
+        result
     }
 
     #[inline(never)]

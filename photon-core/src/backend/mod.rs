@@ -15,6 +15,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, error};
 
+/// Fewer bytes are copied faster than a card pins them.
+pub const WORTH_PINNING: usize = 1 << 20;
+
 /// How many bits a write can hand to the target's completion queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Immediate {
@@ -373,6 +376,22 @@ pub trait Backend: Send + Sync {
         len: usize,
         access: Access,
     ) -> Result<Box<dyn Registration>>;
+
+    /// Registers a caller's bytes for one transfer, if that is cheaper than copying them. The result is
+    /// dropped once the transfer has ended or its peer is disconnected, and so need not wait for any.
+    ///
+    /// # Safety
+    /// The memory stays mapped until then, and writable unless the access is local.
+    unsafe fn borrow(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> Option<Box<dyn Registration>> {
+        let worth_pinning = len >= WORTH_PINNING && !self.capabilities().costly_posts;
+        // SAFETY: the caller's. A card refuses memory that it cannot write.
+        worth_pinning.then(|| unsafe { self.register(start, len, access) }.ok())?
+    }
 
     /// The device in use, its sizes, depths and timers, and counters summed over the ports.
     fn attributes(&self) -> Vec<Attribute>;

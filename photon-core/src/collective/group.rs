@@ -40,6 +40,7 @@ impl Group {
     }
 
     /// Its key, and its number of members, in a job of `size` ranks.
+    #[inline]
     pub(crate) fn within(&self, size: usize) -> Result<(u64, usize)> {
         let Some(members) = &self.members else { return Ok((0, size)) };
         match members.last() {
@@ -51,6 +52,27 @@ impl Group {
             )),
             _ => Ok((if members.len() == size { 0 } else { self.key }, members.len())),
         }
+    }
+
+    /// How many members it has, and the place of `rank` among them.
+    pub(crate) fn place(&self, rank: usize, size: usize) -> Result<(usize, usize)> {
+        Ok((self.within(size)?.1, self.member(rank, size, "caller")?))
+    }
+
+    /// The place of a rank that has to be a member, and has this `role`.
+    #[inline]
+    pub(crate) fn member(&self, rank: usize, size: usize, role: &str) -> Result<usize> {
+        self.index(rank).filter(|_| rank < size).ok_or_else(|| match rank < size {
+            true => {
+                error!(InvalidArgument, "rank {rank}, the {role}, is not in the collective's group")
+            }
+            false => error!(
+                InvalidArgument,
+                "there is no rank {}: the job's ranks are 0 to {}",
+                rank as isize,
+                size - 1
+            ),
+        })
     }
 
     /// The place of a rank of the job among the members.

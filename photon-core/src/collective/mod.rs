@@ -1,119 +1,143 @@
-//! What a collective is: its group, its arithmetic, and who exchanges what with whom.
+//! What a collective is, and its algorithms, each a pure function from a call to a [schedule].
+//!
+//! Every collective starts with the *opening*: one series of messages, the same whatever the call, in which
+//! each member hears from all others. So members that disagree on the call still meet and find out, and
+//! nobody ends before all have entered. Short payloads ride in it. Long ones follow, by an algorithm that is
+//! chosen only from what it has agreed. Between two members, the first exchange of any algorithm is the opening.
 
+mod blocks;
 mod group;
-mod number;
-pub(crate) mod plan;
+mod halving;
+mod pipeline;
+mod plan;
+pub mod schedule;
+mod team;
+mod tree;
 
-use bytemuck::Pod;
+use std::ops::Range;
 
 pub use self::group::Group;
-pub use self::number::{Number, NumberType, Reduction};
-use crate::{Result, error};
+pub use self::plan::Plan;
+pub use self::team::Team;
+use crate::number::Operator;
 
-/// A collective's bytes. A few words need no allocation.
-pub type Data = smallvec::SmallVec<[u8; 24]>;
-
-/// Which collective, with all but its group and its data. A root is a rank of the job.
+/// Which collective. Those that end in `v` have blocks of any lengths.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Collective {
-    /// Ends when every member has entered it.
+#[expect(missing_docs, reason = "the public API says what each does")]
+pub enum Kind {
     Barrier,
-    /// Gives this root's bytes to every member.
-    Broadcast(usize),
-    /// Gives this root the reduction of every member's numbers.
-    Reduce(usize, NumberType, Reduction),
-    /// Gives that to every member.
-    Allreduce(NumberType, Reduction),
-    /// Gives each member the reduction of its own and all lower ranks' numbers.
-    Scan(NumberType, Reduction),
-    /// Gives this root every member's bytes, in rank order.
-    Gather(usize),
-    /// Gives those to every member.
+    Broadcast,
+    Reduce,
+    Allreduce,
+    Scan,
+    Gather,
     Allgather,
+    ExclusiveScan,
+    Scatter,
+    Alltoall,
+    ReduceScatter,
+    Gatherv,
+    Allgatherv,
+    Scatterv,
+    Alltoallv,
+    ReduceScatterv,
 }
 
-impl Collective {
-    /// How many low bits a [`code`](Self::code) uses.
-    pub(crate) const CODE_BITS: u32 = 28;
+impl Kind {
+    /// In the order of their numbers.
+    pub const ALL: [Self; 16] = {
+        use Kind::*;
+        [
+            Barrier,
+            Broadcast,
+            Reduce,
+            Allreduce,
+            Scan,
+            Gather,
+            Allgather,
+            ExclusiveScan,
+            Scatter,
+            Alltoall,
+            ReduceScatter,
+            Gatherv,
+            Allgatherv,
+            Scatterv,
+            Alltoallv,
+            ReduceScatterv,
+        ]
+    };
 
-    pub(crate) fn root(self) -> Option<usize> {
+    /// Whether it has a root.
+    pub fn has_root(self) -> bool {
+        matches!(
+            self,
+            Self::Broadcast
+                | Self::Reduce
+                | Self::Gather
+                | Self::Gatherv
+                | Self::Scatter
+                | Self::Scatterv
+        )
+    }
+
+    /// Whether it has an operator.
+    pub fn reduces(self) -> bool {
+        use Kind::*;
+        matches!(self, Reduce | Allreduce | Scan | ExclusiveScan | ReduceScatter | ReduceScatterv)
+    }
+
+    /// Whether this member's input, and its output, is a list of blocks.
+    pub fn lists(self, is_root: bool) -> [bool; 2] {
         match self {
-            Self::Broadcast(root) | Self::Reduce(root, ..) | Self::Gather(root) => Some(root),
-            _ => None,
-        }
-    }
-
-    pub(crate) fn arithmetic(self) -> Option<(NumberType, Reduction)> {
-        match self {
-            Self::Reduce(_, number, op) | Self::Allreduce(number, op) | Self::Scan(number, op) => {
-                Some((number, op))
-            }
-            _ => None,
-        }
-    }
-
-    /// What members compare: the root in 16 bits, then 4 each for the kind, type and operator.
-    pub(crate) fn code(self) -> u32 {
-        let kind = match self {
-            Self::Barrier => 0,
-            Self::Broadcast(_) => 1,
-            Self::Reduce(..) => 2,
-            Self::Allreduce(..) => 3,
-            Self::Scan(..) => 4,
-            Self::Gather(_) => 5,
-            Self::Allgather => 6,
-        };
-        let arithmetic =
-            self.arithmetic().map_or(0, |(number, op)| number as u32 | (op as u32) << 4);
-        self.root().unwrap_or(0) as u32 | kind << 16 | arithmetic << 20
-    }
-
-    pub(crate) fn from_code(code: u32) -> Option<Self> {
-        let field = |shift: u32| (code >> shift & 0xf) as usize;
-        let (number, op) = (*NumberType::ALL.get(field(20))?, *Reduction::ALL.get(field(24))?);
-        let root = usize::from(code as u16);
-        let kinds = [
-            Self::Barrier,
-            Self::Broadcast(root),
-            Self::Reduce(root, number, op),
-            Self::Allreduce(number, op),
-            Self::Scan(number, op),
-            Self::Gather(root),
-            Self::Allgather,
-        ];
-        kinds.get(field(16)).copied()
-    }
-
-    /// Fails if it cannot be run on `len` bytes.
-    pub(crate) fn check(self, len: usize) -> Result<()> {
-        match self.arithmetic() {
-            Some((number, op)) => number.check(op, len),
-            None if self == Self::Barrier && len > 0 => {
-                Err(error!(InvalidArgument, "a barrier takes no data"))
-            }
-            None => Ok(()),
-        }
-    }
-
-    /// The call in words, for an error.
-    pub(crate) fn describe(self, len: usize) -> String {
-        let data = match self.arithmetic() {
-            Some((number, op)) => format!("{op:?} of {} {number:?}", len / number.size()),
-            None => format!("{len} bytes"),
-        };
-        match self {
-            Self::Barrier => "barrier".into(),
-            Self::Broadcast(root) => format!("broadcast ({data}, root {root})"),
-            Self::Reduce(root, ..) => format!("reduce ({data}, root {root})"),
-            Self::Allreduce(..) => format!("allreduce ({data})"),
-            Self::Scan(..) => format!("scan ({data})"),
-            Self::Gather(root) => format!("gather ({data}, root {root})"),
-            Self::Allgather => format!("allgather ({data})"),
+            Self::Gatherv => [false, is_root],
+            Self::Allgatherv => [false, true],
+            Self::Scatterv => [is_root, false],
+            Self::Alltoallv => [true, true],
+            _ => [self == Self::ReduceScatterv, false],
         }
     }
 }
 
-/// The whole values in `bytes`, at any alignment.
-pub fn values_of<T: Pod>(bytes: &[u8]) -> Vec<T> {
-    bytes.chunks_exact(size_of::<T>().max(1)).map(bytemuck::pod_read_unaligned).collect()
+/// A caller's input or output.
+#[derive(Clone, Copy)]
+pub struct Array {
+    /// Null if there is none. A posted call's output is then its result.
+    pub start: *mut u8,
+    /// Absent if the caller vouches that it has as many bytes as the call needs.
+    pub len: Option<usize>,
+}
+
+// SAFETY: it stands for a borrow of plain bytes.
+unsafe impl Send for Array {}
+// SAFETY: as above.
+unsafe impl Sync for Array {}
+
+impl Array {
+    /// None.
+    pub const NONE: Self = Self { start: std::ptr::null_mut(), len: None };
+}
+
+/// One member's call, with all but its group.
+#[derive(Clone, Copy)]
+pub struct Collective<'a> {
+    /// Which one.
+    pub kind: Kind,
+    /// A rank of the job, if it has a root.
+    pub root: usize,
+    /// Present if it reduces.
+    pub operator: Option<Operator>,
+    /// The bytes of the vector, or of this member's own block.
+    pub len: usize,
+    /// By member, where its block is in the input and in the output, for those that are [lists](Kind::lists).
+    pub blocks: [&'a [Range<usize>]; 2],
+    /// The input, and the output.
+    pub arrays: [Array; 2],
+}
+
+impl Collective<'_> {
+    /// One without a root, an operator or blocks.
+    #[inline(always)]
+    pub const fn new(kind: Kind, len: usize, arrays: [Array; 2]) -> Self {
+        Self { kind, root: 0, operator: None, len, blocks: [&[]; 2], arrays }
+    }
 }

@@ -1,18 +1,24 @@
 //! What the protocols share of one peer: its link, the fragments under way, and whether it is there.
 
+use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Release;
 use std::sync::atomic::fence;
 
 use super::context::Context;
 use super::errors::{left, stale};
-use super::inflight::{Awaited, Inflight, MAX_COMMANDS};
+use super::inflight::{Awaited, Inflight, MAX_COMMANDS, Owner};
 use super::transport::{Link, Net, Staged, Transport, token};
 use crate::backend::{Port, Refusal, Token};
+use crate::copier::Copier;
 use crate::counters::{Stat, Stats};
 use crate::memory::Span;
 use crate::ring::cells;
+use crate::wire::control::NAMELESS;
 use crate::wire::{Bulk, Control, MAX_PAYLOAD};
 use crate::{Error, Result};
+
+/// A fragment in the bounce ring is no shorter, unless it is the last.
+const LEAST_FRAGMENT: usize = 4096;
 
 /// Why an operation stopped before all of it was issued.
 pub enum Stop {
@@ -47,8 +53,14 @@ pub struct Channel {
     /// has covered.
     writes: u64,
     flushed: u64,
-    /// Whether something waits for room that the peer's progress thread can make.
+    /// Whether something waits for room, or for anything else that the peer's progress thread can give.
     starved: bool,
+    /// Whether a control record has been published that must not be coalesced.
+    urgent: bool,
+    /// Whether a neighbour has been sent nameless commands, and none since that it has to answer.
+    unconfirmed: bool,
+    /// The nameless commands that it has not refused.
+    nameless: u64,
     /// Why the peer has gone. The kind is `PeerLeft` if it finalized.
     gone: Option<Error>,
     /// A fault of the link, for which the engine has yet to give the peer up.
@@ -58,9 +70,23 @@ pub struct Channel {
 impl Channel {
     pub fn new(link: Link) -> Self {
         let (inflight, clear, writes, flushed, starved, gone, fault) = Default::default();
+        let (urgent, unconfirmed, nameless) = Default::default();
         let mut stats = Stats::default();
         stats.add(Stat::RegisteredBytes, link.registered_bytes());
-        Self { link, inflight, stats, clear, writes, flushed, starved, gone, fault }
+        Self {
+            link,
+            inflight,
+            stats,
+            clear,
+            writes,
+            flushed,
+            starved,
+            urgent,
+            unconfirmed,
+            nameless,
+            gone,
+            fault,
+        }
     }
 
     pub fn rank(&self) -> usize {
@@ -89,6 +115,7 @@ impl Channel {
 
     pub fn set_gone(&mut self, error: &Error) {
         self.gone.get_or_insert_with(|| error.clone());
+        self.unconfirmed = false;
         self.set_clear(false, true);
     }
 
@@ -129,10 +156,10 @@ impl Channel {
 
     /// Whether nothing is left to send, or to act on.
     pub fn is_idle(&self) -> bool {
-        self.link.is_idle() && self.fault.is_none()
+        self.link.is_idle() && self.fault.is_none() && !self.unconfirmed
     }
 
-    /// Gets a ledger record that was just published on its way.
+    /// Gets a record that was just published on its way, or has it wait for more.
     #[inline(always)]
     pub fn announce(&mut self, cx: &mut Context) {
         if !self.link.is_watched() {
@@ -149,9 +176,10 @@ impl Channel {
     }
 
     /// Sends what was published, and makes sure that whatever is left is not forgotten. Unless
-    /// `urgent`, ledger records may be coalesced.
+    /// `urgent`, records may be coalesced.
     #[inline(always)]
     pub fn push(&mut self, cx: &mut Context, urgent: bool) {
+        let urgent = std::mem::take(&mut self.urgent) | urgent;
         match self.link.push(&mut cx.transport, &mut self.stats, urgent) {
             Ok(false) => {}
             Ok(true) => cx.scheduler.make_due(),
@@ -183,8 +211,33 @@ impl Channel {
         self.starved = false;
     }
 
+    /// Notes that something waits for the peer's library.
+    pub fn starve(&mut self) {
+        self.starved = true;
+    }
+
+    /// Notes a nameless command, which has to take effect even if the peer's program stays away.
+    #[inline(always)]
+    pub fn count_nameless(&mut self, cx: &mut Context) {
+        self.count_write();
+        self.nameless += 1;
+        if !self.unconfirmed && !self.link.has_device() {
+            self.unconfirmed = true;
+            cx.scheduler.mark_busy(self.rank());
+        }
+    }
+
+    /// Notes that so many were refused, unless there have not been that many.
+    pub fn take_nameless(&mut self, count: u64) -> Option<()> {
+        self.nameless.checked_sub(count).map(|left| self.nameless = left)
+    }
+
     /// Wakes a neighbour's progress thread if its program has left this side waiting.
     pub fn wake_if_unanswered(&mut self, transport: &mut Transport) {
+        if self.unconfirmed && self.command(Control::Flush { position: 0, bye: false }).is_ok() {
+            self.inflight.insert(Owner::Nobody, Awaited::Flush { covers: 0 });
+            self.link.announce(transport);
+        }
         match self.inflight.commands() > 0 || self.starved {
             true => self.link.wake_if_overdue(transport, &mut self.stats),
             false => self.link.heard(),
@@ -203,9 +256,10 @@ impl Channel {
     /// Publishes a control record, if there is room.
     #[inline(always)]
     pub fn send(&mut self, control: Control<'_>, number: u32) -> bool {
-        let room = self.has_control_room(control.cells());
+        let room = self.has_control_room(control.cells(number));
         if room {
             control.write(&mut self.link.rings.control_out, number);
+            self.urgent |= number != NAMELESS;
         }
         room
     }
@@ -221,17 +275,125 @@ impl Channel {
     #[inline(always)]
     pub fn command(&mut self, command: Control<'_>) -> Try {
         let number = self.command_number()?;
-        self.send(command, number).then_some(()).ok_or(Stop::Blocked)
+        self.send(command, number).then(|| self.unconfirmed = false).ok_or(Stop::Blocked)
     }
 
-    /// As [`Link::pack`], if the control ring has room for that behind `head` words.
+    /// Asks for a bounce ring if there is none, and `len` bytes would soon fill the control ring.
     #[inline(always)]
-    pub fn pack<'a>(&mut self, head: usize, bytes: Span<'a>, via: &Transport) -> Option<Bulk<'a>> {
-        let len = if self.link.bounces(bytes.len) { 8 } else { bytes.len.min(MAX_PAYLOAD) };
-        self.has_control_room(cells(8 * head + len)).then_some(())?;
-        let bulk = self.link.pack(bytes, via);
+    pub fn widen(&mut self, len: usize, via: &mut Transport) {
+        if len > 8 << 10 && !self.link.rings.bounce_out.is_open() {
+            self.link.widen(via);
+        }
+    }
+
+    /// Readies the first of `bytes`, a multiple of `grain`, for a control record with `head` words, which
+    /// has to follow at once. `None` means that there is no room.
+    #[inline(always)]
+    pub fn pack<'a>(
+        &mut self,
+        head: usize,
+        bytes: Span<'a>,
+        grain: usize,
+        via: &Transport,
+    ) -> Option<Bulk<'a>> {
+        if !self.link.bounces(bytes.len, via) {
+            let bytes = if bytes.len > MAX_PAYLOAD {
+                bytes.split_at(MAX_PAYLOAD - MAX_PAYLOAD % grain).0
+            } else {
+                bytes
+            };
+            return self
+                .has_control_room(cells(8 * head + bytes.len))
+                .then_some(Bulk::Inline(bytes));
+        }
+        self.bounce_bytes(head, bytes, grain, via)
+    }
+
+    /// The same for all of them or none.
+    #[inline(always)]
+    pub fn pack_whole<'a>(
+        &mut self,
+        head: usize,
+        bytes: Span<'a>,
+        via: &Transport,
+    ) -> Option<Bulk<'a>> {
+        if !self.link.bounces(bytes.len, via) {
+            return (bytes.len <= MAX_PAYLOAD
+                && self.has_control_room(cells(8 * head + bytes.len)))
+            .then_some(Bulk::Inline(bytes));
+        }
+        self.bounce(head, (bytes.len, bytes.len), via, |copier, to, len| {
+            // SAFETY: the bounce ring has that room.
+            (unsafe { copier.copy(bytes.start(), to, len, via.host()) }, len).1
+        })
+    }
+
+    /// The same as [`pack`](Self::pack) through the bounce ring, however few they are.
+    pub fn bounce_bytes(
+        &mut self,
+        head: usize,
+        bytes: Span<'_>,
+        grain: usize,
+        via: &Transport,
+    ) -> Option<Bulk<'static>> {
+        self.bounce(head, (bytes.len.min(LEAST_FRAGMENT), bytes.len), via, |copier, to, room| {
+            let len = if room < bytes.len { room - room % grain } else { room };
+            // SAFETY: the bounce ring has that room.
+            unsafe { copier.copy(bytes.start(), to, len, via.host()) };
+            len
+        })
+    }
+
+    /// The same for bytes that `fill` makes up, of which it could use `most`. It is given a place and its
+    /// length, in `inline` or in the bounce ring, and returns how many it has used.
+    #[inline(always)]
+    pub fn pack_with<'a>(
+        &mut self,
+        (head, most): (usize, usize),
+        inline: &'a mut MaybeUninit<[u8; MAX_PAYLOAD]>,
+        via: &Transport,
+        fill: impl FnOnce(*mut u8, usize) -> usize,
+    ) -> Option<Bulk<'a>> {
+        if self.link.bounces(most, via) {
+            return self
+                .bounce(head, (most.min(LEAST_FRAGMENT), most), via, |_, to, room| fill(to, room));
+        }
+        let (to, room) = (inline.as_mut_ptr().cast(), most.min(MAX_PAYLOAD));
+        self.has_control_room(cells(8 * head + room)).then_some(())?;
+        // SAFETY: it has filled them.
+        Some(Bulk::Inline(unsafe { Span::of_raw(to, fill(to, room), None) }))
+    }
+
+    #[inline(always)]
+    fn bounce(
+        &mut self,
+        head: usize,
+        lens: (usize, usize),
+        via: &Transport,
+        fill: impl FnOnce(&mut Copier, *mut u8, usize) -> usize,
+    ) -> Option<Bulk<'static>> {
+        self.has_control_room(cells(8 * head + 8)).then_some(())?;
+        let bulk = self.link.bounce(lens, via, fill);
         self.starved |= bulk.is_none();
         bulk
+    }
+
+    /// Publishes a record whose bytes were just packed. A bounced fragment that has `more` behind it
+    /// leaves at once, so that the peer starts on it while the next one is copied.
+    #[inline(always)]
+    pub fn send_packed(
+        &mut self,
+        control: Control<'_>,
+        number: u32,
+        more: Option<Bulk<'_>>,
+        cx: &mut Context,
+    ) {
+        control.write(&mut self.link.rings.control_out, number);
+        if let Some(Bulk::Bounced { .. }) = more {
+            self.push(cx, true);
+        } else {
+            self.link.announce(&mut cx.transport);
+        }
     }
 
     /// A staging slot, unless this peer has its share.

@@ -4,10 +4,9 @@ use std::collections::VecDeque;
 
 use slab::Slab;
 
-use crate::collective::Data;
 use crate::notify::OwnedId;
 use crate::sync::rarely;
-use crate::{Error, Event, Payload, Result};
+use crate::{Data, Error, Event, Payload, Result};
 
 /// The claim on one post's result. It is spent once that has been taken, or by detaching it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -175,6 +174,11 @@ impl Completions {
         self.rest.push_back(Queued::Other(event.into(), holder));
     }
 
+    /// Reports the failure of something that was not counted as an operation.
+    pub fn fail(&mut self, peer: usize, id: Option<u64>, error: Error) {
+        self.push(Event::Failed { peer, id, id_bytes: None, error: error.with_peer(peer) }, None);
+    }
+
     /// Takes the oldest event, if it is plain.
     #[inline(always)]
     pub fn take_plain(&mut self) -> Option<Completion> {
@@ -250,7 +254,7 @@ impl Completions {
         {
             self.requests.remove(request.0);
             if let (Err(error), Some(peer)) = (result, peer) {
-                self.push(Event::Failed { peer, id: None, id_bytes: None, error }, None);
+                self.fail(peer, None, error);
             }
         } else {
             self.detached += 1;

@@ -2,6 +2,8 @@
 
 use super::completions::Completions;
 use super::env::Env;
+use super::mail::Mail;
+use super::receives::Receives;
 use super::rkeys::RkeyCache;
 use super::scheduler::Scheduler;
 use super::transport::Transport;
@@ -12,6 +14,8 @@ pub struct Context {
     pub transport: Transport,
     pub scheduler: Scheduler,
     pub completions: Completions,
+    pub receives: Receives,
+    pub mail: Mail,
     pub rkeys: RkeyCache,
     /// This rank's own regions.
     pub regions: Accessor,

@@ -31,6 +31,8 @@ pub struct Env {
     pub index: usize,
     /// The job's sizes.
     pub layout: Layout,
+    /// By rank, the first rank that shares memory with it. It is empty if none do.
+    pub hosts: Arc<[u32]>,
     /// The program's limits.
     pub limits: Limits,
     /// The fence on which the job agrees.

@@ -7,6 +7,7 @@ use slab::Slab;
 use super::completions::Completer;
 use super::transport::Staged;
 use crate::memory::Memory;
+use crate::shape::Cursor;
 
 /// How many commands may await one peer's replies. It bounds what the peer has to queue.
 pub const MAX_COMMANDS: usize = 64;
@@ -26,6 +27,9 @@ pub enum Owner {
     Op(usize),
     /// It is a whole operation by itself, which keeps this memory alive.
     Itself(Head, Option<Arc<Memory>>),
+    /// The rendezvous' with this number.
+    Transfer(u32),
+    Nobody,
 }
 
 /// What a fragment waits for.
@@ -38,8 +42,10 @@ pub enum Awaited {
     Ack,
     /// A software read's bytes, with the place and the number of those still to come.
     Data { to: *mut u8, left: usize },
-    /// A software atomic's old value, which also goes to `to` unless that is null.
-    Value { to: *mut u8 },
+    /// The same for packed parts, from this place in that segment of their operation on.
+    Parts { segment: usize, cursor: Cursor, left: usize },
+    /// A software atomic's old value, whose `size` bytes also go to `to` unless that is null.
+    Value { to: *mut u8, size: usize },
     /// The answer to a flush, which covers the peer's writes up to this count.
     Flush { covers: u64 },
     /// The end of a device's transfer. Staged bytes that were read go on to their place.

@@ -10,15 +10,19 @@ use crate::{Error, ErrorKind, Event, error};
 impl Engine {
     /// Gives up on `rank`, which may turn out to have finalized. Ids that have arrived stay.
     pub fn lose(&mut self, rank: usize, cause: Error) {
-        let Self { cx, peers, collectives, alerts, .. } = self;
+        let Self { cx, peers, alerts, .. } = self;
         if cx.env.check_rank(rank).is_err() {
             return;
         }
         let peer = peers.get_or_add(rank, cx);
+        if rank != cx.env.rank {
+            cx.regions.evict(rank, cx.env.index);
+        }
         // What the peer wrote before it went may hold replies, software puts and its goodbye.
         let end = peer.channel.link.rings.control_in.position() + Layout::CONTROL_CELLS;
-        while peer.channel.link.rings.control_in.position() < end && peer.has_control_record() {
-            serve(peer, end, collectives, cx);
+        while serve(peer, end, cx) {}
+        if peer.channel.link.can_poll() && !cx.scheduler.is_raised(Flag::Closed) {
+            peer.salvage(cx);
         }
         let link = &peer.channel.link;
         let error = match cause.kind() {
@@ -52,6 +56,17 @@ impl Engine {
     pub fn begin_close(&mut self) {
         self.refuse_posts();
         self.peers.for_each(|peer| peer.say_goodbye(&mut self.cx));
+    }
+
+    /// Has peers fetch the messages that wait for them, because this process is about to exit.
+    pub fn urge(&mut self) {
+        self.peers.for_each(|peer| peer.sending.urge());
+    }
+
+    /// Gives up every peer and every collective, so that nothing uses a caller's memory any more.
+    pub fn lose_all(&mut self, cause: &Error) {
+        self.collectives.revoke_all(cause);
+        self.contacted().to_vec().into_iter().for_each(|rank| self.lose(rank, cause.clone()));
     }
 
     /// A peer for which something accepted is not yet in its memory or its ledger.
@@ -89,6 +104,8 @@ impl Engine {
             }
             peer.advance(&mut self.cx, true);
         });
+        self.collectives.advance(&mut self.peers, &mut self.cx);
+        self.cx.receives.fail(None, self.cx.env.rank, &error, &mut self.cx.completions);
         self.cx.transport.close_shm();
         self.note_activity();
     }

@@ -16,6 +16,8 @@ mod rkeys;
 mod scheduler;
 
 mod idle;
+mod mail;
+mod receives;
 mod transport;
 
 mod context;
@@ -28,10 +30,10 @@ mod proto;
 
 mod peer;
 
-// Groups of peers, and the records that come for all of the above.
-mod collectives;
-
+// The records that come for all of the above, and groups of peers.
 mod control;
+
+mod collectives;
 
 // The engine itself.
 mod parts;
@@ -49,7 +51,8 @@ pub use self::completions::{Output, Peeked, Request};
 pub use self::context::Allowance;
 pub use self::env::{Env, Limits};
 pub use self::idle::IdleSnapshot;
-pub use self::parts::{Engine, PostedQueue, Setup};
-pub use self::post::{Lock, Mode, Part, Post, Status, What, check_parts, post};
+pub use self::parts::{Engine, Mapping, PostedQueue, Setup};
+pub use self::post::{Lock, Mode, Post, Section, Status, What, post};
 pub use self::progress::Agenda;
+pub use self::receives::Pattern;
 pub use self::transport::NetworkSetup;

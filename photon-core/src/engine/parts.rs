@@ -1,7 +1,9 @@
 //! What an engine is made of, and what can be asked of it.
 
 use std::collections::VecDeque;
+use std::ptr::NonNull;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crossbeam_queue::ArrayQueue;
 
@@ -9,15 +11,18 @@ use super::collectives::Collectives;
 use super::completions::Completions;
 use super::context::{Allowance, Context};
 use super::env::Env;
+use super::mail::Mail;
 use super::peer::{Peer, Peers};
-use super::rkeys::RkeyCache;
+use super::receives::Receives;
+use super::rkeys::{Mapped, RkeyCache};
 use super::scheduler::{Flag, Scheduler};
 use super::transport::{NetworkSetup, Transport};
 use crate::backend::{Directory, Port};
 use crate::counters::Stats;
 use crate::host::SharedPort;
 use crate::regions::{Accessor, Regions};
-use crate::{Counters, Event, PeerState, Result, Route, error};
+use crate::spare::Keeper;
+use crate::{Counters, Event, PeerState, RemoteRegion, Result, Route, error};
 
 /// All that an engine is built from.
 pub struct Setup {
@@ -34,6 +39,27 @@ pub struct Setup {
 /// Events that threads post to an endpoint: an id and its data.
 pub type PostedQueue = ArrayQueue<(u64, [u64; 4])>;
 
+/// A neighbour's region in this process, which stays mapped for as long as this lives.
+#[derive(Clone)]
+pub struct Mapping(Arc<Mapped>);
+
+impl Mapping {
+    /// The region's first byte, and its length.
+    pub fn bytes(&self) -> (NonNull<u8>, usize) {
+        self.0.mapping().unwrap_or((NonNull::dangling(), 0))
+    }
+
+    /// The address of that byte in the owner's process.
+    pub fn address(&self) -> u64 {
+        self.0.address(0)
+    }
+
+    /// Whether its owner still exposes it.
+    pub fn is_live(&self) -> bool {
+        self.0.is_live()
+    }
+}
+
 /// One endpoint.
 pub struct Engine {
     // First, so that the device lets go before the peers' rings and operations' memory are freed.
@@ -47,6 +73,9 @@ pub struct Engine {
     pub(super) stats: Stats,
     /// The scheduler's clock when the idle snapshot was published, for as long as it is.
     pub(super) idle_since: Option<(u64, u32, u32)>,
+    pub(super) spares: Keeper,
+    /// When spare buffers are looked at next, if there are any.
+    pub(super) next_trim: Option<Duration>,
 }
 
 // SAFETY: its pointers lead into mappings that it owns, and into memory that open operations hold.
@@ -62,10 +91,14 @@ impl Engine {
             posted: Arc::new(ArrayQueue::new(env.limits.queue_depth)),
             stats: Stats::default(),
             idle_since: None,
+            spares: Keeper::new(),
+            next_trim: None,
             cx: Context {
                 transport: Transport::new(&env, shared, network)?,
                 scheduler: Scheduler::new(&env),
                 completions: Completions::default(),
+                receives: Receives::default(),
+                mail: Mail::default(),
                 rkeys: RkeyCache::default(),
                 regions: Accessor::new(regions, env.index, env.fence),
                 env,
@@ -144,6 +177,11 @@ impl Engine {
     /// How `rank` is reached.
     pub fn route(&self, rank: usize) -> Result<Route> {
         self.cx.env.check_rank(rank).map(|()| self.cx.transport.route(rank))
+    }
+
+    /// The mapping of a region that an operation has just used, if it has one.
+    pub fn mapping(&mut self, region: &RemoteRegion) -> Option<Mapping> {
+        self.cx.rkeys.get(region.key()).filter(|rkey| rkey.mapping().is_some()).map(Mapping)
     }
 
     /// Fails once the engine is closed.

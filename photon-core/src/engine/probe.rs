@@ -21,7 +21,7 @@ impl Engine {
     /// local id, or the next record of the polled peer whose turn it is.
     #[inline(always)]
     pub fn probe_inline(&mut self, filter: Filter) -> Peeked {
-        let Self { cx, peers, collectives, posted, .. } = self;
+        let Self { cx, peers, posted, .. } = self;
         if !cx.scheduler.count_probe() || filter.only().is_some() {
             return Peeked::Unsure;
         }
@@ -46,7 +46,7 @@ impl Engine {
             }
         }
         if !peer.channel.link.rings.control_in.is_silent() {
-            serve(peer, ALL, collectives, cx);
+            serve(peer, ALL, cx);
             return Peeked::Unsure;
         }
         let alone = cx.scheduler.polls_one() && cx.transport.net().is_none();
@@ -115,6 +115,11 @@ impl Engine {
         self.note_activity();
     }
 
+    /// Withdraws the oldest posted receive with this id, unless a message has claimed it.
+    pub fn cancel_receive(&mut self, id: u64) -> bool {
+        self.cx.receives.cancel(id)
+    }
+
     /// Looks at a polled peer's control ring so many times, if this side has nothing else to do for
     /// that peer. Says whether something came, which it has then served.
     #[inline(always)]
@@ -129,7 +134,7 @@ impl Engine {
         // Only that record: a look at the next would take its cache line from the peer.
         let until = ring.position() + 1;
         if take_answer(peer, &mut self.cx).is_none() {
-            serve(peer, until, &mut self.collectives, &mut self.cx);
+            serve(peer, until, &mut self.cx);
         }
         if self.cx.scheduler.is_raised(Flag::Collectives) {
             self.collectives.advance(&mut self.peers, &mut self.cx);
@@ -216,9 +221,14 @@ impl Engine {
     fn read_ledger(&mut self, rank: usize) -> Option<Event> {
         let peer = self.peers.get_mut(rank)?;
         loop {
-            match peer.inbox.take(&mut peer.channel, &mut self.cx) {
-                Ok(event) => return event,
-                Err(position) => serve(peer, position, &mut self.collectives, &mut self.cx),
+            match peer.inbox.take(&mut peer.receiving, &mut peer.channel, &mut self.cx) {
+                Err(position) if serve(peer, position, &mut self.cx) => {}
+                taken => {
+                    if peer.channel.gone().is_some() {
+                        peer.fail_receives(&mut self.cx);
+                    }
+                    return taken.ok()?;
+                }
             }
         }
     }

@@ -20,6 +20,8 @@ const ALWAYS_POLLED: usize = 2;
 /// The timeout is cut into periods. A heartbeat leaves in every fourth, and a peer is lost after 15
 /// without one. Counting periods, and not time, forgives peers for this process's own pauses.
 const PERIODS: u32 = 16;
+/// Buffers for long messages are kept for at least this long after their last use, and at most twice.
+const TRIM_EVERY: Duration = Duration::from_secs(1);
 const MAX_DEVICE_EVENTS: usize = 1024;
 
 /// When the progress thread has to come back unasked.
@@ -49,7 +51,7 @@ impl Engine {
             if let Some(peer) = self.peers.get_mut(self.cx.scheduler.polled_at(index))
                 && peer.has_control_record()
             {
-                serve(peer, ALL, &mut self.collectives, &mut self.cx);
+                serve(peer, ALL, &mut self.cx);
             }
         }
         if self.cx.transport.is_rung() {
@@ -85,7 +87,7 @@ impl Engine {
     #[inline(never)]
     fn look_once(&mut self, rank: usize) {
         let Some(peer) = self.peers.get_mut(rank) else { return };
-        serve(peer, ALL, &mut self.collectives, &mut self.cx);
+        serve(peer, ALL, &mut self.cx);
         peer.advance(&mut self.cx, true);
         peer.note_records(&mut self.cx);
     }
@@ -127,7 +129,7 @@ impl Engine {
                 continue;
             }
             if peer.has_control_record() {
-                serve(peer, ALL, &mut self.collectives, &mut self.cx);
+                serve(peer, ALL, &mut self.cx);
             }
             peer.retry(&mut self.cx);
             if clock {
@@ -202,7 +204,7 @@ impl Engine {
             WriteKind::Ledger if !peer.owes_replies() => peer.note_records(&mut self.cx),
             // Serving advances the peer, and no ledger record has come.
             WriteKind::Control if peer.has_control_record() => {
-                serve(peer, ALL, &mut self.collectives, &mut self.cx);
+                serve(peer, ALL, &mut self.cx);
             }
             _ => self.look_once(rank),
         }
@@ -307,14 +309,16 @@ impl Engine {
 
     /// Opens the link to a neighbour whose arena has become available.
     fn meet(&mut self, rank: usize) -> Result<()> {
-        self.peers.get_or_add(rank, &self.cx).channel.link.map(&self.cx.transport)?;
+        self.peers.get_or_add(rank, &self.cx).channel.link.map(&mut self.cx.transport)?;
         self.attend(rank);
         Ok(())
     }
 
     fn count_period(&mut self, rank: usize) {
         let Some(channel) = self.peers.get_mut(rank).map(|peer| &mut peer.channel) else { return };
-        let Some((age, silence)) = channel.link.count_period() else { return };
+        let Some((age, silence)) = channel.link.count_period(&mut self.cx.transport) else {
+            return;
+        };
         if channel.gone().is_some() {
             // It has said goodbye, and the answer has had time to leave.
             if silence > 2 {
@@ -329,18 +333,27 @@ impl Engine {
                 rank,
                 error!(PeerLost, "rank {rank}{at} {how} for PHOTON_TIMEOUT ({timeout:?})"),
             );
-        } else if channel.link.is_open() && age.is_multiple_of(4) {
-            channel.link.send_heartbeat();
+        } else if channel.link.is_open() {
+            if age.is_multiple_of(4) {
+                channel.link.send_heartbeat();
+            }
             channel.push(&mut self.cx, true);
         }
     }
 
-    /// Gives back the memory of bursts that are over.
-    pub fn shrink(&mut self) {
+    /// Gives back the memory of bursts that are over. Returns when to call it again, by the host's clock.
+    pub fn shrink(&mut self) -> Option<Duration> {
         self.cx.completions.shrink();
         self.cx.scheduler.retain(Queue::Swollen, |rank| {
             self.peers.get_mut(rank).is_some_and(|peer| !peer.shrink())
         });
+        let now = self.cx.env.host.now();
+        if self.next_trim.is_none_or(|due| now >= due) {
+            let mut kept = self.cx.transport.trim() | self.collectives.trim() | self.spares.trim();
+            self.peers.for_each(|peer| kept |= peer.channel.link.trim());
+            self.next_trim = kept.then_some(now + TRIM_EVERY);
+        }
+        self.next_trim
     }
 
     /// Whether some peer has unfinished work, or a collective is open for which nobody waits.

@@ -63,6 +63,11 @@ impl Rkey {
         self.mapped.map(|start| start.as_ptr().wrapping_add(offset as usize))
     }
 
+    /// The region's first byte in this process and its length, if it is mapped.
+    pub fn mapping(&self) -> Option<(NonNull<u8>, usize)> {
+        Some((self.mapped?, self.len as usize))
+    }
+
     /// Where it is in the owner's process.
     pub fn address(&self, offset: u64) -> u64 {
         self.address.wrapping_add(offset)
@@ -190,6 +195,14 @@ impl RkeyCache {
             self.known.remove(&oldest);
         }
         known
+    }
+
+    /// Forgets a region that its owner no longer knows.
+    pub fn remove(&mut self, key: [u64; 2]) {
+        if self.known.remove(&key).is_some() {
+            self.recent[bucket(key)] = Rkey::NONE;
+            self.ages.retain(|&other| other != key);
+        }
     }
 
     /// Forgets the regions of `peer`, or of all, and so unmaps them.

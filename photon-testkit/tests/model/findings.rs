@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use photon_core::backend::{Atomics, Capabilities, Immediate};
-use photon_core::collective::{Collective, Group};
+use photon_core::collective::{Array, Collective, Group, Kind};
 use photon_core::engine::{Engine, Limits, Mode, Post, Status, What};
 use photon_core::memory::Span;
 use photon_core::wire::control::{COLLECTIVE, FLUSH};
@@ -73,7 +73,7 @@ impl Ranks {
 #[test]
 fn a_fence_between_the_remote_ids_of_an_atomic_and_a_put_lets_both_through() {
     let mut ranks = Ranks::acquainted(2, CAPABLE);
-    ranks.post(1, What::Atomic(ranks.place(1), AtomicOp::Add(1), None), Notify::remote(1));
+    ranks.post(1, What::Atomic(ranks.place(1), AtomicOp::Add(1).into(), None), Notify::remote(1));
     ranks.post(1, What::Fence, Notify::NONE);
     ranks.put(1, Span::of_slice(b"new"), Notify::remote(2));
     let events = ranks.run(20);
@@ -131,7 +131,7 @@ fn a_blocking_get_that_is_given_up_leaves_its_slice_alone() {
 fn a_rank_that_is_called_during_its_finalize_says_goodbye() {
     let mut ranks = Ranks::new(2, 0, CAPABLE);
     ranks.engines[1].begin_close();
-    ranks.post(1, What::Send(Span::of_slice(b"late")), Notify::remote(1));
+    ranks.post(1, What::Send(Span::of_slice(b"late"), 0), Notify::remote(1));
     ranks.run(20);
     assert_eq!(ranks.engines[0].peer_state(1), Ok(PeerState::Left));
 }
@@ -141,7 +141,8 @@ fn a_member_that_could_not_be_contacted_learns_that_its_group_is_broken() {
     let mut ranks = Ranks::new(2, 0, CAPABLE);
     for (rank, fail_registration_every) in [(0, 1), (1, 0)] {
         ranks.world.network.set_faults(Faults { fail_registration_every, ..Faults::NONE });
-        let barrier = What::Collective(&Group::ALL, Collective::Barrier, &[], None);
+        let barrier = Collective::new(Kind::Barrier, 0, [Array::NONE; 2]);
+        let barrier = What::Collective(&Group::ALL, &barrier, false);
         post(&mut ranks.engines[rank], 0, barrier, Notify::local(1)).unwrap();
     }
     for events in ranks.run(20) {

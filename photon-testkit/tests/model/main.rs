@@ -1,7 +1,9 @@
 //! Real engines stepped by one thread: whole jobs against a model, and parsers against any bytes.
 
+mod calls;
 mod findings;
 mod parsers;
+mod schedules;
 mod simulation;
 mod world;
 

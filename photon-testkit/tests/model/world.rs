@@ -153,6 +153,14 @@ impl SharedPort for Sockets {
         Ok(Box::new(self.arenas[rank].map(offset, len)?))
     }
 
+    fn allocate(&self, len: usize) -> Result<(Box<dyn Pages>, u64)> {
+        self.arenas[self.rank].allocate(len)
+    }
+
+    fn may_copy(&self, _: usize) -> bool {
+        self.shape.ptrace
+    }
+
     unsafe fn read(&mut self, peer: usize, address: u64, to: *mut u8, len: usize) -> bool {
         let reads = self.shape.ptrace && !lock(&self.machines[peer].listener).closed;
         if reads {
@@ -225,6 +233,8 @@ impl World {
             Atomics::Device => shape.per_host == 0,
             Atomics::Coherent => true,
         };
+        let hosts: Arc<[u32]> =
+            (0..sharing).map(|rank| (rank - rank % shape.per_host) as u32).collect();
         let (mut nodes, mut engines) = (Vec::new(), Vec::new());
         for (rank, machine) in machines.iter().enumerate() {
             let (arena, identity) = (arenas.get(rank).cloned(), regions::identity(7, rank));
@@ -251,6 +261,7 @@ impl World {
                     rank,
                     index: 0,
                     layout,
+                    hosts: hosts.clone(),
                     limits,
                     fence,
                     host,
@@ -318,8 +329,8 @@ impl Node {
         unsafe {
             let start = pages.start().add(margin);
             let memory = self.registrar.register(start, len, Access::Remote, Box::new(pages));
-            let memory = Arc::new(memory.unwrap());
-            let remote = self.regions.expose(&memory, offset).unwrap();
+            let memory = Arc::new(memory.unwrap().in_arena(offset));
+            let remote = self.regions.expose(&memory).unwrap();
             Exposed { memory, remote, margin, regions: Some(self.regions.clone()) }
         }
     }

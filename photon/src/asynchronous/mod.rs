@@ -9,15 +9,17 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
-use photon_core::collective::{Collective, Data, values_of};
+use photon_core::collective::{Collective, Kind};
 use photon_core::engine::{self, Lock, Mode, Output, Post, Request, Status, What};
+use photon_core::number::NumberType;
+use photon_core::{Amo, make};
 use tokio::task::coop::{consume_budget, poll_proceed};
 
 use self::driver::{Condition, Driven};
-use crate::local::{bytes, bytes_mut, replace};
+use crate::collectives::{Call, waiting_collectives};
 use crate::{
-    AtomicOp, Destination, Endpoint, Error, Event, Filter, Group, Notify, Number, Pod, Poster,
-    Reduction, RemoteAddress, Result, SharedEndpoint, Source,
+    AtomicOp, Destination, Endpoint, Error, Event, Filter, Group, Notify, Number, Payload, Pod,
+    Poster, Reduction, RemoteAddress, Result, Scalar, SharedEndpoint, Source, Update, Word,
 };
 
 /// An endpoint that any number of tokio's tasks await, from [`Endpoint::into_async`].
@@ -95,6 +97,35 @@ macro_rules! run {
     };
 }
 
+macro_rules! async_form {
+    (() $($(#[$doc:meta])* fn $name:ident<$($t:ident: $bound:ident)?>($($argument:ident: $type:ty),*) = $call:expr;)*) => {$(
+        $(#[$doc])*
+        pub async fn $name<$($t: $bound)?>(&self, group: &Group, $($argument: $type),*) -> Result<()> {
+            let call = $call;
+            self.collective(group, &call).await.map(|result| call.store(&result))
+        }
+    )*};
+}
+
+/// # Collectives
+///
+/// These are as on an [`Endpoint`], but work in copies of the slices. One starts when its future is first
+/// polled. If the future is dropped after that, this rank still does its part, and the outcome is discarded.
+/// While `PHOTON_QUEUE_DEPTH` abandoned operations are open, a collective is refused with `Busy`.
+impl AsyncEndpoint {
+    waiting_collectives!(async_form!());
+
+    /// Returns every member's `values`, in rank order, on the root, and nothing elsewhere.
+    pub async fn gather<T: Pod>(&self, group: &Group, root: usize, values: &[T]) -> Result<Vec<T>> {
+        self.collective(group, &Call::of(Kind::Gather, values).root(root)).await?.values()
+    }
+
+    /// Returns every member's `values`, in rank order.
+    pub async fn allgather<T: Pod>(&self, group: &Group, values: &[T]) -> Result<Vec<T>> {
+        self.collective(group, &Call::of(Kind::Allgather, values)).await?.values()
+    }
+}
+
 impl AsyncEndpoint {
     /// This process's rank.
     pub fn rank(&self) -> usize {
@@ -150,7 +181,7 @@ impl AsyncEndpoint {
         id: u64,
     ) -> impl Future<Output = Result<()>> {
         let ids = Notify::remote(id);
-        run!(self, from, Post { peer, what: What::Send(from), mode: Mode::Posted(ids) }, drop)
+        run!(self, from, Post { peer, what: What::Send(from, 0), mode: Mode::Posted(ids) }, drop)
     }
 
     /// As [`Endpoint::put`].
@@ -183,7 +214,32 @@ impl AsyncEndpoint {
         word: RemoteAddress,
         op: AtomicOp,
     ) -> impl Future<Output = Result<u64>> {
+        run!(self, , awaited(peer, What::Atomic(word, op.into(), None)), |output: Output| output.value)
+    }
+
+    /// As [`Endpoint::update`].
+    pub async fn update<T: Word>(
+        &self,
+        peer: usize,
+        word: RemoteAddress,
+        update: Update<T>,
+    ) -> Result<T> {
+        let op = Amo::of(update)?;
         run!(self, , awaited(peer, What::Atomic(word, op, None)), |output: Output| output.value)
+            .await
+            .map(T::from_value)
+    }
+
+    /// As [`Endpoint::accumulate`].
+    pub async fn accumulate<T: Scalar>(
+        &self,
+        peer: usize,
+        values: &[T],
+        to: RemoteAddress,
+        op: Reduction,
+    ) -> Result<()> {
+        let (from, op) = (Source::from(values).0, (NumberType::of::<T>(), op));
+        self.wait(None, move || awaited(peer, What::Accumulate(from, to, op))).await.map(drop)
     }
 
     /// As [`Endpoint::flush`].
@@ -194,64 +250,6 @@ impl AsyncEndpoint {
     /// As [`Endpoint::flush_all`].
     pub async fn flush_all(&self) -> Result<()> {
         self.wait(None, || awaited(0, What::FlushAll)).await.map(drop)
-    }
-
-    /// As [`Endpoint::barrier`]. A collective starts when its future is first polled. If the future
-    /// is dropped after that, this rank still does its part, and the outcome is discarded. While
-    /// `PHOTON_QUEUE_DEPTH` abandoned operations are open, a collective is refused with `Busy`.
-    pub async fn barrier(&self, group: &Group) -> Result<()> {
-        self.collective(group, Collective::Barrier, &[]).await.map(drop)
-    }
-
-    /// As [`Endpoint::broadcast`].
-    pub async fn broadcast<T: Pod>(
-        &self,
-        group: &Group,
-        root: usize,
-        values: &mut [T],
-    ) -> Result<()> {
-        self.in_place(group, Collective::Broadcast(root), bytes_mut(values)).await
-    }
-
-    /// As [`Endpoint::reduce`].
-    pub async fn reduce<T: Number>(
-        &self,
-        group: &Group,
-        root: usize,
-        values: &mut [T],
-        op: Reduction,
-    ) -> Result<()> {
-        self.in_place(group, Collective::Reduce(root, T::TYPE, op), bytes_mut(values)).await
-    }
-
-    /// As [`Endpoint::allreduce`].
-    pub async fn allreduce<T: Number>(
-        &self,
-        group: &Group,
-        values: &mut [T],
-        op: Reduction,
-    ) -> Result<()> {
-        self.in_place(group, Collective::Allreduce(T::TYPE, op), bytes_mut(values)).await
-    }
-
-    /// As [`Endpoint::scan`].
-    pub async fn scan<T: Number>(
-        &self,
-        group: &Group,
-        values: &mut [T],
-        op: Reduction,
-    ) -> Result<()> {
-        self.in_place(group, Collective::Scan(T::TYPE, op), bytes_mut(values)).await
-    }
-
-    /// As [`Endpoint::gather`].
-    pub async fn gather<T: Pod>(&self, group: &Group, root: usize, values: &[T]) -> Result<Vec<T>> {
-        Ok(values_of(&self.collective(group, Collective::Gather(root), bytes(values)).await?))
-    }
-
-    /// As [`Endpoint::allgather`].
-    pub async fn allgather<T: Pod>(&self, group: &Group, values: &[T]) -> Result<Vec<T>> {
-        Ok(values_of(&self.collective(group, Collective::Allgather, bytes(values)).await?))
     }
 
     /// Starts an operation. The spans that it writes come from `Destination`s.
@@ -295,16 +293,15 @@ impl AsyncEndpoint {
         }
     }
 
-    async fn collective(&self, group: &Group, collective: Collective, own: &[u8]) -> Result<Data> {
+    async fn collective(&self, group: &Group, call: &Call<'_>) -> Result<Payload> {
         // Nothing is awaited first: members must start their collectives in the same order.
-        let finish =
-            self.finish(self.start(awaited(0, What::Collective(group, collective, own, None)))?);
+        let finish = {
+            let mut call: Collective<'_> = call.resolve(group, (self.rank(), self.size()))?;
+            call.arrays[1].start = std::ptr::null_mut();
+            self.finish(self.start(awaited(0, What::Collective(group, &call, false)))?)
+        };
         consume_budget().await;
-        Ok(finish.await?.data)
-    }
-
-    async fn in_place(&self, group: &Group, collective: Collective, own: &mut [u8]) -> Result<()> {
-        self.collective(group, collective, own).await.map(|result| replace(own, &result))
+        Ok(make::payload(finish.await?.data))
     }
 }
 

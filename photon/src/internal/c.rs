@@ -5,13 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-pub use photon_core::collective::{Collective, NumberType};
-pub use photon_core::engine::check_parts;
+pub use photon_core::Amo;
+pub use photon_core::collective::{Array, Collective, Kind, Plan};
 use photon_core::engine::{Allowance, Engine, Lock, What};
-pub use photon_core::make::ending;
+pub use photon_core::make::{ending, payload, place_in};
 use photon_core::memory::Span;
 pub use photon_core::memory::{Memory, Registry};
+pub use photon_core::number::{Custom, Element, MAX_ELEMENT, NumberType, Operands, Operator};
 pub use photon_core::regions::SLOTS;
+pub use photon_core::shape::{Direction, Shape, check_apart, check_parts};
+pub use photon_core::spare::capacity_for;
 pub use photon_core::wire::{MAX_ID, MAX_PAYLOAD, room_for_id};
 pub use photon_core::{error, sync::rarely};
 pub use photon_sys::settings::Settings;
@@ -19,7 +22,7 @@ pub use photon_sys::settings::Settings;
 pub use super::{all_settings, bootstrap_from, config_from_env, settings};
 use crate::handle::post;
 use crate::{
-    AtomicOp, Destination, Endpoint, Event, Filter, Group, Notify, PeerState, Photon,
+    Destination, Endpoint, Event, Filter, Group, Notify, Pattern, PeerState, Photon, Reduction,
     RemoteAddress, Result, SharedEndpoint, Source,
 };
 
@@ -63,7 +66,7 @@ pub unsafe fn local<'a>(
 pub unsafe fn atomic_into(
     endpoint: &SharedEndpoint,
     (peer, word): (usize, RemoteAddress),
-    op: AtomicOp,
+    op: Amo,
     result: Option<Destination<'_>>,
     notify: Notify<'_>,
 ) -> Result<()> {
@@ -80,16 +83,61 @@ pub fn wait_until(
     endpoint.0.wait_until(word, condition, timeout)
 }
 
-/// Runs a collective whose type is known only now, and returns this member's result. With an `id`
-/// it only posts it.
-pub fn collective(
+/// A strided transfer whose shape has been checked.
+#[inline]
+pub fn parts(
     endpoint: &SharedEndpoint,
-    (group, kind, own): (&Group, Collective, &[u8]),
+    way: (usize, Direction),
+    (local, remote): (Destination<'_>, RemoteAddress),
+    shape: Shape<'_>,
+    notify: Notify<'_>,
+) -> Result<()> {
+    endpoint.0.post_parts(way, (local.0, remote), Ok(shape), notify)
+}
+
+/// [`SharedEndpoint::accumulate_with_completion`] for a type that is known only now.
+#[inline(always)]
+pub fn accumulate(
+    endpoint: &SharedEndpoint,
+    (peer, to): (usize, RemoteAddress),
+    from: Source<'_>,
+    op: (NumberType, Reduction),
+    notify: Notify<'_>,
+) -> Result<()> {
+    endpoint.0.post(peer, What::Accumulate(from.0, to, op), notify)
+}
+
+/// [`SharedEndpoint::receive_with_completion`] into any memory.
+///
+/// # Safety
+/// It may be written until the receive has ended or is cancelled.
+pub unsafe fn receive(
+    endpoint: &SharedEndpoint,
+    pattern: Pattern,
+    to: Destination<'_>,
+    id: u64,
+) -> Result<()> {
+    endpoint.0.post(0, What::Receive(to.0, &pattern), Notify::local(id))
+}
+
+/// Runs a collective whose type is known only now. With an `id` it only posts it. The outer error is a
+/// refusal, which starts nothing.
+///
+/// # Safety
+/// Its arrays are as they say, and a posted one's output stays so until it has ended.
+#[inline]
+pub unsafe fn collective(
+    endpoint: &SharedEndpoint,
+    group: &Group,
+    call: &Collective<'_>,
     id: Option<u64>,
-) -> Result<impl AsRef<[u8]> + use<>> {
+) -> Result<Result<()>> {
     match id {
-        Some(id) => endpoint.0.post_collective(group, kind, own, id).map(|()| Default::default()),
-        None => endpoint.0.collective(group, kind, own),
+        Some(id) => {
+            endpoint.0.post(0, What::Collective(group, call, false), Notify::local(id)).map(Ok)
+        }
+        // SAFETY: the caller's.
+        None => unsafe { endpoint.0.run_collective(group, call) },
     }
 }
 
@@ -107,10 +155,10 @@ impl Exclusive<'_> {
     pub fn transfer<'a>(
         &mut self,
         (peer, is_put): (usize, bool),
-        parts: impl Iterator<Item = (Destination<'a>, RemoteAddress)>,
+        parts: impl Iterator<Item = (Destination<'a>, RemoteAddress, Option<&'a Shape<'a>>)>,
         notify: Notify<'_>,
     ) -> Result<()> {
-        let parts: Vec<_> = parts.map(|(local, place)| (local.0, place)).collect();
+        let parts: Vec<_> = parts.map(|(local, place, shape)| (local.0, place, shape)).collect();
         let what = if is_put { What::PutParts(&parts, None) } else { What::GetParts(&parts) };
         post(&RefCell::new(&mut *self.0), peer, what, notify)
     }

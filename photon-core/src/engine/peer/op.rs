@@ -6,13 +6,17 @@ use crate::engine::channel::{Channel, Stop};
 use crate::engine::completions::{Completer, Outcome, Output};
 use crate::engine::context::Context;
 use crate::engine::inflight::Head;
+use crate::engine::proto::accumulate::Accumulate;
 use crate::engine::proto::amo::Atomic;
 use crate::engine::proto::eager::write_notice;
 use crate::engine::proto::flush::{Flush, Kind};
 use crate::engine::proto::message::Message;
-use crate::engine::proto::rma::{Direction, Transfer};
+use crate::engine::proto::rendezvous::{Sending, Source};
+use crate::engine::proto::rma::Transfer;
+use crate::memory::Span;
 use crate::notify::OwnedId;
 use crate::ring::cells;
+use crate::shape::{Cursor, Direction};
 use crate::wire::ledger::GENERAL_HEAD;
 use crate::wire::{Carriage, Notice};
 use crate::{Error, ErrorKind, Result};
@@ -21,6 +25,7 @@ pub enum Work {
     /// With the atomic that signals a put.
     Transfer(Transfer, Option<Box<Atomic>>),
     Atomic(Atomic),
+    Accumulate(Accumulate),
     Message(Message),
     Flush(Flush),
 }
@@ -75,6 +80,7 @@ impl Op {
                 (handle, general(transfer.eager_len().unwrap_or(0)), is_put)
             }
             Work::Atomic(atomic) => (atomic.word().handle(), general(0), false),
+            Work::Accumulate(it) => (it.array().handle(), general(0), false),
             Work::Message(message) => (0, message.cells().1, true),
             Work::Flush(_) => (0, 0, false),
         };
@@ -126,9 +132,23 @@ impl Op {
     /// Whether it is likely to be one short record, which may wait for others.
     pub fn may_coalesce(&self) -> bool {
         match &self.work {
-            Work::Transfer(transfer, _) => transfer.eager_len().is_some(),
-            Work::Message(message) => message.cells().0 == self.cells,
-            _ => false,
+            Work::Transfer(transfer, _) => transfer.eager_len().is_some() || transfer.is_nameless(),
+            Work::Atomic(atomic) => atomic.is_nameless(),
+            Work::Accumulate(accumulate) => accumulate.is_nameless(),
+            Work::Message(message) => message.is_eager() && message.cells().0 == self.cells,
+            Work::Flush(_) => false,
+        }
+    }
+
+    /// The source of a rendezvous, if it is still the caller's plain slice.
+    pub fn plain_source(&mut self) -> Option<&mut Source> {
+        if let Work::Message(message) = &mut self.work { message.plain_source() } else { None }
+    }
+
+    /// As [`Transfer::take_parts`].
+    pub fn take_parts(&mut self, segment: usize, cursor: &mut Cursor, bytes: Span<'_>) {
+        if let Work::Transfer(transfer, _) = &mut self.work {
+            transfer.take_parts(segment, cursor, bytes);
         }
     }
 
@@ -137,6 +157,7 @@ impl Op {
         let (segments, atomic) = match &mut self.work {
             Work::Transfer(transfer, signal) => (transfer.segments(), signal.as_deref_mut()),
             Work::Atomic(atomic) => (&mut [][..], Some(atomic)),
+            Work::Accumulate(it) => (std::slice::from_mut(it.array()), None),
             _ => return Ok(()),
         };
         let mut all = segments.iter_mut().chain(atomic.map(Atomic::word));
@@ -153,12 +174,12 @@ impl Op {
             match &mut self.work {
                 Work::Transfer(transfer, _) => {
                     let is_get = transfer.direction() == Direction::Get;
-                    transfer.segments().iter_mut().try_for_each(|segment| {
-                        let len = segment.len();
-                        segment.local().own(len, is_get)
-                    })
+                    transfer.segments().iter_mut().try_for_each(|segment| segment.own(is_get))
                 }
-                Work::Message(message) => message.local().own(self.head.len, false),
+                Work::Accumulate(accumulate) => accumulate.array().own(false),
+                Work::Message(message) => {
+                    message.local().map_or(Ok(()), |it| it.own(self.head.len, false))
+                }
                 _ => Ok(()),
             }
         }
@@ -172,7 +193,7 @@ impl Op {
                 stats.post(Stat::Puts, self.head.len);
             }
             Work::Transfer(..) => stats.post(Stat::Gets, self.head.len),
-            Work::Atomic(_) => stats.count(Stat::Atomics),
+            Work::Atomic(_) | Work::Accumulate(_) => stats.count(Stat::Atomics),
             Work::Message(_) => stats.post(Stat::Messages, self.head.len),
             Work::Flush(flush) => flush.wait_for(open),
         }
@@ -188,7 +209,11 @@ impl Op {
         cx: &mut Context,
     ) -> bool {
         self.fail_if_gone(channel);
-        let streams = matches!(&self.work, Work::Transfer(transfer, _) if transfer.has_begun());
+        let streams = match &self.work {
+            Work::Transfer(transfer, _) => transfer.has_begun(),
+            Work::Accumulate(accumulate) => accumulate.streams(),
+            _ => false,
+        };
         let before = channel.inflight.len();
         let stop = match &mut self.work {
             _ if self.error.is_some() => Ok(()),
@@ -202,6 +227,7 @@ impl Op {
                 }
             })(),
             Work::Atomic(atomic) => atomic.issue(id, channel, cx).map(|old| self.value = old),
+            Work::Accumulate(accumulate) => accumulate.issue(id, budget, channel, cx),
             Work::Message(_) => Ok(()),
             Work::Flush(flush) => flush.issue(id, channel),
         };
@@ -221,8 +247,15 @@ impl Op {
         }
     }
 
-    /// Writes what it can of its record, and says whether that is all. A failed one writes nothing.
-    pub fn write_record(&mut self, channel: &mut Channel, cx: &mut Context) -> bool {
+    /// Writes what it can of its record as operation `op`, and says whether that is all. A failed one
+    /// writes nothing.
+    pub fn write_record(
+        &mut self,
+        op: usize,
+        sending: &mut Sending,
+        channel: &mut Channel,
+        cx: &mut Context,
+    ) -> bool {
         self.fail_if_gone(channel);
         if let (Some(id), None) = (&self.remote, &self.error) {
             let (carriage, is_put) = match &mut self.work {
@@ -233,7 +266,8 @@ impl Op {
                 }
                 Work::Message(message) => {
                     let before = channel.link.rings.ledger_out.written();
-                    let whole = message.write(id.value, &mut channel.link);
+                    let whole = message.write(op, sending, channel, cx);
+                    self.pending += usize::from(whole && !message.is_eager());
                     let written = channel.link.rings.ledger_out.written() - before;
                     self.cells -= written;
                     if written > 0 {
@@ -252,7 +286,11 @@ impl Op {
                     .is_some_and(|net| net.can().ordered_writes);
             let notice =
                 Notice { id: id.as_id(), handle: self.handle, len: self.head.len, carriage };
-            if (self.pending > 0 && !follows) || !channel.link.has_ledger_room(notice.cells()) {
+            let passes = matches!(carriage, Carriage::AfterControl(at) if !channel.link.has_landed(at, &cx.transport));
+            if (self.pending > 0 && !follows)
+                || passes
+                || !channel.link.has_ledger_room(notice.cells())
+            {
                 return false;
             }
             write_notice(notice, is_put, channel);
@@ -282,6 +320,9 @@ impl Op {
                     self.issued = false;
                     return Next::Issue;
                 }
+            }
+            (Ok(old), Work::Accumulate(accumulate)) if by_device => {
+                accumulate.take_from_device(old)
             }
             _ => {}
         }

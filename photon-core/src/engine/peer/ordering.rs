@@ -40,6 +40,10 @@ impl Ordering {
         self.records.is_empty() && self.fences == 0
     }
 
+    pub fn has_flushes(&self) -> bool {
+        !self.flushes.is_empty()
+    }
+
     pub fn op(&mut self, id: usize) -> &mut Op {
         &mut self.ops[id]
     }

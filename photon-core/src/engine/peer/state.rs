@@ -11,13 +11,15 @@ use crate::engine::channel::Channel;
 use crate::engine::completions::{Completer, Outcome, Output};
 use crate::engine::context::Context;
 use crate::engine::inflight::{Awaited, Head, Inflight, Owner};
-use crate::engine::proto::collective::{Outbox, stir};
+use crate::engine::mail::stir;
+use crate::engine::proto::collective::{Expectation, Letter, Mailbox};
 use crate::engine::proto::eager::Inbox;
 use crate::engine::proto::flush::Kind;
+use crate::engine::proto::rendezvous::{Receiving, Sending};
 use crate::engine::scheduler::{Flag, Queue};
 use crate::engine::transport::Link;
-use crate::memory::{Memory, copy};
-use crate::wire::CollectiveHead;
+use crate::memory::{Memory, Span, copy};
+use crate::wire::{Bulk, collective};
 use crate::{Error, ErrorKind, PeerState, Result};
 
 /// How many fragments one call issues, so that a long transfer does not hold up a probe.
@@ -32,14 +34,25 @@ pub struct Peer {
     pub admission: Admission,
     pub inbox: Inbox,
     ordering: Ordering,
-    replies: Replies,
-    outbox: Outbox,
+    pub replies: Replies,
+    pub sending: Sending,
+    pub receiving: Receiving,
+    pub mailbox: Mailbox,
 }
 
 impl Peer {
     pub fn new(link: Link) -> Self {
-        let (admission, inbox, ordering, replies, outbox) = Default::default();
-        Self { channel: Channel::new(link), admission, inbox, ordering, replies, outbox }
+        let (admission, inbox, ordering, replies, sending, receiving, mailbox) = Default::default();
+        Self {
+            channel: Channel::new(link),
+            admission,
+            inbox,
+            ordering,
+            replies,
+            sending,
+            receiving,
+            mailbox,
+        }
     }
 
     pub fn rank(&self) -> usize {
@@ -54,8 +67,16 @@ impl Peer {
         }
     }
 
+    /// Whether its ledger has a record that does not wait for a rendezvous.
+    #[inline(always)]
     pub fn has_record(&self) -> bool {
-        self.channel.link.rings.ledger_in.peek().is_some()
+        let ledger = &self.channel.link.rings.ledger_in;
+        ledger.peek().is_some()
+            && self
+                .inbox
+                .messages
+                .awaited(ledger.position())
+                .is_none_or(|number| self.receiving.has_ended(number))
     }
 
     pub fn has_control_record(&self) -> bool {
@@ -81,8 +102,22 @@ impl Peer {
         !self.replies.is_empty()
     }
 
+    #[inline(always)]
     fn has_queued(&self) -> bool {
-        self.ordering.queued() > 0 || self.owes_replies() || !self.outbox.is_empty()
+        self.ordering.queued() > 0 || self.owes_replies() || self.has_rendezvous()
+    }
+
+    #[inline(always)]
+    fn has_rendezvous(&self) -> bool {
+        !(self.sending.is_idle() & self.receiving.is_idle())
+            | self.mailbox.has_letters()
+            | self.inbox.messages.is_urged()
+    }
+
+    /// Whether a post that leaves at once passes no other.
+    #[inline(always)]
+    pub fn has_issued_all(&self) -> bool {
+        self.ordering.next_to_issue().is_none() && self.ordering.next_record().is_none()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -92,10 +127,11 @@ impl Peer {
     /// Whether this side can do nothing more until it hears from the peer or the device.
     #[inline(always)]
     pub fn only_waits(&self) -> bool {
-        self.ordering.next_to_issue().is_none()
-            && self.ordering.next_record().is_none()
+        let rendezvous_waits =
+            || self.sending.is_idle() && self.receiving.only_waits() && !self.mailbox.has_letters();
+        self.has_issued_all()
             && !self.owes_replies()
-            && self.outbox.is_empty()
+            && (!self.has_rendezvous() || rendezvous_waits())
     }
 
     /// Takes an operation on. From here it ends exactly once.
@@ -143,15 +179,27 @@ impl Peer {
         self.replies.add((number, reply), &mut self.channel, &mut self.inbox, cx)
     }
 
-    /// Sends a collective message behind all earlier ones.
-    pub fn send_collective(&mut self, head: CollectiveHead, payload: &[u8], cx: &mut Context) {
-        self.outbox.add(head, payload, &mut self.channel);
+    /// As [`Mailbox::send`].
+    #[inline(always)]
+    pub fn send_letter(
+        &mut self,
+        head: collective::Head,
+        letter: Letter<'static>,
+        cx: &mut Context,
+    ) -> bool {
+        let over = self.mailbox.send(head, letter, &mut self.sending, &mut self.channel);
         self.advance(cx, true);
+        over
     }
 
-    /// Whether a message of the group `key` has yet to leave.
-    pub fn holds_collective(&self, key: u64) -> bool {
-        self.outbox.holds(key)
+    /// # Safety
+    /// As for [`Mailbox::expect`].
+    pub unsafe fn expect(&mut self, expectation: Expectation, cx: &mut Context) {
+        // SAFETY: the caller's.
+        unsafe { self.mailbox.expect(expectation, &mut self.receiving, &self.channel, cx) };
+        if !self.receiving.is_idle() {
+            self.advance(cx, true);
+        }
     }
 
     /// Takes everything as far as it goes now. Unless `urgent`, ledger records may be coalesced.
@@ -190,7 +238,9 @@ impl Peer {
         if open {
             self.replies.advance(&mut self.channel, &mut self.inbox, cx);
         }
-        self.outbox.advance(&mut self.channel, &mut cx.scheduler);
+        if self.has_rendezvous() {
+            self.advance_rendezvous(cx);
+        }
         // A stage may let an earlier one go on, but only by ending an operation.
         let mut before = if open || self.channel.gone().is_some() { usize::MAX } else { 0 };
         while (1..before).contains(&self.ordering.queued()) {
@@ -199,10 +249,39 @@ impl Peer {
             self.write_records(cx);
             self.issue_flushes(cx);
         }
+        if !self.sending.is_idle()
+            && (self.ordering.has_flushes() || cx.scheduler.is_raised(Flag::Closed))
+        {
+            self.sending.urge();
+        }
         let clear = self.ordering.is_clear() && !cx.scheduler.is_raised(Flag::Closed);
         self.channel.set_clear(clear, self.admission.reserved() > 0);
         if self.has_queued() {
             cx.scheduler.mark_busy(self.rank());
+        }
+    }
+
+    #[inline(never)]
+    fn advance_rendezvous(&mut self, cx: &mut Context) {
+        let Self { channel, inbox, sending, receiving, mailbox, .. } = self;
+        mailbox.advance(sending, channel, cx);
+        if !sending.is_idle() {
+            sending.advance(channel, cx);
+        }
+        if inbox.messages.is_urged() {
+            inbox.messages.fetch_ahead(
+                channel.rank(),
+                &channel.link.rings.ledger_in,
+                receiving,
+                cx,
+            );
+        }
+        if !receiving.is_idle() {
+            receiving.advance(!sending.is_idle(), channel, cx);
+            self.note_records(cx);
+        }
+        while let Some((id, result)) = self.sending.take_ended() {
+            self.settle(id, |op| op.end_fragment(result.map(|()| 0), false), cx);
         }
     }
 
@@ -225,7 +304,8 @@ impl Peer {
     fn write_records(&mut self, cx: &mut Context) {
         while let Some(id) = self.ordering.next_record() {
             let op = self.ordering.op(id);
-            let (cells, whole) = (op.cells(), op.write_record(&mut self.channel, cx));
+            let (cells, whole) =
+                (op.cells(), op.write_record(id, &mut self.sending, &mut self.channel, cx));
             self.admission.unreserve(cells - op.cells(), 0);
             if !whole {
                 return;
@@ -239,7 +319,9 @@ impl Peer {
         let mut after = 0;
         while let Some(id) = self.ordering.next_flush(after) {
             after = self.ordering.op(id).sequence();
-            if self.issue(id, &mut 0, cx) {
+            let is_early =
+                self.ordering.op(id).as_flush() == Some(Kind::Bye) && self.has_rendezvous();
+            if !is_early && self.issue(id, &mut 0, cx) {
                 self.settle(id, Op::next, cx);
             }
         }
@@ -284,7 +366,21 @@ impl Peer {
                 self.report(sequence, completer, outcome, cx);
             }
             (Owner::Op(id), awaited) => self.end_part(id, awaited, result, cx),
+            (Owner::Transfer(number), _) => self.sending.end_write(number, result),
+            (Owner::Nobody, _) => {}
         }
+    }
+
+    /// Takes in the next packed bytes for a fragment, unless they are too many. Says whether that is all.
+    pub fn take_parts(&mut self, number: u32, bulk: Bulk<'_>, cx: &mut Context) -> Option<bool> {
+        let (&Owner::Op(id), Awaited::Parts { segment, cursor, left }) =
+            self.channel.inflight.get(number)?
+        else {
+            return None;
+        };
+        *left = left.checked_sub(bulk.len())?;
+        let take = |bytes: Span<'_>| self.ordering.op(id).take_parts(*segment, cursor, bytes);
+        self.channel.link.unpack(bulk, &mut cx.transport, take).map(|()| *left == 0)
     }
 
     #[inline(never)]
@@ -296,14 +392,16 @@ impl Peer {
     }
 
     /// Ends a fragment that the port has reported. Returns false if the peer cannot be trusted to have
-    /// dropped the record that followed a failed write.
+    /// dropped the record that followed a failed write, or waits for that write.
     pub fn end_device(&mut self, number: u32, result: Result<()>, cx: &mut Context) -> bool {
-        let (owner, awaited) = match self.channel.inflight.get(number) {
-            Some((&Owner::Op(id), &mut awaited)) if awaited.is_device() => (Some(id), awaited),
-            Some((_, &mut awaited)) if awaited.is_device() => (None, awaited),
-            _ => return true,
+        let found = self.channel.inflight.get(number).filter(|(_, awaited)| awaited.is_device());
+        let Some((owner, &mut awaited)) = found else { return true };
+        let sound = match *owner {
+            _ if result.is_ok() => true,
+            Owner::Op(id) => !self.ordering.op(id).is_announced(),
+            Owner::Transfer(_) => false,
+            _ => true,
         };
-        let sound = result.is_ok() || !owner.is_some_and(|id| self.ordering.op(id).is_announced());
         let result = match (result, awaited, self.channel.gone()) {
             // A blocking call that gave the peer up no longer lends its slice.
             (Err(_), _, Some(gone))
@@ -335,11 +433,37 @@ impl Peer {
         for number in self.channel.inflight.numbers(false) {
             self.end_fragment(number, Err(error.clone()), cx);
         }
+        self.mailbox.abandon(error, cx);
         self.advance(cx, true);
+        self.note_records(cx);
+        self.fail_receives(cx);
     }
 
-    /// The same, and ends the connection. Ids that have arrived stay.
+    /// Fails the receives that are posted for a peer that has gone, once its ledger is empty.
+    #[cold]
+    pub fn fail_receives(&mut self, cx: &mut Context) {
+        if let Some(error) =
+            self.channel.gone().filter(|_| !self.has_record() && self.receiving.is_idle())
+        {
+            self.inbox.messages.abandon(cx);
+            cx.receives.fail(Some(self.rank()), cx.env.rank, error, &mut cx.completions);
+        }
+    }
+
+    /// Fetches the messages that a neighbour has left on offer, as far as they can be had without it.
+    pub fn salvage(&mut self, cx: &mut Context) {
+        self.inbox.messages.urge(u64::MAX);
+        let mut before = u64::MAX;
+        while std::mem::replace(&mut before, cx.scheduler.activity()) != before
+            && self.has_rendezvous()
+        {
+            self.advance_rendezvous(cx);
+        }
+    }
+
+    /// The same as [`abandon`](Self::abandon), and ends the connection. Ids that have arrived stay.
     pub fn give_up(&mut self, error: &Error, cx: &mut Context) {
+        self.receiving.recall(&self.channel);
         self.channel.link.close(&mut cx.transport);
         self.channel.take_fault();
         self.replies = Replies::default();

@@ -1,22 +1,20 @@
 //! What a post says, and what it is told.
 
-use std::cell::Cell;
-
-use crate::collective::{Collective, Data, Group};
+use crate::collective::{Collective, Group};
 use crate::engine::completions::Request;
+use crate::engine::receives::Pattern;
 use crate::memory::Span;
-use crate::{AtomicOp, Notify, RemoteAddress, Result, error};
+use crate::number::{NumberType, Reduction};
+use crate::shape::Shape;
+use crate::{Amo, AtomicOp, Notify, RemoteAddress};
 
-/// The most parts in one vectored or strided transfer.
-const MAX_PARTS: usize = 1 << 16;
-
-/// Local bytes, and the remote place that they go to or come from.
-pub type Part<'a> = (Span<'a>, RemoteAddress);
+/// Local bytes, the remote place that they go to or come from, and where their parts lie if they have such.
+pub type Section<'a> = (Span<'a>, RemoteAddress, Option<&'a Shape<'a>>);
 
 /// One operation.
 #[derive(Clone, Copy)]
 pub struct Post<'a> {
-    /// Its target. A flush of all peers and a collective ignore it.
+    /// Its target. A flush of all peers, a receive and a collective ignore it.
     pub peer: usize,
     /// What it does.
     pub what: What<'a>,
@@ -31,23 +29,27 @@ pub enum What<'a> {
     Put(Span<'a>, RemoteAddress),
     /// Reads them from one.
     Get(Span<'a>, RemoteAddress),
-    /// Puts parts, of which there may be none, and then runs an atomic on a word.
-    PutParts(&'a [Part<'a>], Option<&'a (RemoteAddress, AtomicOp)>),
-    /// Gets parts.
-    GetParts(&'a [Part<'a>]),
+    /// Puts sections, of which there may be none, and then runs an atomic on a word.
+    PutParts(&'a [Section<'a>], Option<&'a (RemoteAddress, AtomicOp)>),
+    /// Gets sections.
+    GetParts(&'a [Section<'a>]),
     /// Runs an atomic. The old value is also stored in the span, if there is one.
-    Atomic(RemoteAddress, AtomicOp, Option<Span<'a>>),
-    /// Sends a message, whose id is the remote one. A plain slice of any length is copied.
-    Send(Span<'a>),
+    Atomic(RemoteAddress, Amo, Option<Span<'a>>),
+    /// Reduces numbers with those at a place, each atomically.
+    Accumulate(Span<'a>, RemoteAddress, (NumberType, Reduction)),
+    /// Sends a message with a tag. Its id is the remote one. A plain slice of any length is copied.
+    Send(Span<'a>, u64),
+    /// Has the next such message land in the span, which is not copied. Its id is the local one.
+    Receive(Span<'a>, &'a Pattern),
     /// Ends when earlier puts and atomics are visible.
     Flush,
     /// The same for all peers.
     FlushAll,
     /// Holds back later operations until earlier ones are visible. Its end is not reported.
     Fence,
-    /// Takes part in a collective, with a copy of these bytes. Given a cell, it may wait a moment for
-    /// neighbours, and leaves its result there if it then ends at once.
-    Collective(&'a Group, Collective, &'a [u8], Option<&'a Cell<Data>>),
+    /// Takes part in a collective. One that blocks works in its arrays, and may be allowed to wait a
+    /// moment for neighbours. Any other copies its input, and without an output ends in its result.
+    Collective(&'a Group, &'a Collective<'a>, bool),
 }
 
 /// How a post's caller learns of its end.
@@ -81,16 +83,14 @@ impl<'a> Mode<'a> {
         matches!(self, Self::Posted(_))
     }
 
+    /// Whether nobody is told when the target has taken a put in.
+    #[inline(always)]
+    pub(super) fn is_nameless(self) -> bool {
+        self.notify() == Notify::NONE
+    }
+
     /// Whether `span` may be used in place. A post that ends in an event would outlive a plain slice.
     pub(super) fn may_use(self, span: Span<'_>) -> bool {
         span.is_registered() || !self.is_posted()
     }
-}
-
-/// Fails if a transfer has too many parts.
-pub fn check_parts(parts: usize) -> Result<()> {
-    if parts <= MAX_PARTS {
-        return Ok(());
-    }
-    Err(error!(InvalidArgument, "a transfer has at most {MAX_PARTS} parts, not {parts}"))
 }

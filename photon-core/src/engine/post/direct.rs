@@ -2,6 +2,8 @@
 //! fragment that stands for the whole operation.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
 
 use super::call::{Mode, Post, Status, What};
 use super::inline::complete;
@@ -13,12 +15,15 @@ use crate::engine::inflight::Awaited;
 use crate::engine::peer::Peer;
 use crate::engine::proto::eager::write_notice;
 use crate::engine::proto::segment::Extent;
-use crate::engine::proto::{amo, rma};
+use crate::engine::proto::{accumulate, amo, message, packed, rma};
 use crate::memory::{Memory, Span};
 use crate::notify::{Id, OwnedId};
 use crate::ring::CELL;
-use crate::wire::{Carriage, MAX_PAYLOAD, MessageFragment, Notice};
-use crate::{AtomicOp, MAX_SLICE, RemoteAddress};
+use crate::shape::{Direction, Shape};
+use crate::wire::control::NAMELESS;
+use crate::wire::ledger::Envelope;
+use crate::wire::{Bulk, Carriage, Control, Notice};
+use crate::{Amo, MAX_SLICE, RemoteAddress};
 
 struct Direct<'a> {
     mode: &'a Mode<'a>,
@@ -38,11 +43,18 @@ pub unsafe fn post(post: &Post<'_>, peer: &mut Peer, cx: &mut Context) -> Option
     (peer.channel.is_clear() && (local.is_none() || peer.admission.can_hold(cx))).then_some(())?;
     let direct = Direct { mode: &post.mode, local, remote, peer, cx };
     match &post.what {
-        What::Put(from, to) | What::PutParts([(from, to)], None) => direct.put(from, to),
+        What::Put(from, to) | What::PutParts([(from, to, None)], None) => direct.put(from, to),
         What::PutParts([], None) => direct.notify(),
-        What::Get(to, from) | What::GetParts([(to, from)]) => direct.get(to, from),
+        What::Get(to, from) | What::GetParts([(to, from, None)]) => direct.get(to, from),
+        What::PutParts([(from, to, Some(shape))], None) => {
+            direct.parts(Direction::Put, (from, to, shape))
+        }
+        What::GetParts([(to, from, Some(shape))]) => {
+            direct.parts(Direction::Get, (to, from, shape))
+        }
+        What::Accumulate(from, to, op) => direct.accumulate(from, to, *op),
         What::Atomic(word, op, result) => direct.atomic(word, *op, *result),
-        What::Send(from) => direct.send(from),
+        What::Send(from, tag) => direct.send(from, *tag),
         _ => None,
     }
 }
@@ -94,7 +106,15 @@ impl Direct<'_> {
             return Some(self.conclude(Stat::Puts, Some(notice), len, 0));
         }
         // The limit on plain slices holds here too, so that it does not depend on the path.
-        let to = rkey.mapped(offset).filter(|_| len <= MAX_SLICE || self.mode.may_use(*from))?;
+        (len <= MAX_SLICE || self.mode.may_use(*from)).then_some(())?;
+        let Some(to) = rkey.mapped(offset) else {
+            rma::is_command(len, &self.peer.channel.link, &self.cx.transport).then_some(())?;
+            return self.stream(Stat::Puts, (2, from), |bulk| Control::Write {
+                handle,
+                offset,
+                bulk,
+            });
+        };
         let notice = placed(self.remote, handle, len, self.peer)?;
         Path::MappedPut.taken();
         // SAFETY: the range is inside the mapping.
@@ -102,13 +122,92 @@ impl Direct<'_> {
         Some(self.conclude(Stat::Puts, notice, len, 0))
     }
 
-    fn send(self, from: &Span<'_>) -> Option<Status> {
-        let short = from.len <= MAX_PAYLOAD.min(self.cx.env.limits.max_message);
-        (short && self.peer.can_write(MessageFragment::cells(from.len))).then_some(())?;
-        let whole = MessageFragment { id: self.remote?, total: from.len, bytes: *from };
-        whole.write(&mut self.peer.channel.link.rings.ledger_out);
-        Path::EagerSend.taken();
+    fn send(self, from: &Span<'_>, tag: u64) -> Option<Status> {
+        let envelope = Envelope { id: self.remote?, tag, len: from.len };
+        (from.len <= self.cx.env.limits.max_message).then_some(())?;
+        message::send_now(
+            envelope,
+            *from,
+            self.peer.admission.reserved(),
+            &mut self.peer.channel,
+            self.cx,
+        )?;
         Some(self.conclude(Stat::Messages, None, from.len, 0))
+    }
+
+    /// Ends a nameless post as one command of `head` words and these bytes, which may be coalesced.
+    #[inline(always)]
+    fn stream<'a>(
+        self,
+        kind: Stat,
+        (head, from): (usize, &Span<'a>),
+        command: impl FnOnce(Bulk<'a>) -> Control<'a>,
+    ) -> Option<Status> {
+        (self.mode.is_nameless()
+            && (1..=rma::NAMELESS_BYTES).contains(&from.len)
+            && self.peer.has_issued_all())
+        .then_some(())?;
+        let channel = &mut self.peer.channel;
+        command(channel.pack_whole(head, *from, &self.cx.transport)?)
+            .write(&mut channel.link.rings.control_out, NAMELESS);
+        Path::NamelessPut.taken();
+        channel.stats.count(Stat::Software);
+        channel.count_nameless(self.cx);
+        channel.announce(self.cx);
+        Some(self.conclude(kind, None, from.len, 0))
+    }
+
+    #[inline(never)]
+    fn parts(
+        self,
+        direction: Direction,
+        (local, place, shape): (&Span<'_>, &RemoteAddress, &Shape<'_>),
+    ) -> Option<Status> {
+        let (len, is_put) = (shape.bytes(), direction == Direction::Put);
+        let (rkey, offset) = self.cx.rkeys.hit(self.peer.rank(), place, shape.remote_extent())?;
+        (shape.local_extent() <= local.len
+            && (self.mode.may_use(*local) || (is_put && len <= MAX_SLICE)))
+            .then_some(())?;
+        let (sides, notice) = (
+            [local.start(), rkey.mapped(offset)?],
+            placed(self.remote, rkey.handle(), len, self.peer)?,
+        );
+        Path::DirectParts.taken();
+        // SAFETY: the parts lie in the span and in the mapping.
+        shape.runs().for_each(|run| unsafe {
+            packed::copy_run(run, sides, direction, &mut self.peer.channel.link, &self.cx.transport)
+        });
+        fence(Acquire);
+        Some(self.conclude(if is_put { Stat::Puts } else { Stat::Gets }, notice, len, 0))
+    }
+
+    #[inline(never)]
+    fn accumulate(
+        self,
+        from: &Span<'_>,
+        to: &RemoteAddress,
+        op: accumulate::Arithmetic,
+    ) -> Option<Status> {
+        let (len, (rkey, offset)) = (from.len, self.cx.rkeys.hit(self.peer.rank(), to, from.len)?);
+        accumulate::check(op, to.address(), len)
+            .ok()
+            .filter(|()| len <= MAX_SLICE || self.mode.may_use(*from))?;
+        let handle = rkey.handle();
+        let Some(to) = rkey.mapped(offset) else {
+            accumulate::Accumulate::is_software(op.0, &self.peer.channel, self.cx).then_some(())?;
+            return self.stream(Stat::Atomics, (3, from), |bulk| Control::Accumulate {
+                handle,
+                offset,
+                op,
+                bulk,
+            });
+        };
+        let notice =
+            placed(self.remote, handle, len, self.peer).filter(|_| len <= accumulate::CHUNK)?;
+        // SAFETY: it was checked, and the range is inside the mapping.
+        unsafe { accumulate::apply(op, *from, to, self.peer.channel.link.pass, self.cx) }?;
+        Path::DirectAccumulate.taken();
+        Some(self.conclude(Stat::Atomics, notice, len, 0))
     }
 
     fn get(self, to: &Span<'_>, from: &RemoteAddress) -> Option<Status> {
@@ -136,23 +235,34 @@ impl Direct<'_> {
         Some(self.leave_open(Stat::Gets, (awaited, len), memory))
     }
 
-    fn atomic(self, word: &RemoteAddress, op: AtomicOp, to: Option<Span<'_>>) -> Option<Status> {
-        let hit = self.cx.rkeys.hit(self.peer.rank(), word, 8);
-        let (rkey, offset) = hit.filter(|_| word.address().is_multiple_of(8))?;
+    fn atomic(self, word: &RemoteAddress, op: Amo, to: Option<Span<'_>>) -> Option<Status> {
+        let (len, channel) = (op.size(), &self.peer.channel);
+        let hit = self.cx.rkeys.hit(channel.rank(), word, len);
+        let (rkey, offset) = hit.filter(|_| word.address().is_multiple_of(len as u64))?;
         let (local, notice) =
-            (amo::result_place(to)?, placed(self.remote, rkey.handle(), 8, self.peer)?);
+            (amo::result_place(to, op)?, placed(self.remote, rkey.handle(), len, self.peer)?);
+        let channel = &mut self.peer.channel;
         if let Some(word) = rkey.mapped(offset) {
-            // SAFETY: the word is inside the mapping, and a post's result may be written.
-            let old = unsafe { amo::apply(word, op, local) }?;
+            // SAFETY: the word is aligned and inside the mapping, and a post's result may be written.
+            let old = channel
+                .link
+                .pass
+                .atomically(&*self.cx.env.host, || unsafe { amo::apply(word, op, local) })?;
             Path::DirectAtomic.taken();
-            return Some(self.conclude(Stat::Atomics, notice, 8, old));
+            return Some(self.conclude(Stat::Atomics, notice, len, old));
+        }
+        amo::is_software(op, &channel.link, &mut self.cx.transport).then_some(())?;
+        if self.mode.is_posted() && self.mode.is_nameless() && to.is_none() {
+            self.peer.has_issued_all().then_some(())?;
+            amo::send_nameless((rkey.handle(), offset), op, &mut self.peer.channel, self.cx)?;
+            self.peer.channel.announce(self.cx);
+            return Some(self.conclude(Stat::Atomics, None, len, 0));
         }
         self.may_stand_alone().then_some(())?;
-        amo::is_software(&self.peer.channel.link, &mut self.cx.transport).then_some(())?;
-        let word = Extent { local, memory: None, len: 8, rkey, offset };
+        let word = Extent { local, memory: None, len, rkey, offset };
         let awaited = amo::command(word, op, &mut self.peer.channel).ok()?;
         Path::OneCommandAtomic.taken();
-        Some(self.leave_open(Stat::Atomics, (awaited, 8), to.and_then(|to| to.memory().cloned())))
+        Some(self.leave_open(Stat::Atomics, (awaited, len), to.and_then(|to| to.memory().cloned())))
     }
 
     /// Whether it may stay open without a place in the queues, which a remote id would need.

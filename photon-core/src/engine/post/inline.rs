@@ -38,7 +38,7 @@ pub unsafe fn post(post: Post<'_>, peers: &mut Peers, cx: &mut Context) -> Optio
             channel.announce(cx);
             (Stat::Puts, from.len, 0)
         }
-        (What::Send(from), Some(id)) if from.len <= cx.env.limits.max_message => {
+        (What::Send(from, 0), Some(id)) if from.len <= cx.env.limits.max_message => {
             let head = [id, from.len as u64];
             write_cell(&mut channel.link.rings.ledger_out, (MESSAGE, 0), head, from)?;
             Path::InlineSend.taken();
@@ -60,11 +60,16 @@ pub unsafe fn post(post: Post<'_>, peers: &mut Peers, cx: &mut Context) -> Optio
             (Stat::Gets, to.len, 0)
         }
         (What::Atomic(word, op, result), None) => {
-            let word = mapped(channel, (rank, &word), 8, cx)?;
-            // SAFETY: the word is inside the mapping, and the result may be written.
-            let old = unsafe { amo::apply(word, op, amo::result_place(result)?) }?;
+            let word = mapped(channel, (rank, &word), op.size(), cx)
+                .filter(|word| word.addr().is_multiple_of(op.size()))?;
+            let result = amo::result_place(result, op)?;
+            // SAFETY: the word is aligned and inside the mapping, and the result may be written.
+            let old = channel.link.pass.if_off(
+                #[inline(always)]
+                || unsafe { amo::apply(word, op, result) },
+            )?;
             Path::InlineAtomic.taken();
-            (Stat::Atomics, 8, old)
+            (Stat::Atomics, op.size(), old)
         }
         _ => return None,
     };

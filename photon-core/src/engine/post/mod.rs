@@ -8,12 +8,14 @@
 
 mod call;
 mod direct;
+mod draft;
 mod inline;
+mod loan;
 mod queued;
 
 use std::cell::RefCell;
 
-pub use self::call::{Mode, Part, Post, Status, What, check_parts};
+pub use self::call::{Mode, Post, Section, Status, What};
 use super::parts::Engine;
 use crate::Result;
 use crate::sync::rarely;
@@ -44,7 +46,8 @@ impl Lock for RefCell<&mut Engine> {
 ///
 /// # Safety
 /// The spans of a get and of an atomic's result may be written, and the latter is registered. A
-/// blocking post's plain slices stay valid until its request has ended or its peer is given up.
+/// blocking post's plain slices stay valid until its request has ended or its peer is given up. A receive's
+/// span and a collective's arrays are as their types ask, and stay so for as long as they are used.
 #[inline(always)]
 pub unsafe fn post<T>(
     lock: &impl Lock,

@@ -1,32 +1,39 @@
 //! Atomic memory operations: by this CPU on mapped memory, by the device where that is the job's
-//! actor, and otherwise by the target's CPU.
-
-use std::sync::atomic::AtomicU64;
+//! actor, and otherwise by the target's CPU. A device runs only those on 64-bit integers.
 
 use super::segment::{Extent, Segment};
-use crate::AtomicOp;
+use crate::atomic::Width;
 use crate::backend::{self, DeviceAtomic};
 use crate::counters::Stat;
 use crate::coverage::Path;
-use crate::engine::channel::{Channel, Try};
+use crate::engine::channel::{Channel, Stop, Try};
 use crate::engine::context::Context;
 use crate::engine::inflight::{Awaited, Owner};
-use crate::engine::transport::{Link, Transport};
+use crate::engine::transport::{Link, Net, Transport};
+use crate::host::Host;
 use crate::memory::Span;
 use crate::regions::Accessor;
 use crate::wire::Control;
+use crate::wire::control::NAMELESS;
+use crate::{Amo, AtomicOp};
 
 /// An open atomic. Its segment's local bytes, if it has any, get the old value.
 pub struct Atomic {
     word: Segment,
-    op: AtomicOp,
+    op: Amo,
+    /// Whether nobody learns of its success.
+    nameless: bool,
     /// What the device's last compare-swap expected, if one stands in for the operation.
     guess: Option<u64>,
 }
 
 impl Atomic {
-    pub fn new(word: Segment, op: AtomicOp) -> Self {
-        Self { word, op, guess: None }
+    pub fn new(word: Segment, op: Amo, nameless: bool) -> Self {
+        Self { word, op, nameless, guess: None }
+    }
+
+    pub fn is_nameless(&self) -> bool {
+        self.nameless
     }
 
     pub fn word(&mut self) -> &mut Segment {
@@ -41,29 +48,30 @@ impl Atomic {
             Path::MappedAtomic.taken();
             // SAFETY: the operation holds the mapping and the result. The word was checked to be
             // aligned in the owner's process, where the region also starts on a page.
-            return Ok(unsafe { apply(mapped, self.op, word.local) }.unwrap_or(0));
+            let apply = || unsafe { apply(mapped, self.op, word.local) };
+            return channel.link.pass.atomically(&*cx.env.host, apply).ok_or(Stop::Blocked);
         }
-        let awaited = match channel.link.device(&mut cx.transport).filter(|net| net.runs_atomics())
-        {
+        let software = is_software(self.op, &channel.link, &mut cx.transport);
+        let awaited = match channel.link.device(&mut cx.transport).filter(|_| !software) {
+            None if self.nameless => {
+                return send_nameless((word.rkey.handle(), word.offset), self.op, channel, cx)
+                    .map(|()| 0)
+                    .ok_or(Stop::Blocked);
+            }
             None => command(word, self.op, channel)?,
             Some(net) => {
                 Path::DeviceAtomic.taken();
-                let operation = match self.op {
+                let operation = match self.op.op {
                     AtomicOp::Add(value) => DeviceAtomic::FetchAdd(value),
                     AtomicOp::CompareSwap { expected, new } => {
                         DeviceAtomic::CompareSwap { expected, new }
                     }
-                    other => {
+                    _ => {
                         let expected = *self.guess.get_or_insert(0);
-                        DeviceAtomic::CompareSwap { expected, new: other.outcome(expected) }
+                        DeviceAtomic::CompareSwap { expected, new: self.op.outcome(expected) }
                     }
                 };
-                let (peer, staged) = (channel.rank(), channel.stage(net)?);
-                let (word, result) = (word.rkey.device(word.offset), staged.place);
-                // SAFETY: the slot is ours until the report.
-                channel.post(net, Awaited::Atomic(staged), |port, token| unsafe {
-                    port.atomic(&backend::Atomic { peer, word, operation, result, token })
-                })?
+                post(word, operation, channel, net)?
             }
         };
         channel.inflight.insert(Owner::Op(op), awaited);
@@ -79,55 +87,106 @@ impl Atomic {
             return false;
         }
         // SAFETY: the operation holds the bytes.
-        unsafe { store(self.word.local().start(), old) };
+        unsafe { store(self.word.local().start(), 8, old) };
         true
     }
 }
 
-/// Stores an old value where the caller wants it, unless `to` is null.
+/// Gives the device an atomic, which the caller adds to the fragments in flight.
+pub fn post(
+    word: Extent<'_>,
+    operation: DeviceAtomic,
+    channel: &Channel,
+    net: &mut Net,
+) -> Try<Awaited> {
+    let (peer, staged) = (channel.rank(), channel.stage(net)?);
+    let (word, result) = (word.rkey.device(word.offset), staged.place);
+    // SAFETY: the slot is ours until the report.
+    channel.post(net, Awaited::Atomic(staged), |port, token| unsafe {
+        port.atomic(&backend::Atomic { peer, word, operation, result, token })
+    })
+}
+
+/// Stores an old value of 4 or 8 bytes where the caller wants it, unless `to` is null.
 ///
 /// # Safety
-/// Then 8 bytes may be written there.
+/// Then so many may be written there.
 #[inline(always)]
-pub unsafe fn store(to: *mut u8, old: u64) {
-    if !to.is_null() {
-        // SAFETY: the caller's.
-        unsafe { to.cast::<u64>().write_unaligned(old) };
+pub unsafe fn store(to: *mut u8, size: usize, old: u64) {
+    // SAFETY: the caller's.
+    unsafe {
+        match size {
+            _ if to.is_null() => {}
+            4 => to.cast::<u32>().write_unaligned(old as u32),
+            _ => to.cast::<u64>().write_unaligned(old),
+        }
     }
 }
 
 /// Where an old value goes: null for nowhere. Gives nothing if the span is too short.
-pub fn result_place(result: Option<Span<'_>>) -> Option<*mut u8> {
-    result.map_or(Some(std::ptr::null_mut()), |to| (to.len >= 8).then_some(to.start))
+#[inline(always)]
+pub fn result_place(result: Option<Span<'_>>, op: Amo) -> Option<*mut u8> {
+    result.map_or(Some(std::ptr::null_mut()), |to| (to.len >= op.size()).then_some(to.start))
 }
 
-/// Runs it with this CPU, if the word is aligned, and [stores](store) the old value in `result`.
+/// Runs it with this CPU, and [stores](store) the old value in `result`.
 ///
 /// # Safety
-/// The 8 bytes at `word` may be written, and so may those at `result` unless it is null.
+/// The word is aligned and may be written, and so may as many bytes at `result` unless it is null.
 #[inline(always)]
-pub unsafe fn apply(word: *mut u8, op: AtomicOp, result: *mut u8) -> Option<u64> {
-    let word = Some(word.cast::<u64>()).filter(|word| word.is_aligned())?;
-    // SAFETY: the caller's, and it is aligned.
-    unsafe { Some(op.apply(AtomicU64::from_ptr(word))).inspect(|&old| store(result, old)) }
+pub unsafe fn apply(word: *mut u8, op: Amo, result: *mut u8) -> u64 {
+    // SAFETY: the caller's.
+    unsafe {
+        let old = op.apply(word);
+        store(result, op.size(), old);
+        old
+    }
 }
 
-/// Whether the peer's CPU runs the atomics on what is not mapped.
-pub fn is_software(link: &Link, transport: &mut Transport) -> bool {
-    link.device(transport).is_none_or(|net| !net.runs_atomics())
+/// Whether the peer's CPU runs it, if its word is not mapped.
+#[inline(always)]
+pub fn is_software(op: Amo, link: &Link, transport: &mut Transport) -> bool {
+    op.width != Width::U64 || link.device(transport).is_none_or(|net| !net.runs_atomics())
 }
 
 /// Asks that CPU.
 #[inline(always)]
-pub fn command(word: Extent<'_>, op: AtomicOp, channel: &mut Channel) -> Try<Awaited> {
+pub fn command(word: Extent<'_>, op: Amo, channel: &mut Channel) -> Try<Awaited> {
     Path::SoftwareAtomic.taken();
     channel.command(Control::Atomic { handle: word.rkey.handle(), offset: word.offset, op })?;
     channel.stats.count(Stat::Software);
-    Ok(Awaited::Value { to: word.local })
+    Ok(Awaited::Value { to: word.local, size: op.size() })
 }
 
-/// The target's side of that. It gives nothing unless the word is aligned and in a live region.
-pub fn serve(handle: u64, offset: u64, op: AtomicOp, regions: &Accessor) -> Option<u64> {
-    // SAFETY: the accessor checks the word, and keeps its region from being released.
-    regions.with(handle, offset, 8, |word| unsafe { apply(word, op, std::ptr::null_mut()) })?
+/// The same for one whose old value nobody wants, if there is room. It may be coalesced.
+#[inline(always)]
+pub fn send_nameless(
+    (handle, offset): (u64, u64),
+    op: Amo,
+    channel: &mut Channel,
+    cx: &mut Context,
+) -> Option<()> {
+    channel.send(Control::Atomic { handle, offset, op }, NAMELESS).then_some(())?;
+    Path::NamelessAtomic.taken();
+    channel.stats.count(Stat::Software);
+    channel.count_nameless(cx);
+    Some(())
+}
+
+/// The target's side of that. The outer `None` means that an accumulate is in the way, and the inner one
+/// that the word is not aligned or in no live region.
+#[inline(always)]
+pub fn serve(
+    handle: u64,
+    offset: u64,
+    op: Amo,
+    regions: &Accessor,
+    host: &dyn Host,
+) -> Option<Option<u64>> {
+    let word = regions.open(handle, offset, op.size());
+    let Some(word) = word.filter(|word| word.start.addr().is_multiple_of(op.size())) else {
+        return Some(None);
+    };
+    // SAFETY: the accessor has checked the word, and keeps its region from being released.
+    regions.pass.atomically(host, || unsafe { op.apply(word.start) }).map(Some)
 }

@@ -1,6 +1,7 @@
 //! The ledger: remote ids, the eager puts that travel with them, and messages.
 
-use super::message::Reassembly;
+use super::reassembly::{Reassembly, Verdict};
+use super::rendezvous::Receiving;
 use crate::counters::Stat;
 use crate::coverage::Path;
 use crate::engine::channel::Channel;
@@ -12,8 +13,8 @@ use crate::notify::Id;
 use crate::regions::Accessor;
 use crate::ring::{Reader, Record, Writer, cells};
 use crate::sync::{rarely, shared_lines_stall};
-use crate::wire::ledger::{EAGER, MESSAGE, PLACED, SHORT_HEAD};
-use crate::wire::{Carriage, MessageFragment, Notice};
+use crate::wire::ledger::{Contents, EAGER, Envelope, PLACED, SHORT_HEAD};
+use crate::wire::{Carriage, Notice};
 use crate::{Event, Result, error};
 
 /// How many fragments of a long message one probe takes.
@@ -60,7 +61,7 @@ pub struct Inbox {
     placed: u64,
     /// Whether the last look found nothing.
     awaited: bool,
-    message: Reassembly,
+    pub messages: Reassembly,
 }
 
 impl Inbox {
@@ -139,41 +140,54 @@ impl Inbox {
 
     /// The next event, whatever its form. A record that no peer can have meant is a fault.
     #[inline(always)]
-    pub fn take(&mut self, channel: &mut Channel, cx: &mut Context) -> Taken {
+    pub fn take(
+        &mut self,
+        receiving: &mut Receiving,
+        channel: &mut Channel,
+        cx: &mut Context,
+    ) -> Taken {
         for _ in 0..FRAGMENTS_PER_PROBE {
             let Some(record) = channel.link.rings.ledger_in.peek() else { break };
             let (rings, peer) = (&channel.link.rings, channel.link.peer());
-            let event = match Notice::parse(&record) {
-                Some(Notice { carriage: Carriage::AfterControl(position), .. })
-                    if rings.control_in.position() < position =>
-                {
+            let notice = Notice::parse(&record);
+            let message = if notice.is_none() { Envelope::parse(&record) } else { None };
+            let after = match (notice, message) {
+                (Some(Notice { carriage: Carriage::AfterControl(position), .. }), _)
+                | (_, Some((_, Contents::Pushed(position)))) => position,
+                _ => 0,
+            };
+            let verdict = match (notice, message) {
+                _ if rings.control_in.position() < after => {
                     Path::AfterControl.taken();
-                    // The neighbour published those records before this one, so they are all there.
-                    if rings.control_in.peek().is_some() {
-                        return Err(position);
+                    // The peer published those records before this one. Only their mark can be late.
+                    match rings.control_in.peek() {
+                        Some(_) => return Err(after),
+                        None if channel.link.has_device()
+                            && after <= rings.control_in.credited() =>
+                        {
+                            Ok(Verdict::Wait)
+                        }
+                        None => Err(garbage(peer, "ledger")),
                     }
-                    Err(garbage(peer, "ledger"))
                 }
-                Some(notice)
+                (Some(notice), _)
                     if notice.id.bytes().is_none_or(|id| id.len() <= cx.env.limits.max_id) =>
                 {
                     Path::GeneralNotice.taken();
                     let places = rings.ledger_in.position() >= self.placed;
-                    Ok(Some(event(notice, peer, admit(notice, places, &cx.regions))))
+                    Ok(Verdict::Pass(Some(event(notice, peer, admit(notice, places, &cx.regions)))))
                 }
-                _ => match MessageFragment::parse(&record).filter(|_| record.kind == MESSAGE) {
-                    Some(fragment) => {
-                        let whole = self.message.add(fragment, peer, cx.env.limits.max_message);
-                        whole.map(|whole| {
-                            whole.map(|data| Event::Message { peer, id: fragment.id, data })
-                        })
-                    }
-                    None => Err(garbage(peer, "ledger")),
-                },
+                (_, Some(message)) => self.messages.take(message, receiving, channel, cx),
+                _ => Err(garbage(peer, "ledger")),
             };
-            let Ok(event) = event.map_err(|fault| channel.set_fault(fault, cx)) else {
-                channel.link.rings.ledger_in.shut();
-                break;
+            let event = match verdict {
+                Ok(Verdict::Pass(event)) => event,
+                Ok(Verdict::Wait) => break,
+                Err(fault) => {
+                    channel.set_fault(fault, cx);
+                    channel.link.rings.ledger_in.shut();
+                    break;
+                }
             };
             self.pass(record, channel, cx);
             cx.scheduler.note_activity();
@@ -193,7 +207,7 @@ impl Inbox {
             Path::PlacedAhead.taken();
             match Notice::parse(&record) {
                 Some(notice) => _ = admit(notice, true, regions),
-                None if record.kind == MESSAGE => {}
+                None if Envelope::parse(&record).is_some() => {}
                 None => break,
             }
             position += cells(record.len);

@@ -3,14 +3,16 @@
 //! Each fragment takes the best way that there is: a plain copy through mapped memory, the device,
 //! or *software RMA*, a command that the target's CPU carries out.
 
+use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::fence;
 
 use smallvec::SmallVec;
 
+use super::packed;
 use super::segment::{Extent, Local, Segment};
+use crate::Data;
 use crate::backend::{Capabilities, LocalPlace, Port, Read, Report, Write};
-use crate::collective::Data;
 use crate::counters::Stat;
 use crate::coverage::Path;
 use crate::engine::channel::{Channel, Stop, Try};
@@ -20,20 +22,22 @@ use crate::engine::transport::{Link, Net, SLOT_BYTES, Transport};
 use crate::memory::{Span, copy};
 use crate::regions::Accessor;
 use crate::ring::cells;
-use crate::wire::control::UNANSWERED;
+use crate::shape::{Cursor, Direction};
+use crate::wire::control::{NAMELESS, UNANSWERED};
 use crate::wire::ledger::{GENERAL_HEAD, SHORT_HEAD};
 use crate::wire::{Bulk, Carriage, Control, MAX_PAYLOAD};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
-    Put,
-    Get,
-}
+/// The longest put or accumulate without ids that ends as soon as its command is written.
+pub const NAMELESS_BYTES: usize = 16 << 10;
+/// How many bytes of mapped parts count as one fragment.
+const MAPPED_FRAGMENT: usize = 256 << 10;
 
 /// What comes behind a transfer's bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sequel {
     Nothing,
+    /// Not even a local id, and it is short.
+    Nameless,
     RemoteId,
     /// An atomic, once they are visible.
     Signal,
@@ -47,8 +51,8 @@ pub struct Transfer {
     /// How many segments' keys are resolved.
     resolved: usize,
     /// The segment that is being issued, and how much of it has been.
-    cursor: usize,
-    done: usize,
+    segment: usize,
+    cursor: Cursor,
     /// Whether the payload travels in the record of its remote id.
     eager: bool,
     /// Where in the control ring its last software write ended.
@@ -58,10 +62,13 @@ pub struct Transfer {
 /// The length of a fragment that was issued, and what it waits for.
 type Issued = (usize, Option<Awaited>);
 
+/// What a put's software writes have in common.
+type Writes<'a> = (Sequel, &'a mut Option<u64>);
+
 impl Transfer {
     pub fn new(direction: Direction, sequel: Sequel, segments: SmallVec<[Segment; 1]>) -> Self {
-        let (resolved, cursor, done, eager, written_until) = Default::default();
-        Self { direction, sequel, segments, resolved, cursor, done, eager, written_until }
+        let (resolved, segment, cursor, eager, written_until) = Default::default();
+        Self { direction, sequel, segments, resolved, segment, cursor, eager, written_until }
     }
 
     pub fn direction(&self) -> Direction {
@@ -76,12 +83,17 @@ impl Transfer {
     pub fn eager_len(&self) -> Option<usize> {
         let [segment] = &self.segments[..] else { return None };
         let named_put = (self.direction, self.sequel) == (Direction::Put, Sequel::RemoteId);
-        Some(segment.len()).filter(|len| named_put && (1..=MAX_PAYLOAD).contains(len))
+        let is_whole = named_put && segment.shape().is_none();
+        Some(segment.len()).filter(|len| is_whole && (1..=MAX_PAYLOAD).contains(len))
+    }
+
+    pub fn is_nameless(&self) -> bool {
+        self.sequel == Sequel::Nameless
     }
 
     /// Whether it has begun to move bytes, and so can go on while fragments are under way.
     pub fn has_begun(&self) -> bool {
-        self.cursor > 0 || self.done > 0
+        self.segment > 0 || self.cursor.done > 0
     }
 
     /// Checks every segment before any is issued, so that a bad one changes nothing.
@@ -113,22 +125,75 @@ impl Transfer {
         channel: &mut Channel,
         cx: &mut Context,
     ) -> Try {
-        while let Some(segment) = self.segments.get(self.cursor) {
-            let rest = segment.live_rest(self.done, channel)?;
+        while let Some(segment) = self.segments.get(self.segment) {
+            let all = segment.live_rest(0, channel)?;
             *budget = budget.checked_sub(1).ok_or(Stop::Blocked)?;
-            let via = &mut cx.transport;
-            let (len, awaited) = match self.direction {
-                _ if rest.len == 0 => (0, None),
-                Direction::Put => {
-                    write(rest, (self.sequel, &mut self.written_until), channel, via)?
+            let (direction, cursor) = (self.direction, &mut self.cursor);
+            let writes = (self.sequel, &mut self.written_until);
+            let awaited = match (segment.shape(), all.rkey.mapped(all.offset)) {
+                _ if all.len == 0 => None,
+                (None, _) => {
+                    let rest = segment.live_rest(cursor.done, channel)?;
+                    let (len, awaited) = issue_one(rest, direction, writes, channel, cx)?;
+                    cursor.done += len;
+                    awaited
                 }
-                Direction::Get if read_by_cpu(rest, &mut channel.link, via) => (rest.len, None),
-                Direction::Get => read(rest, channel, via).map(|(n, a)| (n, Some(a)))?,
+                (Some(shape), Some(mapped)) => {
+                    let end = all.len.min(cursor.done + MAPPED_FRAGMENT);
+                    while cursor.done < end {
+                        let run = cursor.take(shape, usize::MAX, MAPPED_FRAGMENT);
+                        // SAFETY: the parts were checked against both sides.
+                        unsafe {
+                            packed::copy_run(
+                                run,
+                                [all.local, mapped],
+                                direction,
+                                &mut channel.link,
+                                &cx.transport,
+                            )
+                        };
+                    }
+                    fence(Acquire);
+                    None
+                }
+                (Some(shape), None)
+                    if !packed::is_worth_it(shape.mean_len(), &channel.link, &cx.transport) =>
+                {
+                    let part = { *cursor }.take(shape, 1, usize::MAX).first;
+                    let (len, awaited) = issue_one(all.part(part), direction, writes, channel, cx)?;
+                    cursor.take(shape, 1, len);
+                    awaited
+                }
+                (Some(shape), None) if direction == Direction::Get => {
+                    let (segment, start) = (self.segment, *cursor);
+                    let left = packed::ask(all, shape, cursor, channel)?;
+                    channel.stats.add(Stat::Software, usize::from(start.done == 0));
+                    Some(Awaited::Parts { segment, cursor: start, left })
+                }
+                (Some(shape), None) => {
+                    let (number, mut inline) =
+                        (number_for(self.sequel, channel)?, MaybeUninit::uninit());
+                    let bulk = packed::pack(
+                        (all, shape, cursor),
+                        &mut inline,
+                        channel,
+                        &mut cx.transport,
+                    )?;
+                    let scatter = Control::Scatter { handle: all.rkey.handle(), bulk };
+                    send_write(
+                        (scatter, bulk),
+                        (cursor.done == all.len).then_some(number),
+                        writes.1,
+                        channel,
+                        cx,
+                    )
+                }
             };
             awaited.into_iter().for_each(|awaited| channel.inflight.insert(Owner::Op(op), awaited));
             cx.scheduler.note_activity();
-            (self.cursor, self.done) =
-                if len == rest.len { (self.cursor + 1, 0) } else { (self.cursor, self.done + len) };
+            if self.cursor.done == all.len {
+                (self.segment, self.cursor) = (self.segment + 1, Cursor::default());
+            }
         }
         Ok(())
     }
@@ -144,6 +209,13 @@ impl Transfer {
         }
     }
 
+    /// Takes in the next packed bytes of a get, which has at least so many left from `cursor` on.
+    pub fn take_parts(&mut self, segment: usize, cursor: &mut Cursor, bytes: Span<'_>) {
+        let (local, segment) = (self.segments[segment].local().start(), &self.segments[segment]);
+        // SAFETY: the operation holds the destination, in which the parts lie.
+        segment.shape().inspect(|shape| unsafe { packed::unpack(bytes, shape, cursor, local) });
+    }
+
     /// What a get has fetched in place of a plain slice.
     pub fn take_landing(&mut self) -> Data {
         match self.segments.first_mut().map(Segment::local) {
@@ -153,40 +225,88 @@ impl Transfer {
     }
 }
 
-/// Issues the next fragment of a put.
+/// Issues the next fragment of contiguous bytes.
+fn issue_one(
+    rest: Extent<'_>,
+    direction: Direction,
+    writes: Writes<'_>,
+    channel: &mut Channel,
+    cx: &mut Context,
+) -> Try<Issued> {
+    match direction {
+        Direction::Put => write(rest, writes, channel, cx),
+        Direction::Get if read_by_cpu(rest, &mut channel.link, &mut cx.transport) => {
+            Ok((rest.len, None))
+        }
+        Direction::Get => {
+            read(rest, channel, &mut cx.transport).map(|(len, awaited)| (len, Some(awaited)))
+        }
+    }
+}
+
+/// Whether a nameless put of `len` bytes, which are not mapped, is a command. Where a post is costly,
+/// those are coalesced. On a card a put needs no CPU at the target, and stays so.
+#[inline(always)]
+pub fn is_command(len: usize, link: &Link, via: &Transport) -> bool {
+    !link.has_device() || (link.is_costly(via) && (len <= MAX_PAYLOAD || link.bounces(len, via)))
+}
+
 fn write(
     rest: Extent<'_>,
-    (sequel, written_until): (Sequel, &mut Option<u64>),
+    (sequel, written_until): Writes<'_>,
     channel: &mut Channel,
-    via: &mut Transport,
+    cx: &mut Context,
 ) -> Try<Issued> {
+    let via = &mut cx.transport;
     if let Some(to) = rest.rkey.mapped(rest.offset) {
         Path::MappedWrite.taken();
         // SAFETY: the extent is inside the mapping.
         unsafe { channel.link.copy_out(rest.bytes(), to, via) };
         return Ok((rest.len, None));
     }
-    if let Some(net) = channel.link.device(via) {
+    if sequel == Sequel::Nameless && rest.len > 256 && channel.link.is_costly(via) {
+        channel.link.widen(via);
+    }
+    let streams = sequel == Sequel::Nameless && is_command(rest.len, &channel.link, via);
+    if let Some(net) = channel.link.device(via).filter(|_| !streams) {
         return write_by_device(rest, sequel == Sequel::Signal && net.runs_atomics(), channel, net);
     }
-    // A remote id is delivered only after the copy, and its key is checked then. Without one, the
-    // last fragment's reply says that the bytes are in place, or that the region has gone.
-    let number = if sequel == Sequel::RemoteId { UNANSWERED } else { channel.command_number()? };
-    let bulk = channel.pack(2, rest.bytes(), via).ok_or(Stop::Blocked)?;
-    let len = bulk.len();
-    let number = if len == rest.len { number } else { UNANSWERED };
+    let number = number_for(sequel, channel)?;
+    let bulk = channel.pack(2, rest.bytes(), 1, via).ok_or(Stop::Blocked)?;
     if let Bulk::Inline(_) = bulk { Path::SoftwareWrite } else { Path::BouncedWrite }.taken();
-    let ring = &mut channel.link.rings.control_out;
-    Control::Write { handle: rest.rkey.handle(), offset: rest.offset, bulk }.write(ring, number);
-    if written_until.replace(ring.written()).is_none() {
+    let write = Control::Write { handle: rest.rkey.handle(), offset: rest.offset, bulk };
+    let last = (bulk.len() == rest.len).then_some(number);
+    Ok((bulk.len(), send_write((write, bulk), last, written_until, channel, cx)))
+}
+
+/// The number for the last command of a put. A remote id is delivered only after the copy, and its key is
+/// checked then. Without one, the reply says that the bytes are in place, or that the region has gone.
+pub fn number_for(sequel: Sequel, channel: &Channel) -> Try<u32> {
+    match sequel {
+        Sequel::RemoteId => Ok(UNANSWERED),
+        Sequel::Nameless => Ok(NAMELESS),
+        _ => channel.command_number(),
+    }
+}
+
+/// Publishes a command whose bytes were just packed. The `last` of its segment has a number.
+pub fn send_write(
+    (command, bulk): (Control<'_>, Bulk<'_>),
+    last: Option<u32>,
+    written_until: &mut Option<u64>,
+    channel: &mut Channel,
+    cx: &mut Context,
+) -> Option<Awaited> {
+    channel.send_packed(command, last.unwrap_or(UNANSWERED), last.is_none().then_some(bulk), cx);
+    if written_until.replace(channel.link.rings.control_out.written()).is_none() {
         channel.stats.count(Stat::Software);
     }
-    // The target starts on this fragment while the next one is copied.
-    channel.link.announce(via);
-    if number == UNANSWERED {
-        channel.count_write();
+    match last {
+        None | Some(UNANSWERED) => channel.count_write(),
+        Some(NAMELESS) => channel.count_nameless(cx),
+        Some(_) => return Some(Awaited::Ack),
     }
-    Ok((len, (number != UNANSWERED).then_some(Awaited::Ack)))
+    None
 }
 
 /// If a device's atomic `signals` the put, its bytes must have been delivered by then.
@@ -301,7 +421,7 @@ fn read_by_device(rest: Extent<'_>, channel: &mut Channel, net: &mut Net) -> Try
 pub unsafe fn take_data(bytes: Span<'_>, to: &mut *mut u8, left: &mut usize) -> Option<()> {
     *left = left.checked_sub(bytes.len)?;
     // SAFETY: the caller's.
-    unsafe { bytes.copy_to(*to) };
+    unsafe { bytes.copy_from_neighbour(*to) };
     *to = to.wrapping_add(bytes.len);
     Some(())
 }
@@ -309,7 +429,7 @@ pub unsafe fn take_data(bytes: Span<'_>, to: &mut *mut u8, left: &mut usize) -> 
 /// The target's side of a software write. Returns false if it names no live region.
 pub fn serve_write(bytes: Span<'_>, handle: u64, offset: u64, regions: &Accessor) -> bool {
     // SAFETY: the accessor checks the destination.
-    regions.with(handle, offset, bytes.len, |to| unsafe { bytes.copy_to(to) }).is_some()
+    regions.with(handle, offset, bytes.len, |to| unsafe { bytes.copy_from_neighbour(to) }).is_some()
 }
 
 /// The target's side of a software read: sends its next fragment, and returns that one's length.
@@ -323,9 +443,11 @@ pub fn serve_read(
 ) -> Option<Option<usize>> {
     // The reader waits for the last fragment's two copies in turn, so a read ends in short ones.
     let len = if left <= 64 << 10 { left.min(16 << 10) } else { left };
+    channel.widen(left, &mut cx.transport);
     let Some(source) = cx.regions.open(handle, offset, len) else { return Some(None) };
     // SAFETY: the accessor has checked them, and keeps the region from being released.
-    let bulk = channel.pack(0, unsafe { Span::of_raw(source.start, len, None) }, &cx.transport)?;
+    let bulk =
+        channel.pack(0, unsafe { Span::of_raw(source.start, len, None) }, 1, &cx.transport)?;
     Control::Data(bulk).write(&mut channel.link.rings.control_out, number);
     drop(source);
     channel.link.announce(&mut cx.transport);

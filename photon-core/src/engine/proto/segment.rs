@@ -1,8 +1,7 @@
-//! The two ends of a contiguous part of an operation, and finding out what its key stands for.
+//! The two ends of what an operation moves in one region, and finding out what its key stands for.
 
 use std::sync::Arc;
 
-use crate::collective::Data;
 use crate::coverage::Path;
 use crate::engine::channel::{Channel, Stop, Try};
 use crate::engine::context::Context;
@@ -10,8 +9,9 @@ use crate::engine::errors::no_memory;
 use crate::engine::inflight::{Awaited, Owner};
 use crate::engine::rkeys::{Mapped, Rkey};
 use crate::memory::{Memory, Span};
+use crate::shape::{Part, Run, Shape, copy_parts};
 use crate::wire::Control;
-use crate::{RemoteAddress, Result};
+use crate::{Data, RemoteAddress, Result};
 
 /// The local bytes of an open operation.
 pub enum Local {
@@ -71,6 +71,16 @@ pub struct Extent<'a> {
 }
 
 impl<'a> Extent<'a> {
+    /// That of a part, if this is where parts count from.
+    pub fn part(self, Part { local, remote, len }: Part) -> Self {
+        Self {
+            local: self.local.wrapping_add(local),
+            len,
+            offset: self.offset + remote as u64,
+            ..self
+        }
+    }
+
     pub fn bytes(&self) -> Span<'a> {
         // SAFETY: whoever made the extent holds them.
         unsafe { Span::of_raw(self.local, self.len, None) }
@@ -81,13 +91,53 @@ pub struct Segment {
     local: Local,
     len: usize,
     place: RemoteAddress,
+    /// Where its parts lie, unless it is all one.
+    shape: Option<Box<Shape<'static>>>,
     /// The region, once its key is resolved, and the offset in it.
     region: Option<(Arc<Mapped>, u64)>,
 }
 
 impl Segment {
     pub fn new(local: Local, len: usize, place: RemoteAddress) -> Self {
-        Self { local, len, place, region: None }
+        Self { local, len, place, shape: None, region: None }
+    }
+
+    pub fn in_parts(local: Local, shape: &Shape<'_>, place: RemoteAddress) -> Self {
+        Self { shape: Some(Box::new(shape.to_owned())), ..Self::new(local, shape.bytes(), place) }
+    }
+
+    pub fn shape(&self) -> Option<&Shape<'static>> {
+        self.shape.as_deref()
+    }
+
+    /// As [`Local::own`]. Of a source in parts it copies only those.
+    ///
+    /// # Safety
+    /// As for that.
+    pub unsafe fn own(&mut self, is_destination: bool) -> Result<()> {
+        let (&Local::Lent(start), Some(shape), false) =
+            (&self.local, &mut self.shape, is_destination)
+        else {
+            let len = self.shape().map_or(self.len, Shape::local_extent);
+            // SAFETY: the caller's.
+            return unsafe { self.local.own(len, is_destination) };
+        };
+        let (mut copy, mut done) = (Data::from_elem(0, self.len), 0);
+        for run @ Run { first, steps } in shape.runs() {
+            // SAFETY: the parts lie in the slice, and the copy has room for all.
+            unsafe {
+                copy_parts(
+                    (start.add(first.local), steps.local),
+                    (copy.as_mut_ptr().add(done), first.len),
+                    first.len,
+                    steps.count,
+                )
+            };
+            done += run.bytes();
+        }
+        shape.close_up();
+        self.local = Local::Copied(copy);
+        Ok(())
     }
 
     pub fn len(&self) -> usize {
@@ -114,7 +164,8 @@ impl Segment {
                     None => return Ok(false),
                 },
             };
-            let offset = rkey.locate(&self.place, self.len)?;
+            let offset =
+                rkey.locate(&self.place, self.shape().map_or(self.len, Shape::remote_extent))?;
             self.region = Some((rkey, offset));
         }
         Ok(true)
@@ -131,7 +182,8 @@ impl Segment {
         Err(Stop::Blocked)
     }
 
-    /// Its bytes from `done` on, once its key is resolved. They may be in a released region.
+    /// Its bytes from `done` on, once its key is resolved. They may be in a released region. One in parts
+    /// gives only where they count from.
     pub fn rest(&self, done: usize) -> Option<Extent<'_>> {
         let (rkey, offset) = self.region.as_ref()?;
         Some(Extent {

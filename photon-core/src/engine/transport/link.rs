@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::fence;
 
-use super::net::{Net, NetLink, WriteKind};
+use super::board::Board;
+use super::net::{Net, NetLink, WINDOW_BYTES, WriteKind};
 use super::ports::Transport;
 use super::rings::Rings;
 use super::shm::ShmLink;
@@ -15,16 +16,25 @@ use crate::copier::Copier;
 use crate::counters::{Stat, Stats};
 use crate::doorbell::Watch;
 use crate::engine::rkeys::{Mapped, Rkey, RkeyCache};
+use crate::exclusion::Pass;
+use crate::host::SharedPort;
+use crate::layout::BOUNCE_BYTES;
 use crate::memory::Span;
 use crate::rcq::Code64;
-use crate::wire::{Bulk, MAX_PAYLOAD};
+use crate::wire::{Bulk, Control, MAX_PAYLOAD};
 use crate::{Result, Route, error};
 
 /// The lengths at which the kernel reads a neighbour's own memory faster than the neighbour serves it.
 const KERNEL_READS: RangeInclusive<usize> = MAX_PAYLOAD + 1..=256 << 10;
 
+/// The longest fragment in a neighbour's bounce ring. Both sides copy at once, one fragment apart.
+const SHM_FRAGMENT: usize = 32 << 10;
+/// How much an endpoint uses of all its neighbours' bounce rings, though of each two fragments.
+const BOUNCE_BUDGET: usize = 4 << 20;
+
 static UNPOLLED: Watch = Watch::unpolled();
 
+#[expect(clippy::large_enum_variant, reason = "a link is in a box already")]
 enum Medium {
     /// A neighbour that has yet to answer. The rings have no memory.
     Pending,
@@ -40,6 +50,8 @@ pub struct Link {
     pub rings: Rings,
     /// A neighbour's word on whether it polls this link. Any other peer never does.
     watch: *const Watch,
+    /// For atomics on a neighbour's memory.
+    pub pass: Pass,
     peer: usize,
     medium: Medium,
     route: Route,
@@ -51,7 +63,15 @@ impl Link {
     pub fn pending(peer: usize, transport: &Transport) -> Self {
         let (rings, route) = (Rings::absent(&transport.env.layout), transport.route(peer));
         let copier = Copier::default();
-        Self { rings, watch: &UNPOLLED, peer, medium: Medium::Pending, route, copier }
+        Self {
+            rings,
+            watch: &UNPOLLED,
+            pass: Pass::NONE,
+            peer,
+            medium: Medium::Pending,
+            route,
+            copier,
+        }
     }
 
     /// Starts to reach `peer`.
@@ -71,10 +91,11 @@ impl Link {
     }
 
     /// Opens a pending link to a neighbour whose arena has become available.
-    pub fn map(&mut self, transport: &Transport) -> Result<()> {
+    pub fn map(&mut self, transport: &mut Transport) -> Result<()> {
         if let (Medium::Pending, Some(port)) = (&self.medium, &transport.shm) {
             let (medium, rings) = ShmLink::open(self.peer, &**port, &transport.env)?;
-            self.watch = medium.their_watch();
+            (self.watch, self.pass) = (medium.their_watch(), medium.pass(&transport.env));
+            transport.neighbours += 1;
             (self.medium, self.rings) = (Medium::Shm(medium), rings);
         }
         Ok(())
@@ -148,17 +169,17 @@ impl Link {
         }
     }
 
-    /// Leaves a ledger record that was just published to wait for more, if it can.
+    /// Leaves a record that was just published to wait for more, if it can.
     pub fn coalesces(&mut self, transport: &Transport) -> bool {
         let Medium::Net(net) = &mut self.medium else { return false };
-        net.sender.coalesces(&self.rings.ledger_out, &transport.env)
+        net.sender.coalesces(&self.rings, &transport.env)
     }
 
     pub fn stop_coalescing(&mut self) {
         self.net().into_iter().for_each(|net| net.sender.stop_coalescing());
     }
 
-    /// Gets what was published on its way. Unless `urgent`, ledger records may be coalesced. Says
+    /// Gets what was published on its way. Unless `urgent`, records may be coalesced. Says
     /// whether the next will wait for a probe. An error means that the peer is lost.
     #[inline(always)]
     pub fn push(&mut self, via: &mut Transport, stats: &mut Stats, urgent: bool) -> Result<bool> {
@@ -196,6 +217,22 @@ impl Link {
         fits(self) || (self.collect_credit() && fits(self))
     }
 
+    /// Whether a batch of credit is due for the control ring or the bounce ring.
+    #[inline(always)]
+    pub fn owes_control_credit(&self) -> bool {
+        self.rings.control_in.owes_credit() || self.rings.bounce_in.owes_credit()
+    }
+
+    /// Whether a ledger record that is written now arrives after the control ring up to `position`.
+    pub fn has_landed(&self, position: u64, transport: &Transport) -> bool {
+        match (&self.medium, &transport.net) {
+            (Medium::Net(link), Some(net)) if !net.can().ordered_writes => {
+                link.sender.control_landed() >= position
+            }
+            _ => true,
+        }
+    }
+
     /// Returns the credit that is due. Returns true if the link must now be [pushed](Self::push).
     pub fn return_credit(&mut self, transport: &mut Transport) -> bool {
         if let Medium::Shm(shm) = &self.medium {
@@ -205,6 +242,7 @@ impl Link {
         }
         self.rings.ledger_in.take_credit();
         self.rings.control_in.take_credit();
+        self.rings.bounce_in.take_credit();
         self.send_heartbeat()
     }
 
@@ -213,31 +251,103 @@ impl Link {
     /// # Safety
     /// They may be written at `to`.
     pub unsafe fn copy_out(&mut self, from: Span<'_>, to: *mut u8, transport: &Transport) {
+        let mut plain = Copier::PLAIN;
+        let copier = if self.can_poll() { &mut self.copier } else { &mut plain };
         // SAFETY: the caller's.
-        unsafe { self.copier.copy(from.start(), to, from.len, &*transport.env.host) };
+        unsafe { copier.copy(from.start(), to, from.len, &*transport.env.host) };
+    }
+
+    /// Whether a post costs a system call.
+    #[inline(always)]
+    pub fn is_costly(&self, transport: &Transport) -> bool {
+        self.has_device() && transport.net.as_ref().is_some_and(|net| net.can().costly_posts)
+    }
+
+    /// Asks for a bounce ring, if it has none and could have one.
+    pub fn widen(&mut self, transport: &mut Transport) {
+        if let (Medium::Net(link), Some(net)) = (&mut self.medium, &mut transport.net) {
+            link.ask_for_window(&mut self.rings, net);
+        }
+    }
+
+    /// Takes in a record about a window, unless no peer can have meant it. Gives the reply that is due.
+    pub fn take_window(
+        &mut self,
+        control: Control<'_>,
+        via: &mut Transport,
+    ) -> Option<Option<Control<'static>>> {
+        let (Medium::Net(link), Some(net)) = (&mut self.medium, &mut via.net) else {
+            return self.is_closed().then_some(None);
+        };
+        link.take_window(control, &mut self.rings, net)
     }
 
     /// Whether `len` bytes for a control record go through a bounce ring.
-    pub fn bounces(&self, len: usize) -> bool {
-        len > MAX_PAYLOAD && !self.has_device()
-    }
-
-    /// Readies the first of `bytes` for a control record, which has to follow at once. `None` means
-    /// that the bounce ring is full.
     #[inline(always)]
-    pub fn pack<'a>(&mut self, bytes: Span<'a>, transport: &Transport) -> Option<Bulk<'a>> {
-        if !self.bounces(bytes.len) {
-            return Some(Bulk::Inline(bytes.split_at(MAX_PAYLOAD).0));
-        }
-        let room = |link: &mut Self| link.shm()?.bounce_room(bytes.len);
-        let (to, len) = room(self).or_else(|| self.collect_credit().then(|| room(self))?)?;
-        // SAFETY: the bounce ring has that room.
-        unsafe { self.copy_out(bytes.split_at(len).0, to, transport) };
-        self.shm()?.bounce_sent(len);
-        Some(Bulk::Bounced(len))
+    pub fn bounces(&self, len: usize, transport: &Transport) -> bool {
+        let joins = || self.has_device() && transport.net.as_ref().is_some_and(Net::joins_writes);
+        len > 256 && self.rings.bounce_out.is_open() && (len > MAX_PAYLOAD || joins())
     }
 
-    /// Runs `work` on the bytes that a control record brings, unless it cannot have any such.
+    /// Into how long fragments a stream of `len` bytes is cut. A neighbour starts on the first one at once.
+    pub fn fragment_of(&self, len: usize) -> usize {
+        if self.has_device() { len } else { len.div_ceil(4).next_multiple_of(4096) }
+    }
+
+    /// The longest fragment of the bounce ring, and how much of the ring is used.
+    fn bounce_limits(&self, transport: &Transport) -> (usize, usize) {
+        if self.has_device() {
+            return (WINDOW_BYTES / 4, WINDOW_BYTES);
+        }
+        let share = BOUNCE_BUDGET / transport.neighbours.max(1).next_power_of_two();
+        (SHM_FRAGMENT, share.clamp(2 * SHM_FRAGMENT, BOUNCE_BYTES))
+    }
+
+    /// Whether the bounce ring and the control ring take `len` bytes now, in however many fragments.
+    pub fn has_bounce_room(&mut self, len: usize, transport: &Transport) -> bool {
+        let (fragment, reach) = self.bounce_limits(transport);
+        // A ring that is used in part wraps early, so all of it has to be free.
+        let size = if self.has_device() { WINDOW_BYTES } else { BOUNCE_BYTES };
+        let wanted = if reach < size { size } else { len + fragment };
+        let fits = |link: &Self| link.rings.bounce_out.room() >= wanted;
+        self.rings.bounce_out.is_open()
+            && (reach == size || len <= fragment / 2)
+            && (fits(self) || (self.collect_credit() && fits(self)))
+            && self.has_control_room(8 + len as u64 / 4096)
+    }
+
+    /// Has `fill` write to the bounce ring, if that has room for `least` bytes. It is given a copier, a
+    /// place and up to `most` bytes, and returns how many it has used. Their record has to follow at once.
+    #[inline(always)]
+    pub fn bounce(
+        &mut self,
+        (least, most): (usize, usize),
+        transport: &Transport,
+        fill: impl FnOnce(&mut Copier, *mut u8, usize) -> usize,
+    ) -> Option<Bulk<'static>> {
+        let (fragment, reach) = self.bounce_limits(transport);
+        let room = |link: &Self| link.rings.bounce_out.reserve(least, most.min(fragment), reach);
+        let (to, at, room) = room(self).or_else(|| self.collect_credit().then(|| room(self))?)?;
+        // The device reads what is written here, on this CPU.
+        let mut plain = Copier::PLAIN;
+        let len = fill(if self.has_device() { &mut plain } else { &mut self.copier }, to, room);
+        self.rings.bounce_out.commit(at, len);
+        Some(Bulk::Bounced { at, len })
+    }
+
+    /// The bytes that a control record brings, unless it cannot have any such.
+    #[inline(always)]
+    pub fn bytes_of<'a>(&self, bulk: Bulk<'a>) -> Option<Span<'a>> {
+        match bulk {
+            Bulk::Inline(bytes) => Some(bytes),
+            Bulk::Bounced { at, len } => {
+                // SAFETY: they are inside the bounce ring.
+                Some(unsafe { Span::of_raw(self.rings.bounce_in.fragment(at, len)?, len, None) })
+            }
+        }
+    }
+
+    /// Runs `work` on those bytes, and uses them up.
     #[inline(always)]
     pub fn unpack<T>(
         &mut self,
@@ -245,16 +355,49 @@ impl Link {
         transport: &mut Transport,
         work: impl FnOnce(Span<'_>) -> T,
     ) -> Option<T> {
-        let len = match bulk {
-            Bulk::Inline(bytes) => return Some(work(bytes)),
-            Bulk::Bounced(len) => len,
-        };
-        let shm = self.shm()?;
-        // SAFETY: they are inside the bounce ring.
-        let result = work(unsafe { Span::of_raw(shm.bounced(len)?, len, None) });
-        shm.bounce_done(len);
-        self.announce(transport);
+        let result = work(self.bytes_of(bulk)?);
+        if let Bulk::Bounced { at, len } = bulk {
+            self.rings.bounce_in.consume(at, len);
+            if let Medium::Shm(shm) = &self.medium {
+                shm.return_bounce(&mut self.rings);
+                self.announce(transport);
+            }
+        }
         Some(result)
+    }
+
+    /// A neighbour's board for what this side sends.
+    pub fn outbound_board(&self) -> Option<&Board> {
+        if let Medium::Shm(shm) = &self.medium { Some(shm.boards()[0]) } else { None }
+    }
+
+    /// That for what it receives.
+    pub fn inbound_board(&self) -> Option<&Board> {
+        if let Medium::Shm(shm) = &self.medium { Some(shm.boards()[1]) } else { None }
+    }
+
+    /// Whether what was just read of a neighbour's offers is good.
+    pub fn offers_hold(&self) -> bool {
+        matches!(&self.medium, Medium::Shm(shm) if !shm.has_closed())
+    }
+
+    /// The `pages` of a neighbour's offer in this process, until the next call.
+    pub fn map_source(&mut self, pages: [u64; 2], transport: &Transport) -> Option<*mut u8> {
+        let peer = self.peer;
+        self.shm()?.map_source(peer, pages, transport.shm.as_deref()?)
+    }
+
+    /// Unmaps those that were not used since the last call, and says whether any are left.
+    pub fn trim(&mut self) -> bool {
+        self.shm().is_some_and(ShmLink::trim)
+    }
+
+    /// The port through which the kernel may copy between this process and the peer's.
+    pub fn kernel<'a>(
+        &self,
+        transport: &'a mut Transport,
+    ) -> Option<&'a mut (dyn SharedPort + 'static)> {
+        transport.shm.as_deref_mut().filter(|port| self.can_poll() && port.may_copy(self.peer))
     }
 
     /// Reads `len` bytes at `offset` of a neighbour's own memory through the kernel, if that is
@@ -361,8 +504,11 @@ impl Link {
     }
 
     /// Counts one period of the heartbeat timer, if the link has one. Gives its age and its silence.
-    pub fn count_period(&mut self) -> Option<(u32, u32)> {
-        self.net().map(NetLink::count_period)
+    pub fn count_period(&mut self, transport: &mut Transport) -> Option<(u32, u32)> {
+        let (Medium::Net(link), Some(net)) = (&mut self.medium, &mut transport.net) else {
+            return None;
+        };
+        Some(link.count_period(&mut self.rings, net))
     }
 
     /// Ends the connection, and lets go of the peer's memory.
@@ -372,7 +518,7 @@ impl Link {
                 Medium::Closed { _inbound } => _inbound,
                 Medium::Net(link) => {
                     transport.net.iter_mut().for_each(|net| net.port_mut().disconnect(self.peer));
-                    Some(Box::new(link.into_area()))
+                    Some(Box::new(link.into_memory(transport.net.as_mut())))
                 }
                 medium => {
                     transport.shm.iter_mut().for_each(|port| port.disconnect(self.peer));
@@ -380,6 +526,7 @@ impl Link {
                     Some(Box::new(shm.map(ShmLink::into_inbound)))
                 }
             };
-        self.medium = Medium::Closed { _inbound: inbound };
+        self.rings.bounce_out.set_start(None);
+        (self.medium, self.pass) = (Medium::Closed { _inbound: inbound }, Pass::NONE);
     }
 }

@@ -1,10 +1,11 @@
 //! An endpoint's ports.
 
 use super::net::{Net, NetworkSetup};
+use super::pool::{Lease, Pool};
 use super::shm::map_doorbell;
 use crate::doorbell::Doorbell;
 use crate::engine::env::Env;
-use crate::host::{LinkEvent, Pages, SharedPort};
+use crate::host::{Host, LinkEvent, Pages, SharedPort};
 use crate::{Result, Route};
 
 type ShmPort = Option<Box<dyn SharedPort>>;
@@ -16,18 +17,25 @@ pub struct Transport {
     /// It outlives the port, since an idle snapshot may still be reading it.
     doorbell: Option<(Doorbell, Box<dyn Pages>)>,
     pub(super) env: Env,
+    pool: Pool,
+    /// How many neighbours have been met.
+    pub(super) neighbours: usize,
 }
 
 impl Transport {
     pub fn new(env: &Env, shm: ShmPort, net: Option<NetworkSetup>) -> Result<Self> {
         let doorbell = shm.as_deref().map(|port| map_doorbell(port, env, env.rank)).transpose()?;
         let net = net.map(|setup| Net::new(setup, env)).transpose()?;
-        Ok(Self { net, shm, doorbell, env: env.clone() })
+        Ok(Self { net, shm, doorbell, env: env.clone(), pool: Pool::default(), neighbours: 0 })
     }
 
     pub fn route(&self, rank: usize) -> Route {
         let shares = self.shm.as_ref().is_some_and(|port| port.reaches(rank));
         if shares { Route::SharedMemory } else { Route::Network }
+    }
+
+    pub fn host(&self) -> &dyn Host {
+        &*self.env.host
     }
 
     pub fn net(&self) -> Option<&Net> {
@@ -45,6 +53,20 @@ impl Transport {
 
     pub fn is_rung(&self) -> bool {
         self.doorbell().is_some_and(|doorbell| doorbell.is_rung())
+    }
+
+    /// Room for the copy of a message to `peer`.
+    pub fn lease(&mut self, peer: usize, len: usize) -> Result<Lease> {
+        let (shm, host) = (self.shm.as_ref().filter(|port| port.reaches(peer)), &self.env.host);
+        self.pool.lease((peer, shm.is_some()), len, |len| match shm {
+            Some(port) => port.allocate(len).map(|(pages, offset)| (pages, Some(offset))),
+            None => host.allocate(len).map(|pages| (pages, None)),
+        })
+    }
+
+    /// As [`Pool::trim`].
+    pub fn trim(&mut self) -> bool {
+        self.pool.trim()
     }
 
     /// Accepts neighbours and notices their departures. Returns true if it is due again soon.

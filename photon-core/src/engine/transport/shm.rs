@@ -2,27 +2,28 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
+use super::board::Board;
 use super::rings::Rings;
 use crate::Result;
 use crate::doorbell::{Doorbell, Watch};
 use crate::engine::env::Env;
 use crate::engine::errors::stale;
 use crate::engine::rkeys::{Mapped, RkeyCache};
+use crate::exclusion::Pass;
 use crate::host::{Pages, SharedPort};
 use crate::layout::{BOUNCE_BYTES, STATUS_BYTES};
 use crate::regions::{TABLE_BYTES, Table};
 use crate::ring::{CreditWord, Reader};
 use crate::sync::shared_lines_stall;
 
-/// The longest fragment of a bounced transfer. Both sides copy at once, one fragment apart.
-const BOUNCE_FRAGMENT: usize = 32 << 10;
-const LINE: usize = 64;
+/// How many sources of its neighbour's messages a link keeps mapped.
+const SOURCES: usize = 16;
 /// How long a neighbour's program has to answer before its progress thread is woken.
 const PATIENCE: Duration = Duration::from_micros(100);
 const MAX_PATIENCE: Duration = Duration::from_millis(200);
@@ -32,6 +33,8 @@ const MAX_PATIENCE: Duration = Duration::from_millis(200);
 struct Status {
     watch: CachePadded<Watch>,
     credit: CachePadded<Credit>,
+    /// For what it sends. Both sides write this.
+    board: Board,
 }
 
 #[repr(C)]
@@ -40,6 +43,8 @@ struct Credit {
     control: CreditWord,
     bounce: AtomicU64,
     left: AtomicU64,
+    /// Set when it has let go of the link, and so of the bytes that it has offered.
+    closed: AtomicU64,
 }
 
 const _: () = assert!(size_of::<Status>() <= STATUS_BYTES);
@@ -59,21 +64,28 @@ pub struct ShmLink {
     /// In this rank's ring area, written by the neighbour.
     theirs: NonNull<Status>,
     /// In the neighbour's.
-    ours: NonNull<Status>,
+    ours: Outbound,
     doorbell: Doorbell,
     /// The sum of the outbound rings' positions when the neighbour was last told.
     announced: u64,
-    bounce_out: NonNull<u8>,
-    bounce_in: NonNull<u8>,
-    /// Bytes, which only grow. Invariant: `freed <= written <= freed + BOUNCE_BYTES`.
-    bounce_written: u64,
-    bounce_freed: u64,
-    bounce_read: u64,
     /// When the neighbour's progress thread is woken unless it is heard, and the wait before that.
     wake_up: Option<(Duration, Duration)>,
     table: Arc<dyn Pages>,
     inbound: Box<dyn Pages>,
-    _outbound: [Box<dyn Pages>; 2],
+    _doorbell: Box<dyn Pages>,
+    /// Pages of its arena, the last used last, each with whether that was since the last trim.
+    sources: Vec<([u64; 2], Box<dyn Pages>, bool)>,
+}
+
+/// The neighbour's ring area, which starts with this side's status.
+struct Outbound(NonNull<Status>, #[expect(dead_code, reason = "it is the mapping")] Box<dyn Pages>);
+
+impl Drop for Outbound {
+    fn drop(&mut self) {
+        // SAFETY: it is atomics, at the start of an area that this owns.
+        unsafe { self.0.as_ref() }.credit.closed.store(1, Release);
+        fence(SeqCst);
+    }
 }
 
 impl ShmLink {
@@ -86,23 +98,21 @@ impl ShmLink {
         let areas @ [theirs, ours] = [inbound.start(), outbound.start()];
         // SAFETY: the areas start zeroed and hold a bounce ring. The inbound one lives as long as
         // the link, and nothing is written once the link is closed.
-        let (rings, [bounce_in, bounce_out]) = unsafe {
-            (Rings::new(layout, areas, Reader::polled), areas.map(|area| area.add(layout.bounce())))
+        let rings = unsafe {
+            let bounce = areas.map(|area| Some(area.add(layout.bounce())));
+            Rings::new(layout, areas, Reader::polled).with_bounce(bounce, BOUNCE_BYTES)
         };
+        let table = port.map(peer, 0, TABLE_BYTES)?.into();
         let link = Self {
             theirs: theirs.cast(),
-            ours: ours.cast(),
+            ours: Outbound(ours.cast(), outbound),
             doorbell,
             announced: 0,
-            bounce_out,
-            bounce_in,
-            bounce_written: 0,
-            bounce_freed: 0,
-            bounce_read: 0,
             wake_up: None,
-            table: port.map(peer, 0, TABLE_BYTES)?.into(),
+            table,
             inbound,
-            _outbound: [outbound, doorbell_pages],
+            _doorbell: doorbell_pages,
+            sources: Vec::new(),
         };
         Ok((link, rings))
     }
@@ -118,7 +128,7 @@ impl ShmLink {
 
     fn ours(&self) -> &Status {
         // SAFETY: as above.
-        unsafe { self.ours.as_ref() }
+        unsafe { self.ours.0.as_ref() }
     }
 
     /// Whether the neighbour polls this endpoint's rings.
@@ -145,11 +155,11 @@ impl ShmLink {
     /// Takes in the credit that the neighbour has returned, and says whether it is news.
     pub fn collect_credit(&mut self, rings: &mut Rings) -> bool {
         let credit = &self.theirs().credit;
-        // Acquire: pairs with the Release in `bounce_done`, so bytes are read before they are rewritten.
-        let bounce = credit.bounce.load(Acquire).clamp(self.bounce_freed, self.bounce_written);
+        // Acquire: pairs with the Release in `return_bounce`, so bytes are read before they are rewritten.
+        let bounce = credit.bounce.load(Acquire);
         let news = credit.ledger.collect(&mut rings.ledger_out)
             | credit.control.collect(&mut rings.control_out)
-            | (std::mem::replace(&mut self.bounce_freed, bounce) != bounce);
+            | rings.bounce_out.credit(bounce);
         if news {
             self.heard();
         }
@@ -188,29 +198,48 @@ impl ShmLink {
         self.theirs().credit.left.load(Acquire) != 0
     }
 
-    /// Where the next bounced fragment goes, and how many of `wanted` bytes it takes.
-    pub fn bounce_room(&self, wanted: usize) -> Option<(*mut u8, usize)> {
-        let at = self.bounce_written as usize % BOUNCE_BYTES;
-        let len = wanted.min(BOUNCE_FRAGMENT).min(BOUNCE_BYTES - at);
-        let fits = self.bounce_written + len as u64 <= self.bounce_freed + BOUNCE_BYTES as u64;
-        fits.then(|| (self.bounce_out.as_ptr().wrapping_add(at), len))
+    /// Whether the neighbour has let go of the link. If not, what was read of its offers is good.
+    pub fn has_closed(&self) -> bool {
+        fence(Acquire);
+        self.theirs().credit.closed.load(Acquire) != 0
     }
 
-    /// Uses up the room for a fragment of `len` bytes.
-    pub fn bounce_sent(&mut self, len: usize) {
-        self.bounce_written += len.next_multiple_of(LINE) as u64;
+    /// Gives the room of the bounced fragments that have been read back.
+    pub fn return_bounce(&self, rings: &mut Rings) {
+        self.ours().credit.bounce.store(rings.bounce_in.take_credit(), Release);
     }
 
-    /// The next bounced fragment that has arrived, if `len` can be its length.
-    pub fn bounced(&self, len: usize) -> Option<*mut u8> {
-        let at = self.bounce_read as usize % BOUNCE_BYTES;
-        (len <= BOUNCE_BYTES - at).then(|| self.bounce_in.as_ptr().wrapping_add(at))
+    /// The board for what this side sends, and that for what it receives.
+    pub fn boards(&self) -> [&Board; 2] {
+        [&self.ours().board, &self.theirs().board]
     }
 
-    /// Gives that fragment's room back.
-    pub fn bounce_done(&mut self, len: usize) {
-        self.bounce_read += len.next_multiple_of(LINE) as u64;
-        self.ours().credit.bounce.store(self.bounce_read, Release);
+    /// This endpoint's way into the neighbour's lock for accumulates.
+    pub fn pass(&self, env: &Env) -> Pass {
+        Table::of(&*self.table).exclusion().join(env.rank, env.index, env.fence.asymmetric)
+    }
+
+    /// Maps the `pages` of an offer, until the next call.
+    pub fn map_source(
+        &mut self,
+        peer: usize,
+        pages: [u64; 2],
+        port: &dyn SharedPort,
+    ) -> Option<*mut u8> {
+        let mapping = match self.sources.iter().rposition(|source| source.0 == pages) {
+            Some(index) => self.sources.remove(index).1,
+            None => port.map(peer, pages[0], pages[1] as usize).ok()?,
+        };
+        let start = mapping.start().as_ptr();
+        self.sources.drain(..self.sources.len().saturating_sub(SOURCES - 1));
+        self.sources.push((pages, mapping, true));
+        Some(start)
+    }
+
+    /// Unmaps those that were not used since the last call, and says whether any are left.
+    pub fn trim(&mut self) -> bool {
+        self.sources.retain_mut(|source| std::mem::take(&mut source.2));
+        !self.sources.is_empty()
     }
 
     /// Reads a key's slot in the neighbour's table, and maps the region if it is in the arena.

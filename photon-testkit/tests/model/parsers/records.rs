@@ -7,14 +7,14 @@
 use std::time::Duration;
 
 use photon_core::backend::{Atomics, Capabilities, Immediate};
-use photon_core::collective::{Collective, Group};
+use photon_core::collective::{Array, Collective, Group, Kind};
 use photon_core::engine::{Engine, Limits, What};
 use photon_core::host::Pages;
 use photon_core::layout::Layout;
 use photon_core::memory::Span;
 use photon_core::rcq::{Code32, Code64, Cursor};
 use photon_core::ring::{CELL, MAX_BODY, cells};
-use photon_core::wire::control::COLLECTIVE;
+use photon_core::wire::control::{BOUNCED, COLLECTIVE};
 use photon_core::{AtomicOp, Event, Filter, Notify, RemoteRegion, error};
 use photon_testkit::sim::CAPABLE;
 
@@ -153,12 +153,14 @@ impl Rig {
             start(0, id, What::Get(local.span().part(GUARD, len).unwrap(), known.at(1)));
             self.landings.push(local);
         }
-        start(0, 3, What::Atomic(known.at(8), AtomicOp::Add(1), None));
+        start(0, 3, What::Atomic(known.at(8), AtomicOp::Add(1).into(), None));
         start(0, 4, What::Put(Span::of_slice(b"put"), known.at(0)));
-        start(0, 5, What::Atomic(unknown.at(8), AtomicOp::Xor(1), None));
+        start(0, 5, What::Atomic(unknown.at(8), AtomicOp::Xor(1).into(), None));
         start(0, 6, What::Flush);
         for rank in [0, 2] {
-            start(rank, 7, What::Collective(&Group::ALL, Collective::Allgather, &[7; 8], None));
+            let own = Array { start: b"8 bytes!".as_ptr().cast_mut(), len: None };
+            let allgather = Collective::new(Kind::Allgather, 8, [own, Array::NONE]);
+            start(rank, 7, What::Collective(&Group::ALL, &allgather, false));
         }
     }
 
@@ -170,19 +172,22 @@ impl Rig {
 
     /// Makes a record of the input: for the ledger if `ring` is 0, and else for the control ring.
     fn forge(&mut self, ring: usize, input: &mut Input<'_>, handles: &[u64]) {
-        let kind = input.byte() % [6, 15][ring];
+        let kind = match (input.byte(), ring) {
+            (byte, 0) => byte % 8,
+            (byte, _) => (byte % 27) | if byte >= 0xe0 { BOUNCED } else { 0 },
+        };
         let len = match input.byte() {
-            byte @ ..0xc0 => usize::from(byte % 8) * 8,
+            byte @ ..0xc0 => usize::from(byte % 9) * 8,
             _ => input.word(handles) as u16 as usize,
         };
         // Mostly the number of an open request, or the flags of a record or a collective message.
         let aux = match (input.byte(), ring) {
             (0xc0.., _) => input.word(handles) as u32,
-            (byte, 1) if kind == COLLECTIVE => u32::from(byte % 6) << 28 | 6 << 16,
+            (byte, 1) if kind == COLLECTIVE => u32::from(byte % 6) << 29 | 6 << 16,
             (byte, 1) => u32::from(byte % 8),
             (byte, _) => (u32::from(byte % 8) << 16) | (u32::from(byte / 8 % 4) * 40),
         };
-        let words: Vec<_> = (0..len.div_ceil(8).min(5)).map(|_| input.word(handles)).collect();
+        let words: Vec<_> = (0..len.div_ceil(8).min(8)).map(|_| input.word(handles)).collect();
         self.publish(ring, (kind, len, aux), &words);
     }
 
@@ -290,7 +295,7 @@ fn conclude(mut rig: Rig) -> bool {
     rig.engines[0].lose(1, error!(PeerLost, "the input has ended"));
     rig.drain();
     assert_eq!(rig.ends, [1; OPERATIONS as usize], "each operation ends once");
-    post(&mut rig.engines[2], 0, What::Send(Span::of_slice(b"still here")), Notify::remote(9))
+    post(&mut rig.engines[2], 0, What::Send(Span::of_slice(b"still here"), 0), Notify::remote(9))
         .unwrap();
     let event = await_event(&mut rig.engines, [0, 2]);
     assert!(matches!(event, Event::Message { id: 9, ref data, .. } if data == b"still here"));

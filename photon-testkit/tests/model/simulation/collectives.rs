@@ -1,15 +1,14 @@
 //! Collectives among all ranks and among some, mixed into the other traffic.
 
-use std::cell::Cell;
-
 use fastrand::Rng;
-use photon_core::collective::{Collective, Group, NumberType, Reduction};
+use photon_core::collective::{Group, Kind};
 use photon_core::engine::{Mode, Post, Status, What};
 use photon_core::{ErrorKind, Notify, Result};
 
-use super::job::{Awaited, Job, NOISE};
+use super::job::{Awaited, Job};
 use super::model::Life;
 use super::plan::pick;
+use crate::calls::Case;
 use crate::world::start;
 
 /// How far a member may run ahead of the slowest one.
@@ -35,30 +34,22 @@ impl Circle {
 }
 
 impl Job<'_> {
-    /// The collective that `id` stands for, and each member's bytes.
-    fn call(&self, id: u64) -> (Collective, Vec<&'static [u8]>) {
+    /// The collective that `id` stands for.
+    fn case(&self, id: u64) -> Case {
         let (members, random) = (
-            &self.circles[id as usize % 2].members,
+            self.circles[id as usize % 2].members.len(),
             &mut Rng::with_seed(self.plan.seed << 24 ^ id),
         );
-        let (root, number, sum) = (pick(random, members), NumberType::U8, Reduction::Sum);
-        let collectives = [
-            Collective::Barrier,
-            Collective::Broadcast(root),
-            Collective::Reduce(root, number, sum),
-            Collective::Allreduce(number, sum),
-            Collective::Scan(number, sum),
-            Collective::Gather(root),
-            Collective::Allgather,
-        ];
-        let (collective, len) =
-            (pick(random, &collectives), pick(random, &[0, 1, 8, 8, 700, 9000]));
-        let len = if collective == Collective::Barrier { 0 } else { len };
-        (collective, members.iter().map(|_| &NOISE[random.usize(..4096)..][..len]).collect())
+        let len = match random.u8(..24) {
+            0 if members < 6 => 150_000,
+            1 | 2 if members < 6 => 40_000,
+            _ => pick(random, &[0, 1, 8, 8, 700, 9000]),
+        };
+        Case::new(pick(random, &Kind::ALL), members, len, random)
     }
 
     pub fn post_any_collective(&mut self, rank: usize) {
-        let (index, blocking) = (self.random.usize(..2), self.random.u8(..4) == 0);
+        let (index, blocking) = (self.random.usize(..2), self.random.bool());
         let Circle { members, started, .. } = &self.circles[index];
         let slowest = members.iter().map(|&member| started[member]).min().unwrap_or(0);
         if members.contains(&rank) && started[rank] < slowest + LEAD {
@@ -81,35 +72,38 @@ impl Job<'_> {
         let Circle { members, started, .. } = &self.circles[index];
         let (id, group) =
             ((2 * started[rank] + index) as u64, Group::new(members.clone()).unwrap());
-        let (collective, parts) = self.call(id);
-        let (own, program) = (parts[members.binary_search(&rank).unwrap()], &mut self.ranks[rank]);
+        let mut part = self
+            .case(id)
+            .part(members.binary_search(&rank).unwrap(), blocking && self.random.bool());
+        let mut call = part.call(|member| members[member]);
         let mode = if blocking { Mode::Blocking } else { Mode::Posted(Notify::local(id)) };
-        let (result, mut ended) = (Cell::default(), false);
-        let waits = (blocking && self.random.bool()).then_some(&result);
+        call.arrays[1].start = if blocking { call.arrays[1].start } else { std::ptr::null_mut() };
         let post =
-            Post { peer: rank, what: What::Collective(&group, collective, own, waits), mode };
-        // SAFETY: it has no spans.
-        match unsafe { start(program.engine(), post, true) } {
+            Post { peer: rank, what: What::Collective(&group, &call, self.random.bool()), mode };
+        // SAFETY: the part is kept until the collective has ended, if it blocks.
+        let ended = match unsafe { start(self.ranks[rank].engine(), post, true) } {
             Ok(Status::Pending(request)) => {
-                program.requests.push((request, Awaited::Collective(id)))
+                self.ranks[rank].requests.push((request, Awaited::Collective(id)));
+                false
             }
-            Ok(Status::Done(_)) => ended = blocking,
+            Ok(Status::Done(_)) => blocking,
             Err(error) => return assert!(!blocking && error.is_busy(), "{error:?}"),
-        }
+        };
+        self.parts.extend(blocking.then_some(((rank, id), part)));
         self.circles[index].started[rank] += 1;
         self.circles[index].ended[rank].push(false);
         self.count_post("collective");
         if ended {
-            self.end_collective(rank, id, Ok(result.into_inner().to_vec()));
+            self.end_collective(rank, id, Ok(Vec::new()));
         }
     }
 
     pub fn end_collective(&mut self, rank: usize, id: u64, result: Result<Vec<u8>>) {
-        let ((collective, parts), turn) = (self.call(id), id as usize / 2);
+        let (case, turn, part) = (self.case(id), id as usize / 2, self.parts.remove(&(rank, id)));
         let Circle { members, started, ended } = &mut self.circles[id as usize % 2];
         assert!(!std::mem::replace(&mut ended[rank][turn], true), "collective {id} ends twice");
         let bytes = match result {
-            Ok(bytes) => bytes,
+            Ok(bytes) => part.map_or(bytes, |part| part.result().to_vec()),
             Err(error) => {
                 let bereft =
                     members.iter().any(|&member| self.model.lives[member] != Life::Running);
@@ -121,18 +115,9 @@ impl Job<'_> {
             }
         };
         assert!(members.iter().all(|&member| started[member] > turn), "collective {id} ends early");
-        let index = |rank| members.binary_search(&rank).unwrap();
-        let sum = |parts: &[&[u8]]| {
-            let add = |at| parts.iter().fold(0u8, |sum, part: &&[u8]| sum.wrapping_add(part[at]));
-            (0..parts[0].len()).map(add).collect()
-        };
-        let expected: Vec<u8> = match collective {
-            Collective::Reduce(root, ..) | Collective::Gather(root) if root != rank => Vec::new(),
-            Collective::Broadcast(root) => parts[index(root)].to_vec(),
-            Collective::Reduce(..) | Collective::Allreduce(..) => sum(&parts),
-            Collective::Scan(..) => sum(&parts[..=index(rank)]),
-            _ => parts.concat(),
-        };
-        assert!(bytes == expected, "rank {rank} has a wrong result of {collective:?}");
+        assert!(
+            bytes == case.expected(members.binary_search(&rank).unwrap()),
+            "rank {rank} has a wrong result of {case:?}"
+        );
     }
 }

@@ -1,6 +1,6 @@
 //! Holding what the engines report against the model.
 
-use photon_core::{Error, Event, Filter};
+use photon_core::{Error, ErrorKind, Event, Filter};
 
 use super::job::Job;
 use super::model::{Id, Life};
@@ -17,6 +17,16 @@ impl Job<'_> {
                 let to = if op.kind == Kind::FlushAll { rank } else { op.to };
                 assert_eq!((op.from, to, op.len), (rank, peer, len), "{op:?}");
                 self.end(number, Ok(value));
+            }
+            Event::Failed { peer, id: Some(id), error, .. } if self.receives.contains_key(&id) => {
+                let (owner, only, ..) = self.receives.remove(&id).unwrap();
+                let explained = error.kind() == ErrorKind::OutOfBounds
+                    || !self.model.is_sound(rank, peer)
+                    || self.is_leaving(rank);
+                assert!(
+                    explained && owner == rank && only.is_none_or(|only| only == peer),
+                    "{error:?}"
+                );
             }
             Event::Failed { peer, id: Some(id), id_bytes, error, .. } => {
                 let number = self.identify(rank, id, id_bytes, |op| match op.local_id {
@@ -37,12 +47,21 @@ impl Job<'_> {
                 assert_ne!(self.model.op(number).kind, Kind::Message);
                 self.deliver(number, peer, rank, len);
             }
-            Event::Message { peer, id, data, .. } => {
-                let number = self.identify(rank, id, None, |op| op.remote_id);
-                let op = self.model.op(number);
-                assert!(op.kind == Kind::Message && *data == *op.image, "wrong bytes for {op:?}");
-                op.image = Vec::new();
-                self.deliver(number, peer, rank, data.len());
+            Event::Message { peer, id, tag, data, .. } => {
+                self.take_message((rank, peer), (id, tag), &data)
+            }
+            Event::Received { peer, id, tag, len, receive_id, .. } => {
+                let (owner, only, its_tag, mut local) = self.receives.remove(&receive_id).unwrap();
+                assert!(
+                    (owner, only.unwrap_or(peer), its_tag.unwrap_or(tag)) == (rank, peer, tag)
+                        && !local.is_held()
+                );
+                assert!(
+                    local.bytes()[len..].iter().all(|&byte| byte == 0xee),
+                    "a receive overruns"
+                );
+                self.take_message((rank, peer), (id, tag), &local.bytes()[..len]);
+                self.tally.add("received", 1);
             }
             Event::PeerLost { peer, error, .. } => {
                 // A rank that finalizes gives up its own connections.
@@ -58,6 +77,17 @@ impl Job<'_> {
             }
             event => panic!("rank {rank} is given {event:?}"),
         }
+    }
+
+    fn take_message(&mut self, (rank, peer): (usize, usize), (id, tag): (u64, u64), data: &[u8]) {
+        let number = self.identify(rank, id, None, |op| op.remote_id);
+        let op = self.model.op(number);
+        assert!(
+            op.kind == Kind::Message && op.tag == tag && *data == *op.image,
+            "wrong bytes for {op:?}"
+        );
+        op.image = Vec::new();
+        self.deliver(number, peer, rank, data.len());
     }
 
     fn is_leaving(&self, rank: usize) -> bool {

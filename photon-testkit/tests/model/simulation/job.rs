@@ -3,7 +3,7 @@
 //! A sleeping program runs again only when it is woken, and a progress thread on shared memory only
 //! when it is called, so a lost wake-up shows as an operation that never ends.
 
-use std::sync::LazyLock;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -15,14 +15,8 @@ use super::Tally;
 use super::collectives::Circle;
 use super::model::{Id, Life, Model, Op};
 use super::plan::{Exit, Plan, pick};
-use crate::world::World;
-
-/// Where all payloads are cut from.
-pub static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let mut bytes = vec![0; 1 << 20];
-    Rng::with_seed(0).fill(&mut bytes);
-    bytes
-});
+use crate::calls::Part;
+use crate::world::{Local, World};
 
 /// The time that a rank's turn takes.
 const TURN: Duration = Duration::from_micros(20);
@@ -78,6 +72,10 @@ pub struct Job<'a> {
     pub model: Model,
     pub world: World,
     pub circles: [Circle; 2],
+    /// The memory of blocking collectives, by rank and id.
+    pub parts: BTreeMap<(usize, u64), Part>,
+    /// The posted receives, by id: the rank, the pattern's peer and tag, and the memory.
+    pub receives: BTreeMap<u64, (usize, Option<usize>, Option<u64>, Local)>,
     /// An id is its operation's number, with these bits inverted.
     pub id_mask: u64,
     pub tally: &'a mut Tally,
@@ -100,7 +98,20 @@ impl<'a> Job<'a> {
         let circles =
             [Circle::new(size, |_| true), Circle::new(size, |&rank| rank > 0 && random.bool())];
         let id_mask = pick(&mut random, &[0, !0, 0x0101_0101_0101_0101]);
-        Self { plan, random, ranks, model, world, circles, id_mask, tally, posts: 0 }
+        let (parts, receives) = Default::default();
+        Self {
+            plan,
+            random,
+            ranks,
+            model,
+            world,
+            circles,
+            parts,
+            receives,
+            id_mask,
+            tally,
+            posts: 0,
+        }
     }
 
     pub fn count_post(&mut self, name: &'static str) {

@@ -75,7 +75,7 @@ fn random_jobs_keep_every_promise() {
     let tally = run(seed.unwrap_or(0), operations.unwrap_or(300_000));
     println!("{:#?}", tally.counts);
     if operations.is_none() {
-        let wanted = "put signal get atomic message flush fence collective fenced failed \
+        let wanted = "put signal get atomic accumulate strided message received flush fence collective fenced failed \
                       deaths departures lost sleeps packed two_put id_only served refusals \
                       nudges over_network over_shared_memory";
         let missing: Vec<_> = wanted.split(' ').filter(|name| tally.count(name) == 0).collect();

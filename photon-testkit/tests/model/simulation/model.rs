@@ -72,6 +72,8 @@ pub struct Op {
     pub image: Vec<u8>,
     /// An atomic's old value. For a contended one: what it mixes in, or 0 if it counts.
     pub value: u64,
+    /// A message's.
+    pub tag: u64,
     /// The region of a contended atomic.
     pub region: usize,
     pub succeeded: bool,
@@ -94,6 +96,7 @@ impl Op {
             local: None,
             image: Vec::new(),
             value: 0,
+            tag: 0,
             region: 0,
             succeeded: false,
             failed: false,
@@ -103,7 +106,7 @@ impl Op {
     }
 
     pub fn writes(&self) -> bool {
-        matches!(self.kind, Kind::Put | Kind::Signal | Kind::Atomic)
+        matches!(self.kind, Kind::Put | Kind::Signal | Kind::Atomic | Kind::Accumulate)
     }
 
     pub fn is_nameless(&self) -> bool {

@@ -21,7 +21,10 @@ pub enum Kind {
     Atomic,
     /// An atomic on a word that all ranks change.
     Contended,
+    /// An accumulate on elements of this initiator's own.
+    Accumulate,
     Message,
+    Receive,
     Flush,
     FlushAll,
     Fence,
@@ -46,7 +49,7 @@ pub struct Plan {
     pub allowance: Allowance,
     pub posts: usize,
     /// Kinds, each as often as its weight says.
-    pub weights: [(Kind, u32); 10],
+    pub weights: [(Kind, u32); 12],
     /// The slots that each initiator has in each region: so many of this length, in whole words.
     pub slots: &'static [(usize, usize)],
     /// By rank: out of 16 turns, in how many it posts, and in how many it probes.
@@ -76,7 +79,7 @@ impl Plan {
         let limits = Limits {
             queue_depth: pick(random, &[1, 4, 64, 1024, 1024]),
             max_id: pick(random, &[8, 64, 1024]),
-            max_message: pick(random, &[100, 5000, 50_000]),
+            max_message: pick(random, &[100, 5000, 50_000, 400_000]),
             timeout: Duration::from_millis(1600),
         };
         let (per_host, ledger_bytes) =
@@ -97,7 +100,9 @@ impl Plan {
             weight(Kind::Get, 15),
             weight(Kind::Atomic, 8),
             weight(Kind::Contended, 5),
+            weight(Kind::Accumulate, 5),
             weight(Kind::Message, 10),
+            weight(Kind::Receive, 1),
             weight(Kind::Flush, 2),
             weight(Kind::FlushAll, 1),
             weight(Kind::Fence, 3),

@@ -1,11 +1,14 @@
 //! Making up operations, and posting them as the public API does.
 
-use photon_core::engine::{Engine, Mode, Part, Post, Status, What};
-use photon_core::{AtomicOp, ErrorKind, MAX_SLICE, Notify, RemoteAddress, Result};
+use photon_core::engine::{Engine, Mode, Pattern, Post, Section, Status, What};
+use photon_core::number::{NumberType, Reduction};
+use photon_core::shape::{Dimension, Direction, Shape};
+use photon_core::{Amo, AtomicOp, ErrorKind, MAX_SLICE, Notify, RemoteAddress, Result, Update};
 
-use super::job::{Awaited, Job, NOISE};
+use super::job::{Awaited, Job};
 use super::model::{Id, Life, Op, Touch};
 use super::plan::{Kind, pick};
+use crate::calls::NOISE;
 use crate::world::{Local, post, start};
 
 /// An operation, with what only its post needs.
@@ -16,6 +19,27 @@ struct Draft {
     word: Option<(RemoteAddress, AtomicOp)>,
     /// Whether it is posted as a list of parts, even if it has one.
     vectored: bool,
+    /// The length of a part and its dimensions, if its one touch is strided.
+    stride: Option<(usize, [Dimension; 2])>,
+    /// In place of the word's: an atomic on its first 32 bits.
+    narrow: Option<Update<i32>>,
+    /// An accumulate's size of an element, and whether it is a sum or else a maximum.
+    elements: (usize, bool),
+}
+
+impl Draft {
+    fn of(op: Op) -> Self {
+        let (offsets, word, vectored, stride, narrow, elements) = Default::default();
+        Self { op, offsets, word, vectored, stride, narrow, elements }
+    }
+
+    /// Each part of a touch of `len` bytes: its offset in the local bytes and in the touch, and its length.
+    fn parts(&self, len: usize) -> Vec<(usize, usize, usize)> {
+        let Some((len, [inner, outer])) = self.stride else { return vec![(0, 0, len)] };
+        let part =
+            |(a, b)| (a * inner.local + b * outer.local, a * inner.remote + b * outer.remote, len);
+        (0..outer.count).flat_map(|b| (0..inner.count).map(move |a| (a, b))).map(part).collect()
+    }
 }
 
 /// What `atomic` makes of `old`, worked out apart from the engine.
@@ -32,6 +56,18 @@ fn outcome(atomic: AtomicOp, old: u64) -> u64 {
         AtomicOp::SignedMin(value) => value.min(old as i64) as u64,
         AtomicOp::SignedMax(value) => value.max(old as i64) as u64,
         _ => unreachable!("no other is posted"),
+    }
+}
+
+/// The same for an accumulate of unsigned numbers.
+fn accumulate(target: &mut [u8], source: &[u8], size: usize, sums: bool) {
+    let read =
+        |bytes: &[u8]| bytes.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte));
+    for (target, source) in target.chunks_mut(size).zip(source.chunks(size)) {
+        let (old, value) = (read(target), read(source));
+        target.copy_from_slice(
+            &if sums { old.wrapping_add(value) } else { old.max(value) }.to_le_bytes()[..size],
+        );
     }
 }
 
@@ -120,7 +156,7 @@ impl Job<'_> {
         use Id::{Absent, Number, Request};
         let (mut op, mut offsets, mut word) = (Op::new(from, to, kind), Vec::new(), None);
         op.local_id = match kind {
-            Kind::Put | Kind::Signal | Kind::Atomic => {
+            Kind::Put | Kind::Signal | Kind::Atomic | Kind::Accumulate => {
                 self.id(&[Absent, Absent, Absent, Number, Number, Number, Number, Request])
             }
             Kind::Message => pick(&mut self.random, &[Absent, Number]),
@@ -134,7 +170,34 @@ impl Job<'_> {
         };
         let mut end = self.random.usize(..9) & [0, !0][self.random.usize(..2)];
         let vectored = matches!(kind, Kind::Put | Kind::Get) && self.random.u8(..8) == 0;
+        let (mut stride, mut narrow) = (None, None);
+        let elements = (pick(&mut self.random, &[1, 4, 8, 8]), self.random.bool());
         match kind {
+            Kind::Put | Kind::Get if !vectored && self.random.u8(..8) == 0 => {
+                let room = self.touch(&mut op, false)?.bytes.len();
+                let len = pick(&mut self.random, &[1, 3, 8, 8, 100, 5000, 33_000]).min(room);
+                let (local, remote) = (len + self.random.usize(..3), len + self.random.usize(..9));
+                let parts = (room.checked_sub(len.max(1))? / remote + 1).min(3000);
+                let count = self.random.usize(1..=parts);
+                let outer = Dimension {
+                    count: parts / count,
+                    local: count * local + 5,
+                    remote: count * remote,
+                };
+                stride = Some((len, [Dimension { count, local, remote }, outer]));
+                offsets.push(end);
+                (op.len, end) = (len * count * outer.count, end + outer.count * outer.local);
+            }
+            Kind::Accumulate => {
+                self.touch(&mut op, false)?;
+                let bytes = &mut op.touches[0].bytes;
+                // A device may have to take the elements one by one.
+                let most = if self.plan.shape.per_host == 0 { 200 } else { usize::MAX };
+                bytes.start &= !7;
+                bytes.end = bytes.start + bytes.len().min(most) / elements.0 * elements.0;
+                offsets.push(end);
+                (op.len, end) = (bytes.len(), end + bytes.len());
+            }
             Kind::Put | Kind::Signal | Kind::Get => {
                 for _ in 0..if vectored { self.random.usize(..5) } else { 1 } {
                     let len = self.touch(&mut op, false)?.bytes.len();
@@ -146,6 +209,7 @@ impl Job<'_> {
                 let most = self.plan.shape.limits.max_message;
                 let most = if self.random.u8(..8) == 0 { most } else { most.min(200) };
                 op.len = self.length(most);
+                op.tag = pick(&mut self.random, &[0, 0, 1, u64::MAX]);
                 end = op.len;
             }
             Kind::Contended => {
@@ -163,7 +227,16 @@ impl Job<'_> {
         if matches!(kind, Kind::Signal | Kind::Atomic) {
             word = Some(self.own_atomic(&mut op)?);
         }
-        if matches!(kind, Kind::Put | Kind::Signal | Kind::Get | Kind::Message) {
+        if kind == Kind::Atomic && self.random.u8(..4) == 0 {
+            let value = self.random.i32(..);
+            narrow = Some(pick(
+                &mut self.random,
+                &[Update::Add(value), Update::Min(value), Update::Read],
+            ));
+            (op.len, op.value) =
+                (4, u32::from_ne_bytes(*op.value.to_ne_bytes().first_chunk()?).into());
+        }
+        if matches!(kind, Kind::Put | Kind::Signal | Kind::Get | Kind::Message | Kind::Accumulate) {
             let plain = match kind {
                 _ if op.local_id == Request => true,
                 Kind::Get => false,
@@ -176,7 +249,7 @@ impl Job<'_> {
                 false => self.world.nodes[from].register(bytes).ok()?,
             });
         }
-        Some(Draft { op, offsets, word, vectored })
+        Some(Draft { op, offsets, word, vectored, stride, narrow, elements })
     }
 
     /// Posts something from `rank`.
@@ -186,6 +259,7 @@ impl Job<'_> {
         let peer = if self.random.bool() { (rank + 1) % ranks } else { self.random.usize(..ranks) };
         match kind {
             Kind::Collective => self.post_any_collective(rank),
+            Kind::Receive => self.post_receive(rank),
             Kind::Fence => match post(self.ranks[rank].engine(), peer, What::Fence, Notify::NONE) {
                 Ok(()) => {
                     self.model.pair(rank, peer).fence = self.model.ops.len();
@@ -206,10 +280,44 @@ impl Job<'_> {
         }
     }
 
+    /// Posts a receive, or cancels the oldest if there are several.
+    fn post_receive(&mut self, rank: usize) {
+        let own: Vec<_> =
+            self.receives.iter().filter(|it| it.1.0 == rank).map(|it| *it.0).collect();
+        if let [oldest, _, _, ..] = own[..] {
+            return self
+                .receives
+                .retain(|&id, _| id != oldest || !self.ranks[rank].engine().cancel_receive(id));
+        }
+        let peer = self.random.bool().then(|| self.random.usize(..self.plan.shape.ranks));
+        let tag = pick(&mut self.random, &[None, Some(0), Some(1)]);
+        let pattern =
+            tag.into_iter().fold(peer.into_iter().fold(Pattern::ANY, Pattern::peer), Pattern::tag);
+        let room = vec![0xee; pick(&mut self.random, &[50, self.plan.shape.limits.max_message])];
+        let Ok(mut local) = (if self.random.bool() {
+            Ok(Local::Plain(room))
+        } else {
+            self.world.nodes[rank].register(room)
+        }) else {
+            return;
+        };
+        // No operation has such an id.
+        let id = (1 << 40 | self.random.u64(..1 << 40)) ^ self.id_mask;
+        match post(
+            self.ranks[rank].engine(),
+            0,
+            What::Receive(local.span(), &pattern),
+            Notify::local(id),
+        ) {
+            Ok(()) => _ = self.receives.insert(id, (rank, peer, tag, local)),
+            Err(error) => self.check_refusal(rank, peer.unwrap_or(rank), &error),
+        }
+    }
+
     /// Starts a blocking flush of all peers.
     pub fn flush_all(&mut self, rank: usize) {
         let op = Op { local_id: Id::Request, ..Op::new(rank, rank, Kind::FlushAll) };
-        self.post(Draft { op, offsets: Vec::new(), word: None, vectored: false });
+        self.post(Draft::of(op));
     }
 
     fn check_refusal(&self, from: usize, to: usize, error: &photon_core::Error) {
@@ -235,7 +343,10 @@ impl Job<'_> {
         notify = remote.1.iter().fold(notify, |notify, id| notify.with_remote_bytes(id));
         let places: Vec<_> = draft.op.touches.iter().map(|touch| self.model.place(touch)).collect();
         // A task waits as a blocking call does, or walks away and is told only of a failure.
-        let task = draft.op.kind != Kind::FlushAll && !draft.vectored && self.random.u8(..4) == 0;
+        let task = draft.op.kind != Kind::FlushAll
+            && !draft.vectored
+            && draft.stride.is_none()
+            && self.random.u8(..4) == 0;
         let mode = match (local_id, remote_id) {
             (Id::Request | Id::Absent, Id::Absent) if task => Mode::Async,
             (Id::Request, _) => Mode::Blocking,
@@ -266,17 +377,26 @@ impl Job<'_> {
     }
 
     /// Tells the model of a post that was accepted.
-    fn accept(&mut self, number: usize, Draft { mut op, offsets, word, .. }: Draft) {
+    fn accept(&mut self, number: usize, draft: Draft) {
+        let parts: Vec<_> =
+            draft.op.touches.iter().map(|touch| draft.parts(touch.bytes.len())).collect();
+        let Draft { mut op, offsets, word, narrow, elements: (size, sums), stride, .. } = draft;
+        self.tally.add("strided", stride.is_some().into());
         if let Some(local) = &mut op.local {
             if matches!(op.kind, Kind::Get | Kind::Message) {
                 op.image = local.bytes().to_vec();
             }
-            for (touch, offset) in op.touches.iter().zip(offsets) {
-                let (remote, here) =
-                    (self.model.expected(touch), offset..offset + touch.bytes.len());
-                match op.kind {
-                    Kind::Get => op.image[here].copy_from_slice(remote),
-                    _ => remote.copy_from_slice(&local.bytes()[here]),
+            for ((touch, offset), parts) in op.touches.iter().zip(offsets).zip(parts) {
+                for (start, there, len) in parts {
+                    let (remote, here) = (
+                        &mut self.model.expected(touch)[there..][..len],
+                        offset + start..offset + start + len,
+                    );
+                    match op.kind {
+                        Kind::Get => op.image[here].copy_from_slice(remote),
+                        Kind::Accumulate => accumulate(remote, &local.bytes()[here], size, sums),
+                        _ => remote.copy_from_slice(&local.bytes()[here]),
+                    }
                 }
             }
         }
@@ -293,6 +413,13 @@ impl Job<'_> {
         }
         if op.kind == Kind::Contended {
             self.model.regions[op.region].in_doubt += 1;
+        } else if let (Some(update), Some(touch)) = (narrow, op.touches.last()) {
+            let new = match (update, op.value as i32) {
+                (Update::Add(value), old) => old.wrapping_add(value),
+                (Update::Min(value), old) => old.min(value),
+                (_, old) => old,
+            };
+            self.model.expected(touch)[..4].copy_from_slice(&new.to_ne_bytes());
         } else if let (Some((_, atomic)), Some(touch)) = (word, op.touches.last()) {
             self.model.expected(touch).copy_from_slice(&outcome(atomic, op.value).to_ne_bytes());
         }
@@ -311,6 +438,7 @@ impl Job<'_> {
             Kind::Signal => "signal",
             Kind::Get => "get",
             Kind::Atomic | Kind::Contended => "atomic",
+            Kind::Accumulate => "accumulate",
             Kind::Message => "message",
             _ => "flush",
         });
@@ -325,20 +453,38 @@ impl Draft {
         places: &[RemoteAddress],
         (mode, biased): (Mode<'_>, bool),
     ) -> Result<Status> {
-        let Op { to: peer, kind, local, touches, .. } = &mut self.op;
-        let span = local.as_mut().map(Local::span);
+        let Op { to: peer, kind, local, touches, tag, .. } = &mut self.op;
+        let (span, direction) = (
+            local.as_mut().map(Local::span),
+            if *kind == Kind::Get { Direction::Get } else { Direction::Put },
+        );
+        let shape = self
+            .stride
+            .map(|(len, dimensions)| Shape::strided(len, &dimensions, direction).unwrap());
         let part = |((&offset, touch), &place): ((&usize, &Touch), &RemoteAddress)| {
-            (span.unwrap().part(offset, touch.bytes.len()).unwrap(), place)
+            let len = shape.as_ref().map_or(touch.bytes.len(), Shape::local_extent);
+            (span.unwrap().part(offset, len).unwrap(), place, shape.as_ref())
         };
-        let parts: Vec<Part<'_>> =
+        let parts: Vec<Section<'_>> =
             self.offsets.iter().zip(&*touches).zip(places).map(part).collect();
         let what = match (*kind, &parts[..], &self.word) {
-            (Kind::Put, &[(from, to)], _) if !self.vectored => What::Put(from, to),
-            (Kind::Get, &[(to, from)], _) if !self.vectored => What::Get(to, from),
+            (Kind::Put, &[(from, to, None)], _) if !self.vectored => What::Put(from, to),
+            (Kind::Get, &[(to, from, None)], _) if !self.vectored => What::Get(to, from),
             (Kind::Put | Kind::Signal, parts, signal) => What::PutParts(parts, signal.as_ref()),
             (Kind::Get, parts, _) => What::GetParts(parts),
-            (Kind::Message, ..) => What::Send(span.unwrap()),
-            (_, _, &Some((word, op))) => What::Atomic(word, op, None),
+            (Kind::Accumulate, &[(from, to, _)], _) => {
+                let number =
+                    [NumberType::U8, NumberType::U32, NumberType::U64][self.elements.0 / 4];
+                What::Accumulate(
+                    from,
+                    to,
+                    (number, if self.elements.1 { Reduction::Sum } else { Reduction::Max }),
+                )
+            }
+            (Kind::Message, ..) => What::Send(span.unwrap(), *tag),
+            (_, _, &Some((word, op))) => {
+                What::Atomic(word, self.narrow.map_or(Ok(op.into()), Amo::of)?, None)
+            }
             (Kind::Flush, ..) => What::Flush,
             _ => What::FlushAll,
         };

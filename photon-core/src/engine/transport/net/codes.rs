@@ -8,8 +8,9 @@
 use crate::backend::{Immediate, Token};
 use crate::rcq::{Code32, Code64, Cursor};
 
-/// The words of a status block: two credits, two marks, and a count of the blocks sent.
-pub const STATUS_WORDS: usize = 5;
+/// The words of a status block: two credits, two marks, the window's credit, and a count of the blocks
+/// sent.
+pub const STATUS_WORDS: usize = 6;
 
 /// A token is a rank and a number. A link's own writes take the top numbers, and fragments the rest.
 pub fn token(peer: usize, number: u32) -> Token {
@@ -21,6 +22,8 @@ pub fn token(peer: usize, number: u32) -> Token {
 pub enum WriteKind {
     Ledger,
     Control,
+    /// To a window. It has no code, and is noticed with the control records that follow it.
+    Bounce,
     Status,
     Wireup,
     /// Without immediates: raises the mailbox's flag behind a wireup.
@@ -33,7 +36,8 @@ impl WriteKind {
     }
 
     pub fn of_number(number: u32) -> Option<Self> {
-        let all = [Self::Ledger, Self::Control, Self::Status, Self::Wireup, Self::WireupFlag];
+        use WriteKind::*;
+        let all = [Ledger, Control, Bounce, Status, Wireup, WireupFlag];
         all.get(!number as usize).copied()
     }
 
@@ -57,6 +61,7 @@ impl WriteKind {
             rank: rank as u16,
         };
         match width {
+            _ if self == Self::Bounce => None,
             Immediate::None => None,
             Immediate::Bits32 => Some(low.encode().into()),
             Immediate::Bits64 => Some(Code64 { low, cursor: position as u32 }.encode()),

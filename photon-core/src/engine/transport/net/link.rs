@@ -6,13 +6,16 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use super::codes::{STATUS_WORDS, WriteKind, unguard};
 use super::port::Net;
 use super::sender::Sender;
+use super::windows::WINDOW_BYTES;
 use crate::Result;
 use crate::backend::{Access, Immediate, RemotePlace};
+use crate::coverage::Path;
 use crate::engine::env::Env;
 use crate::engine::transport::rings::Rings;
 use crate::memory::Memory;
 use crate::rcq::{Code64, Cursor};
 use crate::ring::Reader;
+use crate::wire::Control;
 
 pub struct NetLink {
     pub sender: Sender,
@@ -23,6 +26,14 @@ pub struct NetLink {
     /// In periods of the heartbeat timer: since the link was made, and since anything was heard.
     age: u32,
     silence: u32,
+    /// The window that the peer was granted.
+    window: Option<Memory>,
+    /// The mirror of the peer's, from the query on.
+    mirror: Option<Memory>,
+    /// Whether a window was not to be had in this period.
+    refused: bool,
+    /// How far the peer's window had been written when the period began.
+    written: u64,
 }
 
 impl NetLink {
@@ -35,11 +46,27 @@ impl NetLink {
         // SAFETY: the memory is zeroed, holds both halves, and outlives the port and the link.
         let (rings, sender) = unsafe {
             let mirror = area.start().add(half);
-            let rings = Rings::new(&env.layout, [area.start(), mirror], Reader::marked);
+            let rings = Rings::new(&env.layout, [area.start(), mirror], Reader::marked)
+                .with_bounce([None; 2], WINDOW_BYTES);
             let mirror = area.local(env.index, mirror.as_ptr());
             (rings, Sender::new(peer, mirror, area.remote(env.index), net.is_scanned()))
         };
-        Ok((Self { sender, area, width, statuses_seen: 0, age: 0, silence: 0 }, rings))
+        let (statuses_seen, age, silence, window, mirror, refused, written) = Default::default();
+        Ok((
+            Self {
+                sender,
+                area,
+                width,
+                statuses_seen,
+                age,
+                silence,
+                window,
+                mirror,
+                refused,
+                written,
+            },
+            rings,
+        ))
     }
 
     /// Learns where the peer's ring area is, and says whether that is new.
@@ -55,11 +82,72 @@ impl NetLink {
         self.area.size()
     }
 
-    pub fn into_area(self) -> Memory {
-        self.area
+    /// All that the device may still be using.
+    pub fn into_memory(self, net: Option<&mut Net>) -> [Option<Memory>; 3] {
+        if let Some(net) = net {
+            self.window.iter().for_each(|_| net.windows.give(None));
+            self.mirror.iter().for_each(|_| net.mirrors.give(None));
+        }
+        [Some(self.area), self.window, self.mirror]
     }
 
-    pub fn count_period(&mut self) -> (u32, u32) {
+    pub fn ask_for_window(&mut self, rings: &mut Rings, net: &mut Net) {
+        if self.mirror.is_none() && !self.refused && rings.control_out.room() > 0 {
+            let env = net.env().clone();
+            self.mirror = net.mirrors.take(Access::Local, &env);
+            self.refused = self.mirror.is_none();
+            self.mirror.iter().for_each(|_| Control::WindowQuery.write(&mut rings.control_out, 0));
+        }
+    }
+
+    /// As [`Link::take_window`](crate::engine::transport::Link::take_window).
+    pub fn take_window(
+        &mut self,
+        control: Control<'_>,
+        rings: &mut Rings,
+        net: &mut Net,
+    ) -> Option<Option<Control<'static>>> {
+        let env = net.env().clone();
+        match control {
+            Control::WindowQuery if self.window.is_none() => {
+                self.window = net.windows.take(Access::Remote, &env);
+                rings.bounce_in.set_start(self.window.as_ref().map(Memory::start));
+                return Some(Some(Control::Window(
+                    self.window.as_ref().map(|it| it.remote(env.index)),
+                )));
+            }
+            Control::WindowReturn => {
+                net.windows.give(Some(self.window.take()?));
+                rings.bounce_in.set_start(None);
+            }
+            _ if rings.bounce_out.is_open() => return None,
+            Control::Window(Some(place)) => {
+                Path::Window.taken();
+                let mirror = self.mirror.as_ref()?;
+                self.sender.set_window(mirror.local(env.index, mirror.start().as_ptr()), place);
+                rings.bounce_out.set_start(Some(mirror.start()));
+                self.written = u64::MAX;
+            }
+            Control::Window(None) => {
+                net.mirrors.give(Some(self.mirror.take()?));
+                self.refused = true;
+            }
+            _ => return None,
+        }
+        Some(None)
+    }
+
+    /// Also gives the peer's window back, if nothing went through it in the period.
+    pub fn count_period(&mut self, rings: &mut Rings, net: &mut Net) -> (u32, u32) {
+        let ring = &mut rings.bounce_out;
+        let unused = std::mem::replace(&mut self.written, ring.written()) == ring.written();
+        let is_empty = ring.freed() == ring.written() && self.sender.is_idle(rings);
+        if unused && is_empty && rings.bounce_out.is_open() && rings.control_out.room() > 0 {
+            Control::WindowReturn.write(&mut rings.control_out, 0);
+            rings.bounce_out.set_start(None);
+            net.mirrors.give(self.mirror.take());
+        }
+        self.refused = false;
         (self.age, self.silence) = (self.age + 1, self.silence + 1);
         (self.age, self.silence)
     }
@@ -93,9 +181,11 @@ impl NetLink {
     /// Takes in the peer's status block, and says whether it held news.
     #[inline(never)]
     pub fn read_status(&mut self, rings: &mut Rings) -> bool {
-        let [ledger_credit, control_credit, ledger_mark, control_mark, count] =
+        let [ledger_credit, control_credit, ledger_mark, control_mark, window_credit, count] =
             self.status().each_ref().map(|word| word.load(Acquire));
-        let mut news = false;
+        let window = &mut rings.bounce_out;
+        let mut news =
+            unguard(window_credit, window.freed()).is_some_and(|freed| window.credit(freed));
         for (writer, word) in
             [(&mut rings.ledger_out, ledger_credit), (&mut rings.control_out, control_credit)]
         {

@@ -7,8 +7,10 @@ mod mailbox;
 mod port;
 mod sender;
 mod staging;
+mod windows;
 
 pub use self::codes::{WriteKind, token};
 pub use self::link::NetLink;
 pub use self::port::{Net, NetworkSetup, News};
 pub use self::staging::{SLOT_BYTES, Staged};
+pub use self::windows::WINDOW_BYTES;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::codes::WriteKind;
 use super::mailbox::Mailbox;
 use super::staging::{Staged, Staging};
+use super::windows::Windows;
 use crate::backend::{
     Capabilities, DeviceEvent, Directory, Immediate, Port, PortEvent, RemotePlace,
 };
@@ -45,6 +46,8 @@ pub struct Net {
     events: Vec<PortEvent>,
     taken: usize,
     staging: Staging,
+    pub(super) windows: Windows,
+    pub(super) mirrors: Windows,
     mailbox: Mailbox,
     /// The ranks whose wireup has come, but for which no ring area could be made yet.
     deferred: Vec<usize>,
@@ -71,6 +74,8 @@ impl Net {
             events: Vec::new(),
             taken: 0,
             staging: Staging::default(),
+            windows: Windows::default(),
+            mirrors: Windows::default(),
             deferred: Vec::new(),
             blocked: VecDeque::new(),
             scanned: 0,

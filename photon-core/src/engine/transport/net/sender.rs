@@ -1,6 +1,6 @@
 //! The writes that a link makes from its mirror: wireup, runs of records, and status blocks.
 //!
-//! Where a post is costly, the first ledger record leaves at once, and those that follow are
+//! Where a post is costly, the first record that may wait leaves at once, and those that follow are
 //! coalesced until the next probe, a full batch or the progress thread's tick.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, fence};
 use super::codes::{STATUS_WORDS, WriteKind, guard, token};
 use super::mailbox::{WIREUP_BYTES, wireup};
 use super::port::Net;
+use super::windows::WINDOW_BYTES;
 use crate::Result;
 use crate::backend::{LocalPlace, Refusal, RemotePlace, Report, Write};
 use crate::counters::{Stat, Stats};
@@ -34,10 +35,10 @@ struct Outbound {
     landed: u64,
 }
 
-/// Bytes of the mirror that go to the peer.
+/// Bytes of a mirror that go to the peer.
 struct Run {
     kind: WriteKind,
-    offset: usize,
+    from: LocalPlace,
     len: usize,
     to: RemotePlace,
     /// The cursor of its code, if it has one: for a ring, the position at which the bytes end.
@@ -52,15 +53,17 @@ pub struct Sender {
     scanned: bool,
     /// The peer's ring area, once its wireup has come.
     remote: Option<RemotePlace>,
-    /// Of the ledger, and of the control ring.
-    outbound: [Outbound; 2],
+    /// The mirror of the peer's window, and the window.
+    window: (LocalPlace, RemotePlace),
+    /// Of the ledger, the control ring and the window.
+    outbound: [Outbound; 3],
     /// By kind: whether a write awaits its report.
-    in_flight: [bool; 5],
+    in_flight: [bool; 6],
     /// The next write of this side's wireup, until it is over.
     wireup: Option<WriteKind>,
     status_due: bool,
     statuses_sent: u32,
-    /// Whether ledger records wait for the next probe.
+    /// Whether records wait for the next probe.
     coalescing: bool,
     /// Whether some do, and the progress thread has been told.
     told: bool,
@@ -91,6 +94,18 @@ impl Sender {
         new
     }
 
+    pub fn set_window(&mut self, mirror: LocalPlace, window: RemotePlace) {
+        self.window = (mirror, window);
+    }
+
+    pub fn control_landed(&self) -> u64 {
+        self.outbound[1].landed
+    }
+
+    fn mirror(&self, offset: usize) -> LocalPlace {
+        LocalPlace { address: self.mirror.address.wrapping_add(offset), ..self.mirror }
+    }
+
     /// Asks for a status block to be sent, which returns credit and is a heartbeat.
     pub fn want_status(&mut self) {
         self.status_due = true;
@@ -115,9 +130,12 @@ impl Sender {
 
     /// Leaves a record that was just published to wait for more, if it can.
     #[inline(always)]
-    pub fn coalesces(&mut self, ledger: &Writer, env: &Env) -> bool {
-        let waits =
-            self.coalescing && ledger.written() - self.outbound[0].sent < ledger.capacity() / 4;
+    pub fn coalesces(&mut self, rings: &Rings, env: &Env) -> bool {
+        let [ledger, control, window] = &self.outbound;
+        let waits = self.coalescing
+            && rings.ledger_out.written() - ledger.sent < rings.ledger_out.capacity() / 4
+            && rings.control_out.written() - control.sent < Layout::CONTROL_CELLS / 2
+            && rings.bounce_out.written() - window.sent < WINDOW_BYTES as u64 / 8;
         if waits && !std::mem::replace(&mut self.told, true) {
             Path::Coalesced.taken();
             env.host.note_coalescing(env.index);
@@ -137,21 +155,29 @@ impl Sender {
             self.send_wireup(net)?;
         }
         if let Some(area) = self.remote {
-            let ledger = self.outbound[0].sent != rings.ledger_out.written()
-                && (urgent || !self.coalesces(&rings.ledger_out, net.env()));
+            let ledger = self.outbound[0].sent != rings.ledger_out.written();
             let control = self.outbound[1].sent != rings.control_out.written();
-            if self.status_due && (ledger || control) && net.joins_writes() {
-                Path::StatusRides.taken();
-                self.send_status(rings, area, None, net)?;
-            }
-            if ledger {
-                let writes = self.send_ring(WriteKind::Ledger, &rings.ledger_out, area, net)?;
-                stats.add(Stat::LedgerWrites, writes);
+            if (ledger || control) && (urgent || !self.coalesces(rings, net.env())) {
+                if self.status_due && net.joins_writes() {
+                    Path::StatusRides.taken();
+                    self.send_status(rings, area, None, net)?;
+                }
+                let (window, mut writes) = (rings.bounce_out.written(), 0);
+                if control
+                    && (self.outbound[2].landed == window || self.send_window(window, net)?)
+                {
+                    writes += self.send_ring(WriteKind::Control, &rings.control_out, area, net)?;
+                }
+                // Where writes land in order, a ledger record relies on following control records.
+                let passes = net.can().ordered_writes
+                    && self.outbound[1].sent != rings.control_out.written();
+                if ledger && !passes {
+                    let count = self.send_ring(WriteKind::Ledger, &rings.ledger_out, area, net)?;
+                    stats.add(Stat::LedgerWrites, count);
+                    writes += count;
+                }
                 self.told = false;
                 self.coalescing |= !urgent && writes > 0 && net.can().costly_posts;
-            }
-            if control {
-                self.send_ring(WriteKind::Control, &rings.control_out, area, net)?;
             }
             if self.status_due && self.send_status(rings, area, Some(0), net)? {
                 stats.count(Stat::CreditWrites);
@@ -170,7 +196,9 @@ impl Sender {
                 _ => (WIREUP + WIREUP_BYTES - 8, 8, None),
             };
             let to = net.mailbox().place(self.peer, slot);
-            if !self.post(Run { kind, offset, len, to, position: Some(0) }, net)? {
+            if !self
+                .post(Run { kind, from: self.mirror(offset), len, to, position: Some(0) }, net)?
+            {
                 break;
             }
         }
@@ -195,8 +223,8 @@ impl Sender {
             let stop = if writer.lap_end() > sent { writer.lap_end() } else { writer.written() };
             let end = stop.min(sent + longest);
             let (offset, len) = (start + cell as usize * CELL, (end - sent) as usize * CELL);
-            let run =
-                Run { kind, offset, len, to: area.offset(offset as u64), position: Some(end) };
+            let (from, to) = (self.mirror(offset), area.offset(offset as u64));
+            let run = Run { kind, from, len, to, position: Some(end) };
             if len == 0 || !self.post(run, net)? {
                 return Ok(writes);
             }
@@ -204,6 +232,28 @@ impl Sender {
             self.outbound[kind as usize].cell =
                 if end == writer.lap_end() { end % writer.capacity() } else { cell + (end - sent) };
         }
+    }
+
+    /// Writes what the window's mirror holds, and says whether control records may follow.
+    #[inline(never)]
+    fn send_window(&mut self, written: u64, net: &mut Net) -> Result<bool> {
+        while self.outbound[2].sent < written {
+            let ((mirror, window), sent) = (self.window, self.outbound[2].sent);
+            let at = sent as usize % WINDOW_BYTES;
+            let len =
+                ((written - sent) as usize).min(WINDOW_BYTES - at).min(net.can().max_transfer);
+            let (from, to) = (
+                LocalPlace { address: mirror.address.wrapping_add(at), ..mirror },
+                window.offset(at as u64),
+            );
+            if !self.post(
+                Run { kind: WriteKind::Bounce, from, len, to, position: Some(sent + len as u64) },
+                net,
+            )? {
+                break;
+            }
+        }
+        Ok(self.outbound[2].landed == written)
     }
 
     /// One without a `position` has no code, and is noticed with the ring's write that follows it.
@@ -225,12 +275,13 @@ impl Sender {
             rings.control_in.returned(),
             self.outbound[0].landed,
             self.outbound[1].landed,
+            rings.bounce_in.position(),
             self.statuses_sent.into(),
         ];
         // SAFETY: the mirror starts with an aligned status block.
         let words = unsafe { &*self.mirror.address.cast::<[AtomicU64; STATUS_WORDS]>() };
         words.iter().zip(values).for_each(|(word, value)| word.store(guard(value), Relaxed));
-        let run = Run { kind, offset: 0, len: STATUS_WORDS * 8, to, position };
+        let run = Run { kind, from: self.mirror, len: STATUS_WORDS * 8, to, position };
         self.status_due = !self.post(run, net)?;
         Ok(!self.status_due)
     }
@@ -238,7 +289,7 @@ impl Sender {
     /// Posts one write from the mirror. Returns false if it has to be tried again later.
     #[inline(always)]
     fn post(&mut self, run: Run, net: &mut Net) -> Result<bool> {
-        let (Run { kind, offset, len, to, position }, peer) = (run, self.peer);
+        let (Run { kind, from, len, to, position }, peer) = (run, self.peer);
         if self.in_flight[kind as usize] {
             return Ok(false);
         }
@@ -250,7 +301,6 @@ impl Sender {
             WriteKind::Status if len > net.can().inline => Report::SourceFree(token),
             _ => Report::Never,
         };
-        let from = LocalPlace { address: self.mirror.address.wrapping_add(offset), ..self.mirror };
         let immediate =
             position.and_then(|at| kind.immediate(net.env().rank, at, net.can().immediate));
         let write = Write { peer, from, to, len, immediate, report };
@@ -292,10 +342,10 @@ impl Sender {
     pub fn reported(&mut self, kind: WriteKind) {
         self.in_flight[kind as usize] = false;
         match kind {
-            WriteKind::Ledger | WriteKind::Control => {
+            WriteKind::Ledger | WriteKind::Control | WriteKind::Bounce => {
                 let outbound = &mut self.outbound[kind as usize];
                 outbound.landed = outbound.sent;
-                self.status_due |= self.scanned;
+                self.status_due |= self.scanned && kind != WriteKind::Bounce;
             }
             WriteKind::Wireup if self.scanned => self.wireup = Some(WriteKind::WireupFlag),
             WriteKind::Wireup | WriteKind::WireupFlag => self.wireup = None,

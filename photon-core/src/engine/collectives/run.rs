@@ -1,0 +1,414 @@
+//! Carrying out the schedule of a group's oldest call.
+
+use super::call::Call;
+use crate::collective::schedule::{Action, Opening, Piece, Schedule, Space};
+use crate::collective::{Group, Plan, Team};
+use crate::coverage::Path;
+use crate::engine::context::Context;
+use crate::engine::control::take_collective;
+use crate::engine::errors::{garbage, no_memory};
+use crate::engine::mail::{Report, stir};
+use crate::engine::peer::Peers;
+use crate::engine::proto::collective::{Expectation, Letter, UNASKED};
+use crate::engine::proto::rendezvous::{Fold, Sink};
+use crate::engine::scheduler::Flag;
+use crate::memory::Span;
+use crate::wire::MAX_PAYLOAD;
+use crate::wire::collective::Head;
+use crate::{Data, Error, ErrorKind, Result, error};
+
+/// How many transfers a call has open at a time.
+const OPEN_TRANSFERS: usize = 32;
+/// What all other members may send one unasked, outside the opening.
+const UNASKED_IN_ALL: usize = 2 << 20;
+/// The longest message that goes unasked to a neighbour that could read it in place.
+const UNASKED_IF_READABLE: usize = 32 << 10;
+/// How many bytes one step copies.
+const COPY_STEP: usize = 2 << 20;
+
+pub struct Run {
+    group: Group,
+    team: Team,
+    /// What this member's messages say of its call.
+    head: Head,
+    schedule: Schedule,
+    /// The number of the pass, if a call has begun, its next action, and how much of that is done.
+    pass: Option<usize>,
+    next: usize,
+    copied: usize,
+    /// The transfers that have yet to be reported, and the rank of the last receive.
+    open: usize,
+    awaited: Option<usize>,
+    /// Whether the opening is over, and whether the word that is awaited in it speaks for all members.
+    agreed: bool,
+    whole: bool,
+    /// Why the call fails on all members. The opening goes on, empty, so that all hear of it.
+    objection: Option<Error>,
+    /// Why none of the group's calls can end well any more.
+    revoked: Option<Error>,
+    /// Only its capacity is used.
+    scratch: Vec<u8>,
+    used_lately: bool,
+}
+
+impl Run {
+    pub fn new(key: u64, group: Group, team: Team) -> Self {
+        let (schedule, pass, next, copied, open, awaited, agreed, whole) = Default::default();
+        let (objection, revoked, scratch, used_lately) = Default::default();
+        let head = Head { key, ..Head::default() };
+        Self {
+            group,
+            team,
+            head,
+            schedule,
+            pass,
+            next,
+            copied,
+            open,
+            awaited,
+            agreed,
+            whole,
+            objection,
+            revoked,
+            scratch,
+            used_lately,
+        }
+    }
+
+    pub fn key(&self) -> u64 {
+        self.head.key
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.revoked.is_some()
+    }
+
+    pub fn awaited(&self) -> Option<usize> {
+        self.awaited
+    }
+
+    /// As [`Collectives::trim`](super::Collectives::trim).
+    pub fn trim(&mut self) -> bool {
+        if !std::mem::take(&mut self.used_lately) && self.pass.is_none() {
+            (self.scratch, self.schedule) = Default::default();
+        }
+        self.scratch.capacity() > UNASKED
+    }
+
+    /// Takes a call as far as it goes now, and gives its result once nothing uses its memory any more.
+    #[inline(always)]
+    pub fn advance(
+        &mut self,
+        call: &mut Call,
+        spin: bool,
+        peers: &mut Peers,
+        cx: &mut Context,
+    ) -> Option<Result<Data>> {
+        if self.pass.is_none() {
+            self.begin(&call.plan, peers, cx);
+        }
+        loop {
+            while self.open > 0
+                && let Some(report) = cx.mail.take_report(self.head.key)
+            {
+                self.open -= 1;
+                self.take(report, &call.plan, peers, cx);
+            }
+            if cx.scheduler.is_raised(Flag::Closed) {
+                self.revoke(
+                    error!(Finalized, "this rank finalized before the collective ended"),
+                    &call.plan,
+                    peers,
+                    cx,
+                );
+            }
+            let waits = self.revoked.is_some() || self.open >= OPEN_TRANSFERS;
+            match self.schedule.actions.get(self.next) {
+                Some(Action::Wait | Action::Verdict) | None if self.open > 0 => {}
+                _ if waits && self.open > 0 => {}
+                _ if waits || (self.agreed && self.objection.is_some()) => break,
+                Some(&action) => match self.act(action, call, spin, peers, cx) {
+                    true => continue,
+                    false => return None,
+                },
+                None if self.schedule.more => {
+                    self.lay_out(&call.plan, self.pass.map_or(0, |pass| pass + 1));
+                    continue;
+                }
+                None => break,
+            }
+            if !cx.mail.has_report(self.head.key) {
+                return None;
+            }
+        }
+        (self.pass, self.awaited) = (None, None);
+        cx.scheduler.note_activity();
+        Some(self.revoked.clone().or(self.objection.take()).map_or_else(|| Ok(call.finish()), Err))
+    }
+
+    #[inline(always)]
+    fn begin(&mut self, plan: &Plan, peers: &mut Peers, cx: &mut Context) {
+        (self.head.code, self.head.word, self.agreed, self.used_lately) =
+            (plan.code(), plan.word(), false, true);
+        self.lay_out(plan, 0);
+        if self.scratch.capacity() < self.schedule.scratch {
+            self.grow_scratch(cx);
+        }
+        if cx.scheduler.is_raised(Flag::Bereft)
+            && let Some(gone) = gone_member(&self.group, peers)
+        {
+            self.revoke(failed_by(&gone), plan, peers, cx);
+        }
+    }
+
+    #[cold]
+    fn grow_scratch(&mut self, cx: &mut Context) {
+        let (len, rank) = (self.schedule.scratch, cx.env.rank);
+        self.scratch = Vec::new();
+        let lacking = |_| {
+            no_memory(format_args!("give a collective {len} bytes on rank {rank}")).with_peer(rank)
+        };
+        self.objection = self.scratch.try_reserve_exact(len.max(4096)).map_err(lacking).err();
+        // It gives the memory back later.
+        if len > UNASKED {
+            cx.scheduler.want_progress_thread();
+        }
+    }
+
+    fn lay_out(&mut self, plan: &Plan, pass: usize) {
+        self.schedule.lay_out(plan, &self.team, pass);
+        assert!(pass == 0 || self.schedule.scratch <= self.scratch.capacity());
+        (self.pass, self.next) = (Some(pass), 0);
+    }
+
+    /// Does the next action, or as much of it as one step may. Says whether the next may follow at once.
+    #[inline(always)]
+    fn act(
+        &mut self,
+        action: Action,
+        call: &Call,
+        spin: bool,
+        peers: &mut Peers,
+        cx: &mut Context,
+    ) -> bool {
+        let (plan, scratch, objects) =
+            (&call.plan, self.scratch.as_mut_ptr(), self.objection.is_some());
+        let at = |Piece { space, at, .. }| match space {
+            Space::Input => call.arrays[0].wrapping_add(at),
+            Space::Output => call.arrays[1].wrapping_add(at),
+            Space::Scratch => scratch.wrapping_add(at),
+        };
+        // SAFETY: a schedule stays inside the call's extents and its scratch memory, which all stay put
+        // until every transfer has been reported.
+        let bytes = |piece: Piece| unsafe { Span::of_raw(at(piece), piece.len, None) };
+        let sink = |to, fold: Option<(Piece, bool)>| {
+            let fold = plan.operator.zip(fold).map(|(operator, (with, from_lower))| Fold {
+                operator,
+                with: at(with),
+                from_lower,
+            });
+            if objects { Sink::NOWHERE } else { Sink { to: at(to), fold } }
+        };
+        let outcome = match action {
+            Action::Wait => Ok(None),
+            Action::Verdict => {
+                if plan.is_balanced() && self.head.word != 0 {
+                    self.objection.get_or_insert_with(|| unbalanced(plan));
+                }
+                self.agreed = true;
+                Ok(None)
+            }
+            Action::Copy { .. } | Action::Fold { .. } if objects => Ok(None),
+            Action::Copy { from, to } if at(from) == at(to) => Ok(None),
+            Action::Copy { from, to } => {
+                let part = bytes(from).split_at(self.copied).1.split_at(COPY_STEP).0;
+                // SAFETY: as above.
+                unsafe { part.copy_to(at(to).add(self.copied)) };
+                self.copied = (self.copied + part.len) % from.len;
+                if self.copied > 0 {
+                    stir(&mut cx.scheduler);
+                    return false;
+                }
+                Ok(None)
+            }
+            Action::Fold { lower, higher, to } => {
+                // SAFETY: as above.
+                unsafe { sink(to, Some((higher, true))).take(0, bytes(lower)) }.map(|()| None)
+            }
+            Action::Send { to, from, folded, opening } => {
+                peers.contact(self.group.rank(to), cx).map(|peer| {
+                    let letter = self.objection.clone().map_or_else(
+                        || {
+                            let mut unasked = if opening == Opening::No {
+                                UNASKED.min(UNASKED_IN_ALL / plan.members)
+                            } else {
+                                UNASKED
+                            };
+                            if from.len > MAX_PAYLOAD
+                                && !folded
+                                && peer.channel.link.kernel(&mut cx.transport).is_some()
+                            {
+                                unasked = unasked.min(UNASKED_IF_READABLE);
+                            }
+                            Letter::Bytes(
+                                bytes(from),
+                                plan.operator.as_ref().map(|operator| (operator.size(), folded)),
+                                unasked,
+                            )
+                        },
+                        Letter::Objection,
+                    );
+                    self.open += usize::from(!peer.send_letter(self.head, letter, cx));
+                    None
+                })
+            }
+            Action::Receive { from, into, fold, opening } => {
+                peers.contact(self.group.rank(from), cx).map(|peer| {
+                    let expectation = Expectation {
+                        head: self.head,
+                        any_word: plan.is_balanced(),
+                        len: into.len,
+                        sink: sink(into, fold),
+                    };
+                    (self.whole, self.awaited) = (opening == Opening::Whole, Some(peer.rank()));
+                    let is_next = self.open == 0
+                        && peer.mailbox.is_clear()
+                        && cx.scheduler.is_polled(peer.rank());
+                    let report = (spin && is_next && into.len <= MAX_PAYLOAD)
+                        .then(|| take_collective(peer, &expectation, cx))
+                        .flatten();
+                    if report.is_none() {
+                        self.open += 1;
+                        // SAFETY: as above.
+                        unsafe { peer.expect(expectation, cx) };
+                    }
+                    report
+                })
+            }
+        };
+        self.next += 1;
+        match outcome {
+            Ok(None) => {}
+            Ok(Some(report)) => self.take(report, plan, peers, cx),
+            Err(error) => self.take(Report::Failed(error), plan, peers, cx),
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn take(&mut self, report: Report, plan: &Plan, peers: &mut Peers, cx: &mut Context) {
+        match report {
+            Report::Received(word) if plan.is_balanced() && !self.agreed => {
+                self.head.word = if self.whole { word } else { self.head.word.wrapping_add(word) };
+            }
+            Report::Sent | Report::Received(_) => {}
+            other => self.take_trouble(other, plan, peers, cx),
+        }
+    }
+
+    #[cold]
+    fn take_trouble(&mut self, report: Report, plan: &Plan, peers: &mut Peers, cx: &mut Context) {
+        match report {
+            Report::Differs(rank, head) if !self.agreed => {
+                let [ours, theirs] =
+                    [self.head, head].map(|head| Plan::describe(head.code, head.word));
+                let own = cx.env.rank;
+                self.objection.get_or_insert(match ours == theirs {
+                    true => unbalanced(plan),
+                    false => error!(InvalidArgument, "rank {own} called {ours} where rank {rank} called {theirs}: a group's members must \
+                     make the same calls in the same order"),
+                });
+            }
+            Report::Objection(error) if !self.agreed => _ = self.objection.get_or_insert(error),
+            Report::Differs(rank, _) => {
+                self.revoke(failed_by(&garbage(rank, "control ring")), plan, peers, cx)
+            }
+            Report::Objection(error) | Report::Failed(error) => {
+                self.revoke(failed_by(&error), plan, peers, cx)
+            }
+            Report::Sent | Report::Received(_) => {}
+        }
+    }
+
+    /// Does no more, and tells every member that may wait for this one.
+    #[cold]
+    fn revoke(&mut self, error: Error, plan: &Plan, peers: &mut Peers, cx: &mut Context) {
+        if self.revoked.is_some() {
+            return;
+        }
+        tracing::debug!(%error, "a group is revoked");
+        self.revoked = Some(error);
+        let (mut partners, mut later) = (Vec::from_iter(self.team.partners()), Schedule::default());
+        // No algorithm meets new partners in more passes than it has members.
+        for pass in (0..=plan.members).map(|ahead| self.pass.unwrap_or(0) + ahead) {
+            later.lay_out(plan, &self.team, pass);
+            partners.extend(later.actions.iter().filter_map(|action| match *action {
+                Action::Send { to: member, .. } | Action::Receive { from: member, .. } => {
+                    Some(member)
+                }
+                _ => None,
+            }));
+            if !later.more {
+                break;
+            }
+        }
+        partners.sort_unstable();
+        partners.dedup();
+        for rank in peers.contacted().to_vec() {
+            self.cancel(rank, peers, cx);
+        }
+        partners.into_iter().for_each(|member| self.turn_away(self.group.rank(member), peers, cx));
+    }
+
+    /// Does no more. Whoever calls this gives up the peers.
+    pub fn stop(&mut self, cause: &Error) {
+        self.revoked.get_or_insert_with(|| cause.clone());
+    }
+
+    fn cancel(&mut self, rank: usize, peers: &mut Peers, cx: &mut Context) {
+        if let Some(peer) = peers.get_mut(rank) {
+            self.open -= peer.mailbox.cancel(self.head.key, &mut peer.receiving);
+            peer.advance(cx, true);
+        }
+    }
+
+    /// If the group is revoked, tells `rank` so, and drops what it has sent.
+    pub fn turn_away(&mut self, rank: usize, peers: &mut Peers, cx: &mut Context) {
+        let Some(error) = self.revoked.clone() else { return };
+        Path::Revoke.taken();
+        let error = if error.peer().is_some() { error } else { error.with_peer(cx.env.rank) };
+        // It hears of a finalize anyway.
+        if !cx.scheduler.is_raised(Flag::Closed)
+            && let Ok(peer) = peers.contact(rank, cx)
+        {
+            peer.send_letter(self.head, Letter::Revoke(error), cx);
+        }
+        self.cancel(rank, peers, cx);
+    }
+}
+
+/// A member that went before this one entered cannot have seen the collective through.
+#[cold]
+fn gone_member(group: &Group, peers: &Peers) -> Option<Error> {
+    let members = peers.contacted().iter().filter(|&&rank| group.index(rank).is_some());
+    let gone = members.filter_map(|&rank| peers.get(rank)?.channel.gone());
+    // A death is the likelier cause of the others' leaving.
+    gone.min_by_key(|error| error.kind() == ErrorKind::PeerLeft).cloned()
+}
+
+#[cold]
+fn unbalanced(plan: &Plan) -> Error {
+    let call = Plan::describe(plan.code(), plan.word());
+    error!(
+        InvalidArgument,
+        "the members of {call} disagree: each has to send as much as its receiver counts on"
+    )
+}
+
+#[cold]
+fn failed_by(cause: &Error) -> Error {
+    const PREFIX: &str = "the collective cannot end: ";
+    let text = cause.to_string();
+    let error = Error::new(cause.kind(), format!("{PREFIX}{}", text.trim_start_matches(PREFIX)));
+    cause.peer().into_iter().fold(error, Error::with_peer)
+}

@@ -1,0 +1,79 @@
+//! Collective messages, which take the control ring and want no reply.
+
+use super::control::COLLECTIVE;
+use super::{Offer, tail, write};
+use crate::memory::Span;
+use crate::ring::{Record, Writer, cells};
+
+/// How many low bits a [`Head::code`] has.
+pub const CODE_BITS: u32 = 29;
+
+/// The body starts with the key and the word, and aux is the form of the load above the code.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Head {
+    /// Names the group.
+    pub key: u64,
+    /// These two describe the sender's call.
+    pub code: u32,
+    pub word: u64,
+}
+
+/// What a collective message brings.
+#[derive(Clone, Copy)]
+pub enum Load<'a> {
+    Inline(Span<'a>),
+    /// Bytes that follow unasked.
+    Streamed(Offer),
+    Offered(Offer),
+    /// No bytes, because the call fails on all members. The code is the kind of error, and this its text.
+    Objection(Span<'a>),
+    /// The same for the group's later calls too. The word is the rank that it is about.
+    Revoke(Span<'a>),
+}
+
+impl Load<'_> {
+    #[inline(always)]
+    pub fn cells(&self) -> u64 {
+        match self {
+            Self::Inline(bytes) | Self::Objection(bytes) | Self::Revoke(bytes) => {
+                cells(16 + bytes.len)
+            }
+            _ => cells(8 * (2 + Offer::WORDS)),
+        }
+    }
+}
+
+impl Head {
+    /// Publishes a message. The ring has room for it.
+    #[inline(always)]
+    pub fn write(self, load: Load<'_>, ring: &mut Writer) {
+        let (words, none) = ([self.key, self.word], Span::of_slice(&[]));
+        let aux = |form: u32| form << CODE_BITS | self.code;
+        let (form, bytes) = match load {
+            Load::Inline(bytes) => (0, bytes),
+            Load::Objection(text) => (1, text),
+            Load::Revoke(text) => (2, text),
+            Load::Streamed(offer) => {
+                return write(ring, COLLECTIVE, aux(3), &offer.behind(words), none);
+            }
+            Load::Offered(offer) => {
+                return write(ring, COLLECTIVE, aux(4), &offer.behind(words), none);
+            }
+        };
+        write(ring, COLLECTIVE, aux(form), &words, bytes);
+    }
+
+    #[inline(always)]
+    pub fn parse(record: &Record) -> Option<(Self, Load<'_>)> {
+        let load = match record.aux >> CODE_BITS {
+            0 => Load::Inline(tail(record, 16)?),
+            1 => Load::Objection(tail(record, 16)?),
+            2 => Load::Revoke(tail(record, 16)?),
+            3 => Load::Streamed(Offer::parse(record)?),
+            4 => Load::Offered(Offer::parse(record)?),
+            _ => return None,
+        };
+        let code = record.aux & ((1 << CODE_BITS) - 1);
+        Some((Self { key: record.body.get(0), code, word: record.body.get(1) }, load))
+    }
+}
