@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod info;
+mod memory;
 mod run;
 mod units;
 
@@ -36,7 +37,7 @@ enum Command {
     Run(run::Args),
     /// Show the backends, devices, routes and settings of this host
     Info(info::Args),
-    /// Measure latency, rate and bandwidth between two ranks
+    /// Measure latency, rate and bandwidth between two ranks, and collectives
     Bench(bench::Args),
     /// Test a fabric: every kind of operation, with all data checked
     Check(check::Args),

@@ -1,12 +1,18 @@
-//! `photon bench`: latency, rate and bandwidth between two ranks.
+//! `photon bench`: latency, rate and bandwidth between two ranks, and collectives of any number.
 
+mod accumulate;
+mod catalogue;
+mod collectives;
 mod loops;
+mod messages;
 mod pair;
 mod plot;
 mod report;
 mod sampling;
+mod streams;
+mod strided;
+mod touch;
 
-use std::fmt;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -16,12 +22,16 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use photon::{Config, Photon};
+use photon_core::MAX_RANKS;
 use photon_sys::settings::parse_size;
 
+use crate::memory::Memory;
 use crate::run::{self, Bind};
 use crate::units::{size_label, time};
+use catalogue::Test;
 use pair::Pair;
 use report::{Report, Row};
+use touch::Touch;
 
 const LARGEST: u64 = 64 << 20;
 
@@ -39,7 +49,28 @@ pub(crate) struct Args {
     #[arg(long, default_value = "300ms", value_parser = time)]
     time: Duration,
 
-    /// Where the two ranks may run, unless a launcher started them
+    /// How many ranks to start, unless a launcher has; over 2 only for collectives [default: 2]
+    #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
+    #[arg(value_parser = clap::value_parser!(u32).range(2..=MAX_RANKS as i64))]
+    ranks: Option<u32>,
+
+    /// The memory on both sides, for all but the collectives
+    #[arg(long, value_enum, ignore_case = true, default_value = "alloc")]
+    memory: Memory,
+
+    /// What the sender writes and the receiver reads of each transfer
+    #[arg(long, value_enum, ignore_case = true, default_value = "all")]
+    touch: Touch,
+
+    /// Have messages land in posted receives
+    #[arg(long)]
+    posted: bool,
+
+    /// The longest part of a strided transfer
+    #[arg(long, value_name = "SIZE", default_value = "8", value_parser = size)]
+    part: usize,
+
+    /// Where the ranks may run, unless a launcher started them
     #[arg(long, value_enum, ignore_case = true, default_value = "core")]
     bind: Bind,
 
@@ -67,60 +98,21 @@ fn chart_path(text: &str) -> Result<PathBuf, &'static str> {
     is_svg.then(|| text.into()).ok_or("the chart is SVG, so its name should end in .svg")
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, serde::Serialize)]
-#[serde(rename_all = "kebab-case")]
-enum Test {
-    /// Half a round trip of puts with remote ids
-    PutLatency,
-    /// One blocking get
-    GetLatency,
-    /// One blocking fetch-add
-    AtomicLatency,
-    /// A stream of small puts with remote ids
-    PutRate,
-    /// The same stream, in bytes
-    PutBandwidth,
-    /// A stream of gets
-    GetBandwidth,
-}
-
-impl fmt::Display for Test {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.to_possible_value().map_or(Ok(()), |value| f.write_str(value.get_name()))
-    }
-}
-
-impl Test {
-    /// What it measures, and in which unit.
-    fn quantity(self) -> (&'static str, &'static str) {
-        match self {
-            Self::PutLatency | Self::GetLatency | Self::AtomicLatency => ("latency", "ns"),
-            Self::PutRate => ("rate", "M/s"),
-            Self::PutBandwidth | Self::GetBandwidth => ("bandwidth", "GB/s"),
+impl Args {
+    /// The tests to run, if a job of so many `ranks` can.
+    fn tests(&self, ranks: usize) -> Result<Vec<Test>> {
+        let asked = self.ranks.map_or(ranks, |asked| asked as usize);
+        ensure!(asked == ranks, "-n is {asked}, but the launcher started {ranks} ranks");
+        let mut tests = in_order(&self.tests);
+        if tests.is_empty() {
+            let fits = |test: &&Test| test.is_collective() || self.ranks.is_none_or(|n| n == 2);
+            tests.extend(Test::value_variants().iter().filter(fits));
         }
-    }
-
-    /// The figure for transfers of `bytes` that take `nanoseconds` each.
-    fn figure(self, bytes: usize, nanoseconds: f64) -> f64 {
-        match self {
-            Self::PutLatency | Self::GetLatency | Self::AtomicLatency => nanoseconds,
-            Self::PutRate => 1e3 / nanoseconds,
-            Self::PutBandwidth | Self::GetBandwidth => bytes as f64 / nanoseconds,
-        }
-    }
-
-    fn sizes(self, args: &Args) -> Vec<usize> {
-        let (summary, largest_power): (&[u32], _) = match self {
-            Self::AtomicLatency => return vec![8],
-            Self::PutLatency | Self::GetLatency => (&[3, 6, 9, 12, 14, 16, 20], 22),
-            Self::PutRate => (&[3, 6, 9, 12], 12),
-            Self::PutBandwidth | Self::GetBandwidth => (&[9, 12, 14, 16, 18, 20], 22),
-        };
-        match (&args.sizes[..], &args.tests[..]) {
-            ([], []) => summary.iter().map(|power| 1 << power).collect(),
-            ([], _) => (3..=largest_power).map(|power| 1 << power).collect(),
-            (given, _) => in_order(given),
-        }
+        ensure!(
+            ranks == 2 || ranks > 2 && tests.iter().all(|test| test.is_collective()),
+            "bench needs 2 ranks, but the job has {ranks}. Give it `-n 2`; collectives take more"
+        );
+        Ok(tests)
     }
 }
 
@@ -133,13 +125,15 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
         // Mistakes are reported once, and before the wait.
         Config::from_env()?;
         args.plot.as_deref().map(check_writable).transpose()?;
-        return run::myself(2, args.bind);
+        let ranks = args.ranks.unwrap_or(2);
+        args.tests(ranks as usize)?;
+        return run::myself(ranks, args.bind);
     }
 
     let photon = Photon::init(Config::from_env()?)?;
-    let size = photon.size();
-    ensure!(size == 2, "bench needs 2 ranks, but the launcher started {size}. Give it `-n 2`");
-    let report = measure(&photon, args).with_context(|| format!("rank {}", photon.rank()))?;
+    let tests = args.tests(photon.size())?;
+    let report =
+        measure(&photon, &tests, args).with_context(|| format!("rank {}", photon.rank()))?;
     photon.finalize()?;
     if photon.rank() == 0 {
         crate::print(|out| match args {
@@ -168,20 +162,36 @@ fn check_writable(path: &Path) -> Result<()> {
     .with_context(|| cannot_write(path))
 }
 
-/// Runs both sides of the tests. Only rank 0's report has results.
-fn measure(photon: &Photon, args: &Args) -> Result<Report> {
-    let tests = in_order(if args.tests.is_empty() { Test::value_variants() } else { &args.tests });
-    let sized = |test: Test| test.sizes(args).into_iter().map(move |bytes| (test, bytes));
-    let cells: Vec<_> = tests.into_iter().flat_map(sized).collect();
-    let room = cells.iter().map(|&(test, bytes)| loops::slots(test, bytes) * bytes).max();
-    let mut pair = Pair::new(photon, room.unwrap_or(0))?;
+/// Each test at each of its sizes. Messages that the job's settings do not allow are left out,
+/// unless both the test and the size were asked for.
+fn cells(photon: &Photon, tests: &[Test], args: &Args) -> Result<Vec<(Test, usize)>> {
+    let (summary, longest) = (args.tests.is_empty(), crate::check::max_message(photon));
+    let sized = |&test: &Test| test.sizes(&args.sizes, summary).into_iter().map(move |n| (test, n));
+    let (cells, left_out): (Vec<_>, Vec<_>) =
+        tests.iter().flat_map(sized).partition(|&(test, n)| !test.is_message() || n <= longest);
+    if !left_out.is_empty() {
+        let limit = format!("PHOTON_MAX_MESSAGE allows no message over {}", size_label(longest));
+        ensure!(!cells.is_empty() && (summary || args.sizes.is_empty()), limit);
+        if photon.rank() == 0 {
+            crate::say(format_args!("{limit}, so those sizes are left out"));
+        }
+    }
+    Ok(cells)
+}
+
+/// Runs this rank's side of the tests. Only rank 0's report has results.
+fn measure(photon: &Photon, tests: &[Test], args: &Args) -> Result<Report> {
+    let cells = cells(photon, tests, args)?;
+    let paired = cells.iter().filter(|(test, _)| !test.is_collective());
+    let room = paired.map(|&(test, bytes)| loops::slots(test, bytes) * bytes).max();
+    let mut pair = Pair::new(photon, room.unwrap_or(0), args.memory, args.touch)?;
 
     let mut bar = ProgressBar::hidden();
     if photon.rank() == 0 {
         if cfg!(debug_assertions) {
             crate::say("this is a debug build, so the figures are low; build with --release");
         }
-        let style = ProgressStyle::with_template("{msg:24} {wide_bar} {pos}/{len}")?;
+        let style = ProgressStyle::with_template("{msg:30} {wide_bar} {pos}/{len}")?;
         bar = ProgressBar::new(cells.len() as u64)
             .with_style(style)
             .with_finish(ProgressFinish::AndClear);
@@ -190,18 +200,30 @@ fn measure(photon: &Photon, args: &Args) -> Result<Report> {
     for (test, bytes) in cells {
         let name = format!("{test} of {}", size_label(bytes));
         bar.set_message(name.clone());
-        let timing = loops::run(&mut pair, test, bytes, args.time).context(name)?;
-        results.extend(timing.map(|timing| Row {
+        let timing = if test.is_collective() {
+            collectives::run(&mut pair.endpoint, test, bytes, args.touch, args.time)
+        } else {
+            loops::run(&mut pair, test, bytes, args)
+        };
+        let quantity = test.quantity();
+        results.extend(timing.context(name)?.map(|timing| Row {
             test,
             bytes,
-            unit: test.quantity().1,
-            median: test.figure(bytes, timing.median),
-            p99: test.figure(bytes, timing.p99),
+            unit: quantity.unit(),
+            median: quantity.figure(bytes, timing.median),
+            p99: quantity.figure(bytes, timing.p99),
             operations: timing.operations,
         }));
         bar.inc(1);
     }
-    // Nothing is reported until rank 1 has checked its data too.
-    pair.meet()?;
-    Ok(Report { version: env!("CARGO_PKG_VERSION"), backend: photon.backend(), results })
+    // Nothing is reported until the other ranks have checked their data too.
+    pair.endpoint.barrier(&photon::Group::ALL)?;
+    Ok(Report {
+        version: env!("CARGO_PKG_VERSION"),
+        backend: photon.backend(),
+        ranks: photon.size(),
+        memory: args.memory,
+        touch: args.touch,
+        results,
+    })
 }

@@ -1,34 +1,40 @@
-//! Results as an SVG chart: a panel for each unit, and in it a line for each test.
+//! Results as an SVG chart: a panel for each unit and one for the collectives, with a line for each test.
 
 use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use super::Test;
+use super::catalogue::{Quantity, Test};
 use super::report::{Report, Row};
 use crate::units::size_label;
 
 const PANEL: (u32, u32) = (520, 400);
 const FONT: &str = "sans-serif";
 
-/// Puts, gets and atomics keep their colour in every panel; colour-blind readers can tell them apart.
+/// Each kind of operation keeps its colour in every panel; colour-blind readers can tell them apart.
 fn colour(test: Test) -> RGBColor {
+    use Test::*;
     match test {
-        Test::PutLatency | Test::PutRate | Test::PutBandwidth => RGBColor(0, 114, 178),
-        Test::GetLatency | Test::GetBandwidth => RGBColor(213, 94, 0),
-        Test::AtomicLatency => RGBColor(0, 158, 115),
+        PutLatency | PutRate | PutBandwidth | Allreduce => RGBColor(0, 114, 178),
+        GetLatency | GetBandwidth | Broadcast => RGBColor(213, 94, 0),
+        AtomicLatency | AtomicStream | Accumulate | Allgather => RGBColor(0, 158, 115),
+        MessageLatency | MessageBandwidth | Alltoall => RGBColor(204, 121, 167),
+        StridedPut | PutStream => RGBColor(86, 180, 233),
+        StridedGet | Barrier => RGBColor(230, 159, 0),
     }
 }
 
 pub(super) fn svg(report: &Report) -> Result<String> {
-    let series: Vec<&[Row]> = report.series().collect();
-    let panels: Vec<_> = series.chunk_by(|a, b| a[0].unit == b[0].unit).collect();
+    let place = |rows: &&[Row]| (rows[0].test.is_collective(), rows[0].test.quantity());
+    let mut series: Vec<&[Row]> = report.series().collect();
+    series.sort_by_key(place);
+    let panels: Vec<_> = series.chunk_by(|a, b| place(a) == place(b)).collect();
     let mut svg = String::new();
     {
         let size = (PANEL.0 * panels.len() as u32, PANEL.1);
         let page = SVGBackend::with_string(&mut svg, size).into_drawing_area();
         page.fill(&WHITE)?;
-        let title = format!("Photon on {}: medians between 2 ranks", report.backend);
+        let title = format!("Photon on {}: medians between {} ranks", report.backend, report.ranks);
         let areas = page.titled(&title, (FONT, 22))?.split_evenly((1, panels.len()));
         for (area, lines) in areas.iter().zip(panels) {
             panel(area, lines)?;
@@ -45,7 +51,8 @@ fn size_at(power: f64) -> String {
 }
 
 fn panel(area: &DrawingArea<SVGBackend, Shift>, lines: &[&[Row]]) -> Result<()> {
-    let point = |row: &Row| ((row.bytes as f64).log2(), row.median);
+    // A barrier has no size, and is drawn at the least one.
+    let point = |row: &Row| ((row.bytes.max(8) as f64).log2(), row.median);
     let points = || lines.iter().copied().flatten().map(point);
     let span = |(least, most): (f64, f64), value: f64| (least.min(value), most.max(value));
     let (left, right) = points().map(|(x, _)| x).fold((f64::MAX, 0.0), span);
@@ -66,7 +73,7 @@ fn panel(area: &DrawingArea<SVGBackend, Shift>, lines: &[&[Row]]) -> Result<()> 
         .x_label_formatter(&|&power| size_at(power))
         .y_label_formatter(&|y| format!("{}", *y as f32))
         .x_desc("size")
-        .y_desc(format!("{} ({})", first.test.quantity().0, first.unit))
+        .y_desc(format!("{} ({})", first.test.quantity().name(), first.unit))
         .label_style((FONT, 14))
         .axis_desc_style((FONT, 16))
         .bold_line_style(BLACK.mix(0.15))
@@ -79,7 +86,7 @@ fn panel(area: &DrawingArea<SVGBackend, Shift>, lines: &[&[Row]]) -> Result<()> 
             .label(rows[0].test.to_string())
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
     }
-    let falling = first.test == Test::PutRate;
+    let falling = first.test.quantity() == Quantity::Rate;
     chart
         .configure_series_labels()
         .position(if falling {

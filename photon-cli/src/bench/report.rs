@@ -4,7 +4,9 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::Test;
+use super::catalogue::Test;
+use super::touch::Touch;
+use crate::memory::Memory;
 use crate::units::{figure, size_label};
 
 #[derive(Serialize)]
@@ -12,6 +14,9 @@ pub(super) struct Report {
     pub(super) version: &'static str,
     /// The backend that carried the traffic.
     pub(super) backend: &'static str,
+    pub(super) ranks: usize,
+    pub(super) memory: Memory,
+    pub(super) touch: Touch,
     pub(super) results: Vec<Row>,
 }
 
@@ -33,14 +38,15 @@ impl Report {
     }
 
     pub(super) fn table(&self, out: &mut impl Write) -> io::Result<()> {
-        writeln!(out, "Photon {}, 2 ranks on {}, data checked", self.version, self.backend)?;
+        let Self { version, ranks, backend, .. } = self;
+        writeln!(out, "Photon {version}, {ranks} ranks on {backend}, data checked")?;
         for rows in self.series() {
             let title = format!("{} ({})", rows[0].test, rows[0].unit);
-            writeln!(out, "\n{title:<22}{:>10}{:>10}", "median", "p99")?;
+            writeln!(out, "\n{title:<26}{:>10}{:>10}", "median", "p99")?;
             for row in rows {
                 let (size, median, p99) =
                     (size_label(row.bytes), figure(row.median), figure(row.p99));
-                writeln!(out, "{size:>10}{median:>22}{p99:>10}")?;
+                writeln!(out, "{size:>10}{median:>26}{p99:>10}")?;
             }
         }
         Ok(())

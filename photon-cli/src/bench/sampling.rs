@@ -35,10 +35,27 @@ impl Timing {
     }
 }
 
-fn time(count: u64, operation: &mut impl FnMut() -> Result<()>) -> Result<Duration> {
+/// An operation in which other ranks take part.
+pub(super) trait Timed {
+    /// Says, off the clock, that so many `calls` of [`once`](Self::once) follow.
+    fn announce(&mut self, _calls: u64) -> Result<()> {
+        Ok(())
+    }
+
+    fn once(&mut self) -> Result<()>;
+}
+
+impl<F: FnMut() -> Result<()>> Timed for F {
+    #[inline(always)]
+    fn once(&mut self) -> Result<()> {
+        self()
+    }
+}
+
+fn time(count: u64, operation: &mut impl Timed) -> Result<Duration> {
     let start = Instant::now();
     for _ in 0..count {
-        operation()?;
+        operation.once()?;
     }
     Ok(start.elapsed())
 }
@@ -48,9 +65,15 @@ pub(super) fn sample(
     budget: Duration,
     mut operation: impl FnMut() -> Result<()>,
 ) -> Result<Timing> {
+    sample_timed(budget, &mut operation)
+}
+
+/// As [`sample`].
+pub(super) fn sample_timed(budget: Duration, operation: &mut impl Timed) -> Result<Timing> {
     let (start, mut batch) = (Instant::now(), 1);
     loop {
-        if time(batch, &mut operation)? < BATCH {
+        operation.announce(batch)?;
+        if time(batch, operation)? < BATCH {
             batch *= 2;
         } else if start.elapsed() >= budget / WARM_UP {
             break;
@@ -60,9 +83,10 @@ pub(super) fn sample(
     let (mut batches, mut singles) = (Histogram::<u64>::new(3)?, Histogram::<u64>::new(3)?);
     let picoseconds = |time: Duration| (time.as_nanos() as f64 * PER_NANOSECOND) as u64;
     while start.elapsed() < budget || batches.len() < LEAST_SAMPLES {
-        batches.record(picoseconds(time(batch, &mut operation)?) / batch)?;
+        operation.announce(2 * batch)?;
+        batches.record(picoseconds(time(batch, operation)?) / batch)?;
         for _ in 0..batch {
-            singles.record(picoseconds(time(1, &mut operation)?))?;
+            singles.record(picoseconds(time(1, operation)?))?;
         }
     }
     Ok(Timing {

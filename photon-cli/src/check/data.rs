@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use photon::Region;
+use photon::{Photon, Region};
 
 use super::failure::{Operation, Result};
+use crate::memory::Memory;
 
 /// What a slot holds where no transfer is.
-const BLANK: u8 = 0xc3;
+pub(super) const BLANK: u8 = 0xc3;
 /// The bytes on each side of a transfer that must stay blank.
 const GUARD: usize = 64;
 /// The offset in its slot of a transfer that is aligned.
@@ -65,6 +66,13 @@ pub(super) fn blank(region: &Region, bytes: Range<usize>) -> Result<()> {
         region.write(start, &[BLANK; CHUNK][..CHUNK.min(bytes.end - start)])?;
     }
     Ok(())
+}
+
+/// A blank region of each kind of memory.
+pub(super) fn memories(photon: &Photon, len: usize) -> Result<[Region; 2]> {
+    let regions = [Memory::Alloc.region(photon, len)?, Memory::Registered.region(photon, len)?];
+    regions.iter().try_for_each(|region| blank(region, 0..len))?;
+    Ok(regions)
 }
 
 fn first_difference(found: &[u8], expected: &[u8]) -> Option<usize> {

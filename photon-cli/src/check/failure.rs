@@ -44,6 +44,14 @@ impl Failure {
         let message = message.to_string();
         Self { cause, ranks: None, operation: None, first_wrong_byte: None, message, agreed: false }
     }
+
+    /// Adds the type of number that its operation worked on.
+    pub(super) fn on(self, number: &str) -> Self {
+        Self {
+            operation: self.operation.map(|operation| format!("{operation} ({number})")),
+            ..self
+        }
+    }
 }
 
 impl From<photon::Error> for Failure {

@@ -18,6 +18,8 @@ pub(super) enum Side {
     Local,
     Remote,
     Message,
+    /// A message that has landed in a posted receive.
+    Received,
 }
 
 /// An event that is no failure.
@@ -26,8 +28,10 @@ pub(super) struct Arrival {
     pub(super) peer: usize,
     pub(super) id: u64,
     pub(super) len: usize,
-    /// An atomic's old value.
+    /// An atomic's old value, or the id of the receive that a message took.
     pub(super) value: u64,
+    /// A message's tag.
+    pub(super) tag: u64,
     /// A message's bytes.
     pub(super) data: Vec<u8>,
 }
@@ -59,6 +63,7 @@ fn describe(side: Side, id: u64, len: usize) -> String {
         Side::Local => "local id",
         Side::Remote => "remote id",
         Side::Message => "message",
+        Side::Received => "received message",
     };
     format!("the {side} {id} of {len} bytes")
 }
@@ -112,6 +117,13 @@ impl Link {
     pub(super) fn tell(&mut self, operation: Operation, id: u64) -> Result<()> {
         let peer = operation.other(self.rank);
         self.post(operation, |endpoint| endpoint.notify(peer, Notify::remote(id)))
+    }
+
+    /// Waits until all earlier operations are visible at the target of `operation`.
+    pub(super) fn flush(&mut self, operation: Operation, id: u64) -> Result<()> {
+        let flush = Operation { name: "flush", len: 0, ..operation };
+        self.post(flush, |endpoint| endpoint.flush_with_completion(flush.target, id))?;
+        self.expect(flush, Side::Local, id).map(drop)
     }
 
     /// Runs an atomic, and returns the word as it was.
@@ -212,7 +224,8 @@ impl Link {
     }
 
     fn probe(&mut self, awaited: Operation) -> Result<Option<Arrival>> {
-        let plain = |side, peer, id, len| Arrival { side, peer, id, len, value: 0, data: vec![] };
+        let plain =
+            |side, peer, id, len| Arrival { side, peer, id, len, value: 0, tag: 0, data: vec![] };
         let event = self.endpoint.probe_completion().transpose();
         match event.map(|event| event.and_then(Event::into_result)) {
             Some(Ok(Event::Local { peer, id, len, value, .. })) => {
@@ -224,9 +237,12 @@ impl Link {
             Some(Ok(Event::Remote { peer, id, len, .. })) => {
                 Ok(Some(plain(Side::Remote, peer, id, len)))
             }
-            Some(Ok(Event::Message { peer, id, data, .. })) => {
+            Some(Ok(Event::Message { peer, id, data, tag, .. })) => {
                 let arrival = plain(Side::Message, peer, id, data.len());
-                Ok(Some(Arrival { data: data.into_vec(), ..arrival }))
+                Ok(Some(Arrival { data: data.into_vec(), tag, ..arrival }))
+            }
+            Some(Ok(Event::Received { peer, id, tag, len, receive_id, .. })) => {
+                Ok(Some(Arrival { value: receive_id, tag, ..plain(Side::Received, peer, id, len) }))
             }
             Some(Ok(Event::Device(news))) => {
                 crate::say(format_args!("rank {}'s device: {}", self.rank, news.description));

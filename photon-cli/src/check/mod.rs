@@ -1,13 +1,21 @@
 //! `photon check`: the tests by which an administrator accepts a fabric.
 
+mod accumulate;
 mod atomics;
+mod collectives;
 mod connect;
 mod data;
 mod failure;
 mod fan_in;
 mod link;
+mod map;
+mod messages;
+mod numbers;
 mod pairs;
 mod report;
+mod sample;
+mod streams;
+mod strided;
 #[cfg(test)]
 mod tests;
 mod transaction;
@@ -84,6 +92,20 @@ enum Check {
     Pairs,
     /// A random mix of operations on several threads and endpoints
     Transaction,
+    /// Tagged and long messages, and posted receives
+    Messages,
+    /// Every collective, blocking and posted, and every kind of reduction
+    Collectives,
+    /// Writes and reads of many parts: in one dimension, in three, and from a list
+    Strided,
+    /// Small writes and atomics without ids, ended by a flush
+    Streams,
+    /// Atomics on 32-bit words and on floats
+    Numbers,
+    /// All ranks accumulate into the same arrays
+    Accumulate,
+    /// Loads and stores in a neighbour's memory
+    Map,
 }
 
 impl fmt::Display for Check {
@@ -103,6 +125,13 @@ impl Check {
             Self::FanIn => fan_in::run(world),
             Self::Pairs => pairs::run(world),
             Self::Transaction => transaction::run(world),
+            Self::Messages => messages::run(world),
+            Self::Collectives => collectives::run(world),
+            Self::Strided => strided::run(world),
+            Self::Streams => streams::run(world),
+            Self::Numbers => numbers::run(world),
+            Self::Accumulate => accumulate::run(world),
+            Self::Map => map::run(world),
         };
         let verdict = world.agree(result.as_ref().map(drop).map_err(Failure::clone));
         Outcome::new(self, start.elapsed().as_secs_f64(), verdict.and(result))
@@ -201,7 +230,7 @@ fn check(world: &World, args: &Args) -> anyhow::Result<bool> {
 }
 
 /// The longest message that the job's settings allow.
-fn max_message(photon: &Photon) -> usize {
+pub(crate) fn max_message(photon: &Photon) -> usize {
     let limit = photon.attributes().into_iter().find(|attribute| attribute.name == "max_message");
     limit.and_then(|limit| limit.value.parse().ok()).unwrap_or(0)
 }

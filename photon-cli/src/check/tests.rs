@@ -66,8 +66,12 @@ fn caught(check: Check, damage: Damage, min_len: usize, patience: Duration) -> F
     outcome.line(&mut line).unwrap();
     let line = String::from_utf8(line).unwrap();
     let failure = outcome.failure.unwrap_or_else(|| panic!("{damage:?} is not noticed: {line}"));
-    let [from, to] = failure.ranks.expect(&line);
-    assert!(line.starts_with("FAILED") && line.contains(&format!("rank {from} to rank {to}, ")));
+    let place = match failure.ranks {
+        Some([from, to]) => format!("rank {from} to rank {to}, "),
+        None if check == Check::Collectives => "rank ".to_owned(),
+        None => panic!("no ranks are named: {line}"),
+    };
+    assert!(line.starts_with("FAILED") && line.contains(&place), "{line}");
     if let Some(byte) = failure.first_wrong_byte {
         assert!(line.contains(&format!("first wrong byte {byte}")), "{line}");
     }
@@ -86,7 +90,10 @@ fn every_check_passes_on_a_sound_device_that_reorders_all_that_it_may() {
     for &check in Check::value_variants() {
         let outcome = run(check, device, Faults::default(), PATIENT);
         assert!(outcome.passed, "{check}: {:?}", outcome.failure);
-        if check == Check::Pairs {
+        if check == Check::Map {
+            let summary = &serde_json::to_value(outcome).unwrap()["summary"];
+            assert_eq!(summary, "does not apply over a network");
+        } else if check == Check::Pairs {
             let pairs = &serde_json::to_value(outcome).unwrap()["figures"]["pairs"];
             let hosts: Vec<Value> = (0..3).map(|pair| pairs[pair]["hosts"].clone()).collect();
             let expected = [["host0", "host1"], ["host0", "host2"], ["host1", "host2"]];
@@ -113,6 +120,28 @@ fn a_transport_that_corrupts_is_caught_at_the_very_byte() {
 }
 
 #[test]
+fn corrupt_messages_collectives_parts_and_accumulates_are_caught() {
+    // These travel in ledger records. At these lengths the damage is to data, and not to a header.
+    for (check, min_len) in [
+        (Check::Messages, 60),
+        (Check::Collectives, 1000),
+        (Check::Strided, 1000),
+        (Check::Accumulate, 1000),
+    ] {
+        let failure = caught(check, Damage::Corrupt, min_len, Duration::from_secs(5));
+        assert!(failure.first_wrong_byte.is_some(), "{check}: {failure}");
+    }
+}
+
+#[test]
+fn typed_atomics_and_streams_of_adds_that_are_applied_twice_are_caught() {
+    for check in [Check::Numbers, Check::Streams] {
+        let failure = caught(check, Damage::Replay, usize::MAX, PATIENT);
+        assert_eq!(failure.cause, Cause::WrongData, "{check}: {failure}");
+    }
+}
+
+#[test]
 fn a_transport_that_drops_payloads_is_caught() {
     for check in BULK {
         let failure = caught(check, Damage::Drop, PAYLOAD, PATIENT);
@@ -123,7 +152,7 @@ fn a_transport_that_drops_payloads_is_caught() {
 
 #[test]
 fn a_transport_that_drops_everything_is_a_failure_and_no_hang() {
-    for &check in Check::value_variants() {
+    for &check in Check::value_variants().iter().filter(|&&check| check != Check::Map) {
         let failure = caught(check, Damage::Drop, 0, Duration::from_millis(200));
         assert!(matches!(failure.cause, Cause::Silence | Cause::Error), "{failure}");
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use photon::{Notify, Photon, Region, RemoteRegion};
+use photon::{Notify, Region, RemoteRegion};
 use serde_json::json;
 
 use super::data::{self, Fragment, Pattern, Slot};
@@ -81,9 +81,8 @@ pub(super) fn run(world: &World) -> Result<Findings> {
     let photon = world.start(1)?;
     let mut link = world.link(&photon, 0)?;
     let slot_size = data::slot_size(world.plan.max_size);
-    let regions = [photon.alloc(2 * slot_size)?, own_memory(&photon, 2 * slot_size)?];
+    let regions = data::memories(&photon, 2 * slot_size)?;
     let memory = |region| -> Result<Memory> {
-        data::blank(region, 0..2 * slot_size)?;
         Ok(Memory { region, all: world.exchange(region)?, inbox: Slot::new(region, slot_size) })
     };
     let memories = [memory(&regions[0])?, memory(&regions[1])?];
@@ -113,13 +112,6 @@ pub(super) fn run(world: &World) -> Result<Findings> {
         ),
         json!({ "transfers": transfers, "max_size": largest, "sleeps": sleeps }),
     ))
-}
-
-/// Memory that Photon did not allocate takes other paths on some backends.
-fn own_memory(photon: &Photon, len: usize) -> Result<Region> {
-    let memory = vec![0u8; len].leak();
-    // SAFETY: it is never freed, and is used only through the region.
-    Ok(unsafe { photon.register(memory.as_mut_ptr(), len) }?)
 }
 
 impl Player<'_> {
@@ -204,9 +196,7 @@ impl Player<'_> {
         // A device that gave the local id too soon sends blanks.
         data::blank(region, bytes)?;
         if kind == Kind::Write {
-            let flush = Operation { name: "flush", len: 0, ..operation };
-            link.post(flush, |endpoint| endpoint.flush_with_completion(peer, id))?;
-            link.expect(flush, Side::Local, id)?;
+            link.flush(operation, id)?;
             link.tell(operation, id)?;
         }
         Ok(())

@@ -12,7 +12,7 @@ use photon_bootstrap::Bootstrap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::failure::{Cause, Failure, Result};
+use super::failure::{Cause, Failure, Operation, Result};
 use super::link::Link;
 
 /// Starts a job as `Photon::init_with` does. Tests put a faulty network here.
@@ -28,6 +28,13 @@ pub(super) struct Plan {
     pub(super) patience: Duration,
 }
 
+impl Plan {
+    /// The largest transfer of a check that keeps many copies of it.
+    pub(super) fn modest_size(&self) -> usize {
+        self.max_size.min(16 << 20)
+    }
+}
+
 pub(super) struct World {
     pub(super) rank: usize,
     pub(super) size: usize,
@@ -38,6 +45,26 @@ pub(super) struct World {
     config: Config,
     start: Start,
     bootstrap: Lent,
+}
+
+/// A rank's place in a ring, in which each rank is the initiator for one and the target of another.
+#[derive(Clone, Copy)]
+pub(super) struct Ring {
+    pub(super) previous: usize,
+    pub(super) rank: usize,
+    pub(super) next: usize,
+}
+
+impl Ring {
+    pub(super) fn new(&World { rank, size, .. }: &World, distance: usize) -> Self {
+        Self { previous: (rank + size - distance) % size, rank, next: (rank + distance) % size }
+    }
+
+    /// This rank's operation on the next one, and the previous one's on this rank.
+    pub(super) fn operations(self, name: &'static str, len: usize) -> (Operation, Operation) {
+        let between = |initiator, target| Operation { initiator, target, name, len };
+        (between(self.rank, self.next), between(self.previous, self.rank))
+    }
 }
 
 /// The bootstrap, for one job after another.
@@ -155,6 +182,12 @@ impl World {
     /// Up to `most` other ranks, near and far. Each has `rank` among its own.
     pub(super) fn partners(&self, rank: usize, most: usize) -> Vec<usize> {
         partners(rank, self.size, most)
+    }
+
+    /// The ring of neighbours, and that of ranks half the job apart. Whether a launcher places ranks
+    /// in blocks or in turns, one then mostly stays on a host and one leaves it.
+    pub(super) fn rings(&self) -> impl Iterator<Item = Ring> {
+        BTreeSet::from([1, self.size / 2]).into_iter().map(|distance| Ring::new(self, distance))
     }
 
     /// Numbers that depend on the seed and on `purpose` alone, and so are the same on every rank.

@@ -5,21 +5,45 @@ use serde_json::Value;
 
 use crate::support::{PHOTON, command, finish, has_libfabric, photon, start};
 
-const TESTS: [&str; 6] =
-    ["put-latency", "get-latency", "atomic-latency", "put-rate", "put-bandwidth", "get-bandwidth"];
+const TESTS: [&str; 18] = [
+    "put-latency",
+    "get-latency",
+    "atomic-latency",
+    "put-rate",
+    "put-bandwidth",
+    "get-bandwidth",
+    "message-latency",
+    "message-bandwidth",
+    "strided-put",
+    "strided-get",
+    "put-stream",
+    "atomic-stream",
+    "accumulate",
+    "barrier",
+    "allreduce",
+    "broadcast",
+    "allgather",
+    "alltoall",
+];
+const COLLECTIVES: &[&str] = TESTS.split_at(13).1;
 
-fn assert_complete(json: &str, backend: &str) {
+fn assert_complete(json: &str, backend: &str) -> Value {
+    assert_has(json, backend, &TESTS)
+}
+
+fn assert_has(json: &str, backend: &str, expected: &[&str]) -> Value {
     let report: Value = json.parse().unwrap();
     assert_eq!(report["backend"], backend);
     let rows = report["results"].as_array().unwrap();
     let mut tests: Vec<_> = rows.iter().map(|row| row["test"].as_str().unwrap()).collect();
     tests.dedup();
-    assert_eq!(tests, TESTS);
+    assert_eq!(tests, expected);
     for (row, field) in
         rows.iter().flat_map(|row| ["median", "p99", "operations"].map(|f| (row, f)))
     {
         assert!(row[field].as_f64().unwrap() > 0.0, "{row}");
     }
+    report
 }
 
 #[test]
@@ -28,7 +52,8 @@ fn the_summary_covers_every_test_and_draws_them() {
     let _ = std::fs::remove_file(chart);
     let mut bench = photon("bench --time 1ms --json --plot");
     let allocation = [("SLURM_JOB_ID", "1"), ("SLURM_NTASKS", "8"), ("SLURM_PROCID", "0")];
-    assert_complete(&finish(bench.arg(chart).envs(allocation)).success(), "shm");
+    let report = assert_complete(&finish(bench.arg(chart).envs(allocation)).success(), "shm");
+    assert!(report["ranks"] == 2 && report["memory"] == "alloc" && report["touch"] == "all");
     let svg = std::fs::read_to_string(chart).unwrap();
     assert!(svg.starts_with("<svg") && TESTS.iter().all(|test| svg.contains(test)));
 }
@@ -44,8 +69,44 @@ fn it_runs_over_libfabric() {
     if !has_libfabric() {
         return;
     }
-    let mut bench = photon("bench --backend fabric --time 1ms --json --sizes 8,256K");
-    assert_complete(&finish(&mut bench).success(), "fabric");
+    for options in ["--sizes=8,256K", "--sizes=24,100K --memory=registered --posted --part=4K"] {
+        let mut bench = photon(&format!("bench --backend fabric --time 1ms --json {options}"));
+        assert_complete(&finish(&mut bench).success(), "fabric");
+    }
+}
+
+#[test]
+fn it_takes_registered_memory_posted_receives_and_longer_parts() {
+    for touch in ["all", "ends"] {
+        let mut bench = photon("bench --time 1ms --json --sizes 8,5000,256K --memory registered");
+        bench.args(["--posted", "--part=1K", "--touch", touch]);
+        let report = assert_complete(&finish(&mut bench).success(), "shm");
+        assert!(report["memory"] == "registered" && report["touch"] == touch, "{report}");
+    }
+}
+
+#[test]
+fn collectives_run_over_all_ranks_of_a_larger_job() {
+    let json = finish(&mut photon("bench -n 3 --time 1ms --json --sizes 8,100K")).success();
+    assert_eq!(assert_has(&json, "shm", COLLECTIVES)["ranks"], 3);
+
+    let mut job = photon("run -n 5");
+    job.args([PHOTON, "bench", "barrier", "alltoall", "--time=1ms", "--sizes=24"]);
+    let table = finish(&mut job).success();
+    for part in ["5 ranks on shm", "barrier (ns)", " 0 B ", "alltoall (ns)", " 24 B "] {
+        assert!(table.contains(part), "{table}");
+    }
+}
+
+#[test]
+fn messages_over_the_limit_are_left_out_unless_they_were_asked_for() {
+    let bench = |words| finish(photon(words).env("PHOTON_MAX_MESSAGE", "100"));
+    let outcome = bench("bench message-latency --time 1ms --csv");
+    assert!(outcome.err.contains("no message over 100 B"), "{outcome:#?}");
+    let csv = outcome.success();
+    let sizes = csv.lines().map(|line| line.split(',').nth(2).unwrap());
+    assert!(sizes.eq(["bytes", "8", "16", "32", "64"]), "{csv}");
+    bench("bench message-latency --sizes 8,1K").fails(1, "PHOTON_MAX_MESSAGE");
 }
 
 #[test]
@@ -85,6 +146,10 @@ fn bad_input_is_refused_before_anything_is_measured() {
         ("bench --json --csv", 2, "cannot be used with"),
         ("bench --sizes 12", 2, "a multiple of 8"),
         ("bench --sizes 1T", 2, "to 64M"),
+        ("bench --part 4", 2, "a multiple of 8"),
+        ("bench --memory stack", 2, "registered"),
+        ("bench -n 1", 2, "2..=65536"),
+        ("bench -n 3 barrier put-rate", 1, "bench needs 2 ranks"),
         ("bench --time 0", 2, "at least 1ms"),
         ("bench --plot chart.png", 2, "end in .svg"),
         ("bench --plot /no/such/folder.svg", 1, "cannot write the chart to /no/such/folder.svg"),

@@ -4,7 +4,21 @@ use serde_json::{Value, json};
 
 use crate::support::{PHOTON, command, finish, has_libfabric, installed, photon};
 
-const CHECKS: [&str; 6] = ["transfers", "atomics", "connect", "fan-in", "pairs", "transaction"];
+const CHECKS: [&str; 13] = [
+    "transfers",
+    "atomics",
+    "connect",
+    "fan-in",
+    "pairs",
+    "transaction",
+    "messages",
+    "collectives",
+    "strided",
+    "streams",
+    "numbers",
+    "accumulate",
+    "map",
+];
 const BRIEFLY: [&str; 2] = ["--max-size=20K", "--time=20ms"];
 
 fn passed(json: &str) -> Value {
@@ -28,8 +42,22 @@ fn with_no_argument_it_starts_its_own_ranks_and_prints_a_line_for_each_check() {
 fn it_passes_on_libfabric() {
     if has_libfabric() {
         let mut check = photon("check --backend fabric -n 2 --json");
-        assert_eq!(passed(&finish(check.args(BRIEFLY)).success())["backend"], "fabric");
+        let report = passed(&finish(check.args(BRIEFLY)).success());
+        assert_eq!(report["backend"], "fabric");
+        assert_eq!(report["checks"][12]["summary"], "does not apply over a network");
     }
+}
+
+#[test]
+fn it_counts_what_it_has_checked_even_at_the_least_size() {
+    let mut check = photon("check messages collectives strided streams numbers accumulate map");
+    let json = finish(check.args(["-n5", "--max-size=8", "--json"])).success();
+    let report: Value = json.parse().unwrap();
+    for check in report["checks"].as_array().unwrap() {
+        let figures = check["figures"].as_object().unwrap();
+        assert!(figures.values().all(|figure| figure.as_u64() > Some(0)), "{check}");
+    }
+    assert_eq!(report["checks"][6]["summary"], "loads and stores of 8 B in 10 mappings");
 }
 
 #[test]
