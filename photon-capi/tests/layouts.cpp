@@ -26,6 +26,22 @@ AT(photon_status_t, src_addr.global.proc_id, 8);
 AT(photon_status_t, tag, 32);
 AT(photon_status_t, error, 40);
 IS(sizeof(photon_event_t), 120);
+IS(sizeof(photon_dimension_t), 24);
+AT(photon_dimension_t, local, 8);
+AT(photon_dimension_t, remote, 16);
+IS(sizeof(photon_stride_nd_t), 24);
+AT(photon_stride_nd_t, count, 8);
+AT(photon_stride_nd_t, dimensions, 16);
+IS(sizeof(photon_collective_t), 56);
+IS(sizeof(photon_reduction_t), 32);
+AT(photon_reduction_t, context, 8);
+AT(photon_reduction_t, size, 16);
+AT(photon_reduction_t, commutes, 24);
+IS(sizeof(photon_collective_extras_t), 40);
+AT(photon_collective_extras_t, in_offsets, 8);
+AT(photon_collective_extras_t, out_counts, 16);
+AT(photon_collective_extras_t, out_offsets, 24);
+AT(photon_collective_extras_t, reduction, 32);
 
 IS(sizeof(photon_config_t), 208);
 AT(photon_config_t, ibv.ib_dev, 16);
@@ -44,6 +60,8 @@ IS(PHOTON_EXCH_MPI | PHOTON_EXCH_PMI << 4 | PHOTON_EXCH_EXTERNAL << 8, 0x821);
 IS(PHOTON_BACKEND_VERBS | PHOTON_BACKEND_UGNI << 4 | PHOTON_BACKEND_FI << 8, 0x321);
 IS(PHOTON_REQ_PWC_NO_LCE | PHOTON_REQ_PWC_NO_RCE << 4 | PHOTON_COLL_IFACE_PWC << 8, 0x142);
 IS(PHOTON_DATATYPE_LAST | PHOTON_ATOMIC_SUM << 4 | PHOTON_COMP_ORDER << 8, 0x83e);
+IS(PHOTON_EVENT_KIND_RECEIVED | PHOTON_UPDATE_READ << 4 | PHOTON_COLL_OP_MAXLOC << 8, 0x99a);
+IS(PHOTON_COLLECTIVE_EXCLUSIVE_SCAN | PHOTON_COLLECTIVE_REDUCE_SCATTERV << 4, 0x108);
 
 int main()
 {

@@ -19,14 +19,25 @@ enum { LONGEST_ID = 40, LEDGER_ENTRIES = 512 };
     X(an_announcement_finds_a_buffer_for_any_source)   \
     X(direct_transfers_end_in_their_requests)          \
     X(messages_are_owned_and_bounded)                  \
+    X(messages_land_in_the_receives_that_they_fit)     \
+    X(a_short_or_cancelled_receive_takes_nothing)      \
     X(a_posted_event_wakes_a_waiter)                   \
     X(parts_share_one_completion)                      \
+    X(a_block_of_a_grid_goes_there_and_back)           \
+    X(a_long_list_of_parts_moves)                      \
+    X(updates_work_on_every_type)                      \
+    X(accumulates_reduce_into_the_target)              \
+    X(a_direct_pointer_leads_into_allocated_memory)    \
     X(signals_fences_and_flushes_order_puts)           \
     X(endpoints_keep_their_traffic_apart)              \
     X(attributes_are_read_and_set)                     \
     X(classic_collectives_end_in_a_local_id)           \
     X(every_collective_runs_blocking_and_posted)       \
     X(a_group_leaves_the_others_alone)                 \
+    X(block_collectives_run_in_every_form)             \
+    X(a_posted_scatter_leaves_its_input_alone)         \
+    X(reductions_keep_locations_and_the_rank_order)    \
+    X(wrong_blocks_and_reductions_are_refused)         \
     X(small_stacks_move_between_threads)               \
     X(many_posters_work_beside_two_probers)            \
     X(a_gibibyte_registers_in_one_call)                \

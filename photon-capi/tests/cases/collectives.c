@@ -14,7 +14,7 @@ void classic_collectives_end_in_a_local_id(void)
             members = 0;
         } else {
             REFUSED(photon_collective_join(request, in, out, 2, PHOTON_INT32, NULL), "op");
-            REFUSED(photon_collective_join(request, in, out, -1, PHOTON_INT32, &sum), "length");
+            REFUSED(photon_collective_join(request, in, out, -1, PHOTON_INT32, &sum), "overflow");
             OK(photon_collective_join(request, in, out, 2, PHOTON_INT32, &sum));
         }
         expect_local(kind);

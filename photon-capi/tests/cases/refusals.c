@@ -35,7 +35,7 @@ static void absurd_transfers(struct window *w)
         REFUSED(posts[i](NEXT, 8, own, next, hollow, id(2), 0), "id.data");
     }
     struct photon_stride_t vast = {2, 8, UINT64_MAX, 8};
-    REFUSED(photon_put_strided(0, NEXT, &vast, own, next, id(1), id(2), 0), "no registered region");
+    REFUSED(photon_put_strided(0, NEXT, &vast, own, next, id(1), id(2), 0), "overflow");
     REFUSED(photon_get_vectored(0, NEXT, UINT64_MAX, own, next, id(1), id(2), 0), "parts");
     REFUSED(photon_endpoint_put(-1, NEXT, 8, own, next, id(1), id(2), 0), "no endpoint -1");
     REFUSED(photon_atomic(NEXT, NULL, next, PHOTON_INT64, PHOTON_ATOMIC_SUM, 1, 2, 0), "lbuf");
@@ -67,7 +67,7 @@ static void absurd_probes_and_requests(struct window *w)
         PHOTON_COLLECTIVE_BROADCAST, NULL, -1, NULL, w->bytes, 1, PHOTON_INT8, PHOTON_COLL_OP_SUM};
     REFUSED(photon_collective_run(0, &call), "no rank -1");
     call.root = 0, call.count = UINT64_MAX;
-    REFUSED(photon_collective_post(0, &call, 1), "length");
+    REFUSED(photon_collective_post(0, &call, 1), "overflow");
 }
 
 void absurd_requests_are_refused(void)

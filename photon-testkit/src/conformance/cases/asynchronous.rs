@@ -4,12 +4,13 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::task::Poll;
 
-use photon::{AsyncEndpoint, Group, Reduction};
+use photon::{AsyncEndpoint, Group, Reduction, Update};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::runtime::Builder;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::collective_forms::{Call, KINDS, check_waiting};
 use super::prelude::*;
 
 const SECOND: &[(&str, &str)] = &[("PHOTON_ENDPOINTS", "2")];
@@ -17,6 +18,7 @@ const LEN: usize = 70_001;
 
 pub const CASES: &[Case] = &[
     case!(tasks_on_several_threads_await_every_kind_of_operation).once().alone(SECOND),
+    case!(a_task_awaits_block_collectives_updates_and_accumulates).once().alone(SECOND),
     case!(tasks_sleep_while_they_wait_for_events_and_room).once().alone(SECOND),
     case!(dropped_futures_lose_nothing).alone(SECOND),
     case!(posted_events_and_finalize_wake_a_task).once().alone(SECOND),
@@ -92,6 +94,29 @@ fn tasks_on_several_threads_await_every_kind_of_operation(r: &mut Rank) {
         assert_eq!(endpoint.allgather(all, &[r.me]).await.unwrap(), ranks);
         let gathered = endpoint.gather(all, 0, &[r.me]).await.unwrap();
         assert_eq!(gathered, if r.me == 0 { ranks } else { Vec::new() });
+    });
+}
+
+fn a_task_awaits_block_collectives_updates_and_accumulates(r: &mut Rank) {
+    let ((inbox, all), next) = (r.expose(8 + 4 * 5000), r.next);
+    run(r, 0, async |r, endpoint| {
+        for (turn, count) in [0, 3, 513, 4097].into_iter().enumerate() {
+            for kind in KINDS {
+                let call = Call::new(r, 0, kind, count, turn);
+                check_waiting!(endpoint, &call, await);
+            }
+        }
+        let (word, array, values) = (all[next].at(4), all[next].at(8), Vec::from_iter(0..5000u32));
+        for old in [0.0, 1.5f32] {
+            assert_eq!(endpoint.update(next, word, Update::Add(1.5)).await, Ok(old));
+            endpoint.accumulate(next, &values, array, Reduction::Sum).await.unwrap();
+        }
+        let misaligned = endpoint.accumulate(next, &values, all[next].at(2), Reduction::Sum).await;
+        assert_eq!(misaligned.unwrap_err().kind(), ErrorKind::InvalidArgument);
+        endpoint.flush(next).await.unwrap();
+        endpoint.barrier(&Group::ALL).await.unwrap();
+        let wanted = [0, 3f32.to_bits()].into_iter().chain(values.iter().map(|value| 2 * value));
+        assert_holds(&inbox, 0, bytemuck::cast_slice(&Vec::from_iter(wanted)));
     });
 }
 

@@ -31,7 +31,7 @@ pub const CASES: &[Case] = &[
         .needs(Needs::Victim),
 ];
 
-fn ended(r: &mut Rank) -> (u64, Result<Payload>) {
+pub fn ended(r: &mut Rank) -> (u64, Result<Payload>) {
     let event = r.take(|event| matches!(event, Event::Collective { .. }));
     let Event::Collective { id, result, .. } = event else { unreachable!() };
     (id, result)

@@ -12,7 +12,7 @@ pub const CASES: &[Case] = &[
 ];
 
 #[track_caller]
-fn expect(event: Event, from: usize, wanted_id: u64, wanted: &[u8]) {
+pub fn expect(event: Event, from: usize, wanted_id: u64, wanted: &[u8]) {
     let Event::Message { peer, id, data, .. } = event else { panic!("{event:?}") };
     assert_eq!((peer, id), (from, wanted_id));
     assert_same(&data, wanted);

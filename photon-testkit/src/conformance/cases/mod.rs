@@ -2,22 +2,31 @@
 //!
 //! To add a file, give it a list `CASES`, and name it in `ALL`.
 
+mod accumulates;
 #[cfg(feature = "tokio")]
 mod asynchronous;
 mod atomics;
 mod checks;
+mod collective_forms;
 mod collectives;
 mod counters;
 mod departures;
 mod faults;
 mod flow;
 mod get;
+mod long_messages;
+mod mapped;
 mod messages;
 mod one_sided;
 mod pgas;
 mod probing;
 mod put;
+mod receives;
+mod reductions;
+mod shapes;
+mod streams;
 mod threads;
+mod updates;
 
 use super::rank::Rank;
 
@@ -25,12 +34,21 @@ pub const ALL: &[&[Case]] = &[
     put::CASES,
     get::CASES,
     atomics::CASES,
+    updates::CASES,
+    accumulates::CASES,
     probing::CASES,
     flow::CASES,
     one_sided::CASES,
+    streams::CASES,
     messages::CASES,
+    long_messages::CASES,
+    receives::CASES,
     pgas::CASES,
+    shapes::CASES,
+    mapped::CASES,
     collectives::CASES,
+    collective_forms::CASES,
+    reductions::CASES,
     checks::CASES,
     threads::CASES,
     counters::CASES,

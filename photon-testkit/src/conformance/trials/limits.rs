@@ -3,7 +3,8 @@
 use std::os::fd::AsFd;
 
 use photon::{
-    Attribute, Bootstrap, Config, Error, MAX_SLICE, Photon, RemoteRegion, Result, Stride,
+    Attribute, Bootstrap, Config, Dimension, Error, MAX_SLICE, Part, Photon, RemoteRegion, Result,
+    Stride,
 };
 use photon_core::{MAX_RANKS, MAX_REGIONS};
 use rustix::process::Resource;
@@ -161,7 +162,7 @@ pub fn absurd_requests_are_refused_and_the_library_works_on(launch: &Launch) {
         (e.put_with_completion(peer, "x", to.offset(usize::MAX), ids), OutOfBounds),
         (e.put_strided(peer, &*inbox, to, stride(1, usize::MAX), ids), OutOfBounds),
         (e.get_strided(peer, &*inbox, to, stride(2, 1), ids), OutOfBounds),
-        (e.get_strided(peer, &*inbox, to, stride(usize::MAX, 0), ids), InvalidArgument),
+        (e.get_strided(peer, &*inbox, to, stride(usize::MAX, 1), ids), OutOfBounds),
         (inbox.source(0..usize::MAX).map(drop), OutOfBounds),
         (inbox.store(usize::MAX, 0u64), OutOfBounds),
         (e.wait_until(&inbox, usize::MAX, |_| true, Duration::MAX).map(drop), OutOfBounds),
@@ -181,10 +182,11 @@ pub fn absurd_requests_are_refused_and_the_library_works_on(launch: &Launch) {
 }
 
 pub fn each_limit_can_be_reached_and_not_passed(launch: &Launch) {
-    const PARTS: usize = 1 << 16;
+    const LEN: usize = 1 << 16;
+    const PARTS: usize = 1 << 24;
     let settings = [("PHOTON_MAX_ID", "1024"), ("PHOTON_MAX_MESSAGE", "300000")];
     let r = &mut launch.try_join(&settings).unwrap();
-    let ((inbox, all), peer, data) = (r.expose(PARTS), r.next, pattern(3, 300_001));
+    let ((inbox, all), peer, data) = (r.expose(LEN), r.next, pattern(3, 300_001));
     let to = all[peer].at(0);
     let refused = |outcome: Result<()>, limit: &str| {
         assert_says(&outcome.unwrap_err(), ErrorKind::InvalidArgument, limit);
@@ -201,13 +203,26 @@ pub fn each_limit_can_be_reached_and_not_passed(launch: &Launch) {
     r.post(|e| e.send(peer, &data[1..], 0));
     assert!(matches!(r.event(), Event::Message { data: found, .. } if *found == data[1..]));
 
-    // Each part is a transfer of its own, which a slow device is spared.
-    let (source, len) = (r.photon.buffer(data.clone()).unwrap(), r.is_on_shared_memory().into());
-    let parts = |count| Stride { count, len, local: 1, remote: 1 };
-    refused(r.endpoint.put_strided(peer, &source, to, parts(PARTS + 1), Notify::NONE), "65536");
-    r.post(|e| e.put_strided(peer, &source, to, parts(PARTS), Notify::remote(1)));
-    assert_eq!(r.remote().len, PARTS * len);
-    assert_holds(&inbox, 0, &data[..PARTS * len]);
+    let source = r.photon.buffer(data.clone()).unwrap();
+    let halves =
+        |shift: usize| Dimension { count: 2, local: 1usize << shift, remote: 1usize << shift };
+    let dimensions: Vec<_> = (0..17).rev().map(halves).collect();
+    refused(r.endpoint.put_strided_nd(peer, &source, to, 1, &dimensions, Notify::NONE), "16");
+    r.post(|e| e.put_strided_nd(peer, &source, to, 1, &dimensions[1..], Notify::remote(1)));
+    assert_eq!(r.remote().len, LEN);
+    assert_holds(&inbox, 0, &data[..LEN]);
+
+    // The check is the same on every backend, and a slow machine is spared it.
+    if r.me == 0 && r.is_on_shared_memory() {
+        // Pages of zeros take no memory.
+        let zeros = vec![[0usize; 3]; PARTS + 1];
+        // SAFETY: a part is three such numbers.
+        let parts: &[Part] =
+            unsafe { std::slice::from_raw_parts(zeros.as_ptr().cast(), PARTS + 1) };
+        refused(r.endpoint.put_vectored(peer, &source, to, parts, Notify::NONE), "16777216");
+        r.post(|e| e.put_vectored(peer, &source, to, &parts[1..], Notify::local(2)));
+        assert_eq!(r.local().brief(), (peer, 2, 0));
+    }
 
     let outcome = r.photon.allgather_bytes(&vec![0; (16 << 20) + 1]);
     assert_eq!(outcome.unwrap_err().kind(), ErrorKind::InvalidArgument);
