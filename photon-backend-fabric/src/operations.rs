@@ -31,13 +31,15 @@ struct Slot {
     scratch: fi_context2,
     /// `None` if the slot is free, or was given up and is only kept for the provider's sake.
     operation: Option<Operation>,
-    spare: [[u8; SPARE_BYTES]; 2],
+    spare: [[u8; SPARE_BYTES]; MOST_PARTS],
 }
 
-/// The room in each context for a copy of each of two short sources.
+/// How many writes may leave as one.
+pub const MOST_PARTS: usize = 4;
+/// The room in each context for a copy of each one's source, if that is short.
 pub const SPARE_BYTES: usize = 128;
 
-/// The room in `context` for `part` 0 or 1, which lasts until the operation is reported.
+/// The room in `context` for a `part`, which lasts until the operation is reported.
 pub fn spare(context: Ptr, part: usize) -> *mut u8 {
     context.wrapping_byte_add(std::mem::offset_of!(Slot, spare) + part * SPARE_BYTES).cast()
 }
@@ -77,7 +79,7 @@ impl Operations {
     #[cold]
     fn grow(&mut self) -> NonNull<Slot> {
         let scratch = fi_context2 { internal: [null_mut(); 8] };
-        let slot = Slot { scratch, operation: None, spare: [[0; SPARE_BYTES]; 2] };
+        let slot = Slot { scratch, operation: None, spare: [[0; SPARE_BYTES]; MOST_PARTS] };
         let slot = NonNull::from(Box::leak(Box::new(slot)));
         self.all.push(slot);
         slot

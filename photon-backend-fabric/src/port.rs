@@ -37,7 +37,7 @@ pub struct FabricPort {
     /// Whether each peer has a connection of its own.
     connected: bool,
     capabilities: Capabilities,
-    /// Whether a write may be held for pairing.
+    /// Whether a write may be held.
     holding: bool,
     /// Whether somebody may be asleep who would not notice what a call adds to the news.
     armed: bool,
@@ -139,7 +139,7 @@ impl Port for FabricPort {
             |traffic| {
                 // SAFETY: as the caller promises.
                 let result = unsafe { traffic.write(write) };
-                (result.inspect(|()| traffic.counters.writes += 1), traffic.held.is_some())
+                (result.inspect(|()| traffic.counters.writes += 1), !traffic.held.is_empty())
             },
         );
         if matches!(write.report, Report::SourceFree(_)) {
@@ -180,7 +180,7 @@ impl Port for FabricPort {
     }
 
     fn joins_writes(&self) -> bool {
-        self.with(|traffic| traffic.wire.pairs)
+        self.with(|traffic| traffic.wire.parts > 1)
     }
 
     fn poll(&mut self, events: &mut Vec<PortEvent>) {

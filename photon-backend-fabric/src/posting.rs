@@ -1,7 +1,7 @@
-//! Admits posts, and pairs a payload or credit with the records that follow it.
+//! Admits posts, and gathers a payload or credit with the records that follow it.
 //!
 //! Over TCP each post is a system call and a packet. So a write without an immediate is held
-//! until the end of its run of posts, and leaves in one message with the next write to that peer.
+//! until the end of its run of posts, and leaves in one message with the next writes to that peer.
 
 use std::ffi::c_int;
 
@@ -9,7 +9,7 @@ use photon_core::backend::{LocalPlace, PortEvent, Refusal, Report, Token, Write,
 use photon_core::error;
 
 use crate::ffi::*;
-use crate::operations::{Operation, SPARE_BYTES, Waiter, spare};
+use crate::operations::{MOST_PARTS, Operation, SPARE_BYTES, Waiter, spare};
 use crate::traffic::Traffic;
 use crate::transfer::{self, Transfer};
 
@@ -24,31 +24,20 @@ pub struct Route {
     pub context: Ptr,
 }
 
-/// A write that was accepted, and that the provider has yet to be given.
-#[derive(Clone, Copy)]
+/// The writes to one peer that were accepted, and that the provider has yet to be given.
+#[derive(Default)]
 pub struct Held {
     peer: usize,
-    transfer: Transfer,
+    /// With a copy of the source, if that is inline.
+    parts: Vec<(Transfer, Option<[u8; SPARE_BYTES]>)>,
+    /// Of the one that is reported.
     token: Option<Token>,
-    /// Whether the source is inline, and was copied to [`Traffic::held_bytes`].
-    inline: bool,
 }
 
 impl Held {
-    fn waiter(&self) -> Waiter {
-        self.token.map_or(Waiter::Nobody, Waiter::Token)
+    pub fn is_empty(&self) -> bool {
+        self.parts.is_empty()
     }
-}
-
-/// `transfer`, from a copy of its source in the room of `route`'s context for `part`.
-///
-/// # Safety
-/// The source at `from` is readable, and at most [`SPARE_BYTES`] long.
-unsafe fn copied(mut transfer: Transfer, from: *const u8, route: Route, part: usize) -> Transfer {
-    transfer.local.address = spare(route.context, part);
-    // SAFETY: as the caller promises.
-    unsafe { transfer.local.address.copy_from_nonoverlapping(from, transfer.len) };
-    transfer
 }
 
 impl Traffic {
@@ -60,9 +49,9 @@ impl Traffic {
         let inline = len <= self.choice.capabilities.inline;
         let local = if inline { LocalPlace { key: [0; 2], ..from } } else { from };
         let transfer = Transfer { local, remote: to, len };
-        if self.wire.pairs && (self.held.is_some() || immediate.is_none()) {
+        if self.wire.parts > 1 && (!self.held.is_empty() || immediate.is_none()) {
             // SAFETY: as the caller promises.
-            if unsafe { self.pair_or_hold(write, transfer, inline) }? {
+            if unsafe { self.hold(write, transfer, inline) }? {
                 return Ok(());
             }
         }
@@ -74,85 +63,97 @@ impl Traffic {
         let flags = flags | if inline { FI_INJECT } else { 0 };
         // SAFETY: the caller keeps the source for as long as these flags need it.
         self.post(peer, waiter, |route| unsafe {
-            transfer::write(route, [&transfer], immediate, flags)
+            transfer::write(route, ([transfer], 1), immediate, flags)
         })
     }
 
-    /// Posts `write` together with the held one, or holds it. Returns false if it does neither.
+    /// Holds `write`, and posts what is held if it has an immediate. Returns false if it cannot be held.
     ///
     /// # Safety
-    /// As for [`write`](Self::write). The provider takes two parts, and needs no local key.
+    /// As for [`write`](Self::write). The provider gathers, and needs no local key.
     #[inline(never)]
-    unsafe fn pair_or_hold(
+    unsafe fn hold(
         &mut self,
         &Write { peer, len, immediate, report, .. }: &Write,
         transfer: Transfer,
         inline: bool,
     ) -> Result<bool, Refusal> {
-        let (source, short) = (transfer.local.address, inline && len <= SPARE_BYTES);
-        let follows = report == Report::Never && (short || !inline);
-        if let Some(held) = self.held.filter(|held| follows && held.peer == peer) {
-            let bytes = self.held_bytes;
-            // SAFETY: the caller keeps the sources, except the inline ones, which are copied.
-            self.admit(peer, held.waiter(), |route| unsafe {
-                let first = match held.inline {
-                    false => held.transfer,
-                    true => copied(held.transfer, bytes.as_ptr(), route, 0),
-                };
-                let second = if short { copied(transfer, source, route, 1) } else { transfer };
-                transfer::write(route, [&first, &second], immediate, FI_INJECT_COMPLETE)
-            })?;
-            self.held = None;
-            return Ok(true);
-        }
         let token = match report {
-            _ if immediate.is_some() => return Ok(false),
-            Report::SourceFree(token) if !inline => Some(token),
-            Report::Never if short || !inline => None,
+            Report::SourceFree(token) if !inline && immediate.is_none() => Some(token),
+            Report::Never if !inline || len <= SPARE_BYTES => None,
             _ => return Ok(false),
         };
-        self.post_held();
-        if self.held.is_some() {
-            return Err(Refusal::Again);
+        let held = &self.held;
+        if held.peer != peer
+            || held.parts.len() == self.wire.parts
+            || token.and(held.token).is_some()
+        {
+            self.post_held();
+            self.held.is_empty().then_some(()).ok_or(Refusal::Again)?;
         }
         self.check_room(peer)?;
-        if inline {
+        let copy = inline.then(|| {
+            let mut bytes = [0; SPARE_BYTES];
             // SAFETY: the source is readable, and short enough.
-            unsafe { self.held_bytes.as_mut_ptr().copy_from_nonoverlapping(source, len) };
+            unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(transfer.local.address, len) };
+            bytes
+        });
+        self.held.parts.push((transfer, copy));
+        (self.held.peer, self.held.token) = (peer, token.or(self.held.token));
+        if immediate.is_some() {
+            self.gather(immediate).inspect_err(|_| _ = self.held.parts.pop())?;
         }
-        self.held = Some(Held { peer, transfer, token, inline });
         Ok(true)
     }
 
-    /// Gives the provider the held write, if there is one.
+    /// Posts all that is held as one write.
+    fn gather(&mut self, immediate: Option<u64>) -> Result<(), Refusal> {
+        let Held { peer, mut parts, token } = std::mem::take(&mut self.held);
+        let result = self.admit(peer, token.map_or(Waiter::Nobody, Waiter::Token), |route| {
+            let mut transfers = [parts[0].0; MOST_PARTS];
+            for (index, (transfer, copy)) in parts.iter().enumerate() {
+                transfers[index] = *transfer;
+                if let Some(bytes) = copy {
+                    transfers[index].local.address = spare(route.context, index);
+                    // SAFETY: the context has that room, and the provider does not hold it yet.
+                    unsafe {
+                        spare(route.context, index).cast::<[u8; SPARE_BYTES]>().write(*bytes)
+                    };
+                }
+            }
+            // SAFETY: their posters keep the other sources, and the provider takes so many parts.
+            unsafe {
+                transfer::write(route, (transfers, parts.len()), immediate, FI_INJECT_COMPLETE)
+            }
+        });
+        parts.truncate(if result.is_ok() { 0 } else { MOST_PARTS });
+        self.held = Held { peer, parts, token: token.filter(|_| result.is_err()) };
+        result
+    }
+
+    /// Gives the provider the held writes, if there are any.
     #[inline(always)]
     pub fn post_held(&mut self) {
-        if let Some(held) = &self.held {
-            self.post_alone(*held);
+        if !self.held.is_empty() {
+            self.post_alone();
         }
     }
 
     #[inline(never)]
-    fn post_alone(&mut self, held: Held) {
-        let (Held { peer, mut transfer, token, inline }, mut bytes) = (held, self.held_bytes);
-        let mut flags = FI_INJECT_COMPLETE;
-        if inline {
-            (transfer.local.address, flags) = (bytes.as_mut_ptr(), flags | FI_INJECT);
-        }
-        // SAFETY: the write's poster keeps the source until it is reported, unless it is injected.
-        let post = |route| unsafe { transfer::write(route, [&transfer], None, flags) };
-        let failure = match self.admit(peer, held.waiter(), post) {
-            Ok(()) => None,
+    fn post_alone(&mut self) {
+        let peer = self.held.peer;
+        let error = match self.gather(None) {
+            Ok(()) => return,
             Err(Refusal::Again) if !self.peers.entry(peer).endpoint.is_null() => return,
-            Err(Refusal::Again) => Some(self.loss(peer, "the connection was closed")),
-            // Later writes must not land without it.
+            Err(Refusal::Again) => self.loss(peer, "the connection was closed"),
+            // Later writes must not land without them.
             Err(Refusal::Failed(error)) => {
                 self.lose(peer, &error.to_string());
-                Some(error)
+                error
             }
         };
-        self.held = None;
-        self.news.extend(token.zip(failure).map(|(token, e)| PortEvent::Done(token, Err(e))));
+        let token = std::mem::take(&mut self.held).token;
+        self.news.extend(token.map(|token| PortEvent::Done(token, Err(error))));
     }
 
     /// Runs `post`, which hands one operation to the provider and returns its result, behind any
@@ -165,7 +166,7 @@ impl Traffic {
         post: impl FnOnce(Route) -> isize,
     ) -> Result<(), Refusal> {
         self.post_held();
-        if self.held.is_some() { Err(Refusal::Again) } else { self.admit(peer, waiter, post) }
+        if self.held.is_empty() { self.admit(peer, waiter, post) } else { Err(Refusal::Again) }
     }
 
     #[inline(always)]

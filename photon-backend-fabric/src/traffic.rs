@@ -13,7 +13,7 @@ use crate::choice::Choice;
 use crate::connections::Change;
 use crate::memory::Enrolment;
 use crate::object::{Batch, Completion};
-use crate::operations::{Operation, Operations, SPARE_BYTES, Waiter};
+use crate::operations::{Operation, Operations, Waiter};
 use crate::peers::Peers;
 use crate::posting::{Held, PEER_DEPTH};
 use crate::wire::{Links, Wire};
@@ -48,9 +48,7 @@ pub struct Traffic {
     pub operations: Operations,
     beacon: Beacon,
     pub peers: Peers,
-    pub held: Option<Held>,
-    /// The source of a held write that is inline.
-    pub held_bytes: [u8; SPARE_BYTES],
+    pub held: Held,
     pub directory: Directory,
     /// Events for the core, oldest first.
     pub news: Vec<PortEvent>,
@@ -79,8 +77,7 @@ impl Traffic {
             operations: Operations::default(),
             beacon,
             peers: Peers::default(),
-            held: None,
-            held_bytes: [0; SPARE_BYTES],
+            held: Held::default(),
             directory: Directory::default(),
             news: Vec::new(),
             counters: Counters::default(),
@@ -313,7 +310,7 @@ impl Traffic {
                     && (!has_descriptor || self.wire.queue.domain.may_sleep(&self.wire.queue.queue))
             }
         };
-        quiet && self.news.is_empty() && self.held.is_none()
+        quiet && self.news.is_empty() && self.held.is_empty()
     }
 
     pub fn loss(&mut self, peer: usize, why: &str) -> Error {

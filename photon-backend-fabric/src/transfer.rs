@@ -22,7 +22,7 @@ fn descriptor(place: &LocalPlace) -> Ptr {
 #[inline]
 fn with_message<const N: usize>(
     route: Route,
-    transfers: [&Transfer; N],
+    (transfers, count): ([Transfer; N], usize),
     data: u64,
     post: impl FnOnce(&fi_msg_rma) -> isize,
 ) -> isize {
@@ -33,23 +33,23 @@ fn with_message<const N: usize>(
     post(&fi_msg_rma {
         msg_iov: local.as_ptr(),
         desc: descriptors.as_mut_ptr(),
-        iov_count: N,
+        iov_count: count,
         addr: route.number,
         rma_iov: remote.as_ptr(),
-        rma_iov_count: N,
+        rma_iov_count: count,
         context: route.context,
         data,
     })
 }
 
-/// Posts `transfers` as one write.
+/// Posts the first so many `transfers` as one write.
 ///
 /// # Safety
-/// The route is live, the provider takes `N` parts, and the sources last as `flags` require.
+/// The route is live, the provider takes that many parts, and the sources last as `flags` require.
 #[inline]
 pub unsafe fn write<const N: usize>(
     route: Route,
-    transfers: [&Transfer; N],
+    transfers: ([Transfer; N], usize),
     immediate: Option<u64>,
     flags: u64,
 ) -> isize {
@@ -65,7 +65,7 @@ pub unsafe fn write<const N: usize>(
 #[inline]
 pub unsafe fn read(route: Route, transfer: &Transfer) -> isize {
     // SAFETY: as the caller promises. The provider copies the message itself.
-    with_message(route, [transfer], 0, |message| unsafe {
+    with_message(route, ([*transfer], 1), 0, |message| unsafe {
         ((*(*route.endpoint).rma).readmsg)(route.endpoint, message, FI_COMPLETION)
     })
 }

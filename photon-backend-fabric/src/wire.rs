@@ -17,6 +17,7 @@ use crate::ffi::*;
 use crate::library::Info;
 use crate::memory::{Registrar, pinning_failure};
 use crate::object::{Domain, Queue};
+use crate::operations::MOST_PARTS;
 
 /// The entries of a completion queue. Software queues spill over, and lose nothing.
 const QUEUE_SIZE: usize = 8192;
@@ -38,8 +39,8 @@ pub struct Wire {
     pub depth: usize,
     /// The flag for a write of which nobody needs to know that it was delivered.
     pub undelivered: u64,
-    /// Whether two writes can leave as one, and save a system call by it.
-    pub pairs: bool,
+    /// How many writes can leave as one, and save system calls by it.
+    pub parts: usize,
     /// Whether there is a descriptor to sleep on.
     sleeps: bool,
 }
@@ -88,13 +89,13 @@ impl Wire {
         if choice.provider.is_connected() {
             let registrar = Registrar::new(choice, &info, &domain, None);
             let transmit = info.attributes().0;
-            let pairs = transmit.iov_limit.min(transmit.rma_iov_limit) >= 2;
+            let parts = transmit.iov_limit.min(transmit.rma_iov_limit).min(MOST_PARTS);
             let Context { job, rank, size, .. } = *context;
             let connections = Connections::listen(&queue, info, job, rank, size)?;
             let name = connections.name()?;
             let links = Links::Connections(Box::new(connections));
             return Ok((
-                Self { links, queue, name, depth: usize::MAX, undelivered, pairs, sleeps: true },
+                Self { links, queue, name, depth: usize::MAX, undelivered, parts, sleeps: true },
                 registrar,
             ));
         }
@@ -106,7 +107,7 @@ impl Wire {
         let name = datagrams.endpoint.name()?;
         let depth = info.attributes().0.size.clamp(1, QUEUE_SIZE / 2);
         let links = Links::Datagrams(datagrams, idle);
-        Ok((Self { links, queue, name, depth, undelivered, pairs: false, sleeps }, registrar))
+        Ok((Self { links, queue, name, depth, undelivered, parts: 1, sleeps }, registrar))
     }
 
     /// A copy of the descriptor to sleep on.

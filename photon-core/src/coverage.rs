@@ -22,7 +22,7 @@ paths! {
     MappedAtomic SoftwareAtomic DeviceAtomic SwapRetry RkeyQuery
     InlineLocal InlineRemote InlineReady InlineIdle PlainNotice GeneralNotice AfterControl
     MessageFragments PlacedAhead SpinForReply Answer QueuedReply IdleSnapshot Doorbell Sweep
-    Coalesced StatusRides SendQueueFull StatusScan
+    Coalesced StatusRides BothMarks StreamResumed SendQueueFull StatusScan
     DirectCollective CollectiveQueued Revoke
     NamelessPut NamelessAtomic DirectParts Scatter Gather Window
     DirectAccumulate SoftwareAccumulate DeviceAccumulate ElementByElement LockSwitchedOn

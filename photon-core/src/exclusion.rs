@@ -131,19 +131,21 @@ impl Pass {
             was @ (OFF | OPEN) => lock.compare_exchange(was, self.name, Acquire, Relaxed).ok(),
             _ => None,
         };
+        // One that was evicted while it lived must not free the next holder's lock.
+        let release = |to| _ = lock.compare_exchange(self.name, to, Release, Relaxed);
         if patiently(take)? == OFF {
             Path::LockSwitchedOn.taken();
             host.heavy_fence(Scope::Host);
             let is_over = |mark: &Mark| patiently(|| (mark.busy.load(Acquire) == 0).then_some(()));
             if !exclusion.marks().all(|mark| is_over(mark).is_some()) {
-                lock.store(OFF, Release);
+                release(OFF);
                 return None;
             }
         }
         let result = work();
         let count = if single { singles.load(Relaxed) + 1 } else { 0 };
         singles.store(count % SINGLES_UNTIL_OFF, Relaxed);
-        lock.store(if count == SINGLES_UNTIL_OFF { OFF } else { OPEN }, Release);
+        release(if count == SINGLES_UNTIL_OFF { OFF } else { OPEN });
         Some(result)
     }
 }

@@ -20,7 +20,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use descriptor::{EventFd, os_error, spare_descriptor};
 pub use fences::{heavy_fence, register_fences};
 pub use fork::ForkGuard;
-pub use poller::Poller;
+pub use poller::{Poller, Watch};
 
 /// Locks a mutex whose contents stay sound if a holder panics.
 #[inline]

@@ -10,7 +10,7 @@ use photon_backend_shm::Sockets;
 use photon_core::engine::{Engine, IdleSnapshot, PostedQueue};
 use photon_core::{Filter, Result};
 use photon_sys::biased_lock::BiasedLock;
-use photon_sys::{EventFd, Poller};
+use photon_sys::{EventFd, Poller, Watch};
 use rustix::event::epoll::EventFlags;
 
 use crate::system::{System, new_alarm};
@@ -54,14 +54,19 @@ pub struct EndpointState {
     pub woken: Condvar,
     alarm: EventFd,
     poller: Poller,
+    /// Of the network's descriptor. It changes under the lock.
+    network: Watch,
+}
+
+/// What the network makes readable.
+pub fn network(engine: &Engine) -> Option<BorrowedFd<'_>> {
+    engine.port()?.descriptor()
 }
 
 impl EndpointState {
     pub fn new(engine: Engine, sockets: Option<Arc<Sockets>>, system: &System) -> Result<Self> {
         let (alarm, poller) = (new_alarm()?, Poller::new()?);
-        let network = engine.port().and_then(|port| port.descriptor());
-        let sources =
-            [Some(alarm.as_fd()), sockets.as_ref().map(|sockets| sockets.bell()), network];
+        let sources = [Some(alarm.as_fd()), sockets.as_ref().map(|sockets| sockets.bell())];
         sources
             .into_iter()
             .flatten()
@@ -84,6 +89,7 @@ impl EndpointState {
             woken: Condvar::new(),
             alarm,
             poller,
+            network: Watch::default(),
         })
     }
 
@@ -107,11 +113,20 @@ impl EndpointState {
         fence(SeqCst);
         locked.armed_at = (locked.engine.activity(), locked.engine.outstanding(None));
         locked.engine.arm(filter)
+            && network(&locked.engine).is_none_or(|it| self.network.start(&self.poller, it, 0))
     }
 
     pub fn disarm(&self, locked: &mut Locked) {
         self.armed.store(false, Relaxed);
         locked.engine.disarm();
+        self.unwatch_network(locked);
+    }
+
+    /// Takes the network out of the program's descriptor, unless that is armed.
+    pub fn unwatch_network(&self, locked: &Locked) {
+        if let Some(it) = network(&locked.engine).filter(|_| !self.armed.load(Relaxed)) {
+            self.network.stop(&self.poller, it);
+        }
     }
 
     /// Wakes a sleeping program.

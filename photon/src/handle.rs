@@ -68,6 +68,10 @@ impl<A: Access> Lock for Handle<A> {
         self.unlock(locked);
         result
     }
+
+    fn note_progress(&self) {
+        self.state.probed.store(true, Relaxed);
+    }
 }
 
 /// Posts an operation that ends in events. The spans that it writes come from `Destination`s.

@@ -5,21 +5,20 @@
 //! there is nothing left to do it arms the network and sleeps.
 
 use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use photon_core::engine::Engine;
 use photon_core::host::Host;
 use photon_core::{Result, error};
-use photon_sys::Poller;
-use photon_sys::signals;
+use photon_sys::{Poller, Watch, signals};
 use rustix::event::Timespec;
-use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::epoll::{self, EventFlags};
 
-use crate::endpoint_state::EndpointState;
+use crate::endpoint_state::{EndpointState, network};
 use crate::system::System;
 
 const TICK: Duration = Duration::from_millis(1);
@@ -50,6 +49,7 @@ impl ProgressThread {
     pub fn start(states: &[Arc<EndpointState>], system: &Arc<System>) -> Result<Self> {
         let poller = Poller::new()?;
         poller.add(&system.alarm, ALARM, EventFlags::IN)?;
+        let mut rounds = Vec::new();
         for (state, token) in states.iter().zip((0..).step_by(2)) {
             let locked = state.lock.lock_unbiased();
             let port = locked.engine.port();
@@ -57,12 +57,14 @@ impl ProgressThread {
             for own in [shm, port.and_then(|port| port.slow_descriptor())].into_iter().flatten() {
                 poller.add(own, token + 1, EventFlags::IN)?;
             }
-            if let Some(network) = port.and_then(|port| port.descriptor()) {
-                poller.add(network, token, EventFlags::ONESHOT)?;
-            }
+            let network = network(&locked.engine).map(|it| it.try_clone_to_owned()).transpose();
+            let network = network.map_err(|error| {
+                error!(Exhausted, "cannot copy the network's descriptor: {error}")
+            })?;
+            rounds.push(Round::new(rounds.len(), state, network));
         }
         let (stop, last_call): (Arc<AtomicBool>, Arc<AtomicBool>) = Default::default();
-        let rounds = states.iter().enumerate().map(|(index, s)| Round::new(index, s)).collect();
+
         let worker = Worker {
             poller,
             system: system.clone(),
@@ -108,13 +110,32 @@ struct Round {
     calm_ticks: u32,
     /// Whether the program had probed at the last look.
     probed: bool,
+    /// A copy of the network's descriptor, since the engine's lock may be the program's when it is ready.
+    network: Option<OwnedFd>,
+    watch: Watch,
 }
 
 impl Round {
-    fn new(index: usize, state: &Arc<EndpointState>) -> Self {
+    fn new(index: usize, state: &Arc<EndpointState>, network: Option<OwnedFd>) -> Self {
         let (state, slow_progress, interval) = (state.clone(), Some(Duration::ZERO), TICK);
-        let (tick, ticks_skipped, calm_ticks, probed) = Default::default();
-        Self { index, state, tick, slow_progress, interval, ticks_skipped, calm_ticks, probed }
+        let (tick, ticks_skipped, calm_ticks, probed, watch) = Default::default();
+        Self {
+            index,
+            state,
+            tick,
+            slow_progress,
+            interval,
+            ticks_skipped,
+            calm_ticks,
+            probed,
+            network,
+            watch,
+        }
+    }
+
+    /// Each packet would wake the thread, and a probing program would take it before the thread saw why.
+    fn unwatch(&self, poller: &Poller) {
+        self.network.iter().for_each(|network| self.watch.stop(poller, network));
     }
 }
 
@@ -139,6 +160,9 @@ impl Worker {
                 if self.system.calls[round.index].swap(false, SeqCst) {
                     round.slow_progress = earliest([round.slow_progress, Some(now + TICK)]);
                     round.interval = TICK;
+                    if round.state.probed.load(Relaxed) {
+                        round.unwatch(&self.poller);
+                    }
                 }
                 if !due(round.tick) && !due(round.slow_progress) {
                     continue;
@@ -196,7 +220,10 @@ impl Worker {
         for token in ready.iter().map(|event| { event.data }.u64()) {
             match rounds.get_mut((token / 2) as usize) {
                 Some(round) if token % 2 == 1 => round.slow_progress = Some(Duration::ZERO),
-                Some(round) => round.tick = Some(Duration::ZERO),
+                Some(round) => {
+                    round.tick = Some(Duration::ZERO);
+                    round.unwatch(&self.poller);
+                }
                 None => _ = self.system.alarm.clear(),
             }
         }
@@ -233,6 +260,13 @@ impl Worker {
                 locked = state.lock.lock_unbiased();
             }
         };
+        if present {
+            state.unwatch_network(&locked);
+            round.unwatch(&self.poller);
+        }
+        let token = 2 * round.index as u64;
+        let quiet = quiet
+            && round.network.iter().all(|network| round.watch.start(&self.poller, network, token));
         let (engine, now) = (&mut locked.engine, self.system.now());
         let trim = engine.shrink();
         let slow = quiet && engine.activity() == before;
@@ -246,15 +280,5 @@ impl Worker {
             (unwatched || engine.is_busy() || (!quiet && !present)).then(|| now + round.interval)
         };
         engine.set_ticking(round.tick.is_some() && round.interval == TICK);
-        if quiet {
-            self.watch_network(engine, round.index);
-        }
-    }
-
-    fn watch_network(&self, engine: &Engine, index: usize) {
-        if let Some(network) = engine.port().and_then(|port| port.descriptor()) {
-            let (token, flags) = (2 * index as u64, EventFlags::IN | EventFlags::ONESHOT);
-            let _ = epoll::modify(&self.poller.0, network, EventData::new_u64(token), flags);
-        }
     }
 }

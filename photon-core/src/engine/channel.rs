@@ -61,6 +61,8 @@ pub struct Channel {
     unconfirmed: bool,
     /// The nameless commands that it has not refused.
     nameless: u64,
+    /// Whether this side's goodbye has left.
+    parted: bool,
     /// Why the peer has gone. The kind is `PeerLeft` if it finalized.
     gone: Option<Error>,
     /// A fault of the link, for which the engine has yet to give the peer up.
@@ -70,7 +72,7 @@ pub struct Channel {
 impl Channel {
     pub fn new(link: Link) -> Self {
         let (inflight, clear, writes, flushed, starved, gone, fault) = Default::default();
-        let (urgent, unconfirmed, nameless) = Default::default();
+        let (urgent, unconfirmed, nameless, parted) = Default::default();
         let mut stats = Stats::default();
         stats.add(Stat::RegisteredBytes, link.registered_bytes());
         Self {
@@ -84,6 +86,7 @@ impl Channel {
             urgent,
             unconfirmed,
             nameless,
+            parted,
             gone,
             fault,
         }
@@ -117,6 +120,15 @@ impl Channel {
         self.gone.get_or_insert_with(|| error.clone());
         self.unconfirmed = false;
         self.set_clear(false, true);
+    }
+
+    pub fn part(&mut self) {
+        self.parted = true;
+    }
+
+    /// Whether the peer would act on a request for its bytes.
+    pub fn is_heeded(&self) -> bool {
+        self.gone.is_none() && !self.parted
     }
 
     /// Has the engine give the peer up.
@@ -281,7 +293,7 @@ impl Channel {
     /// Asks for a bounce ring if there is none, and `len` bytes would soon fill the control ring.
     #[inline(always)]
     pub fn widen(&mut self, len: usize, via: &mut Transport) {
-        if len > 8 << 10 && !self.link.rings.bounce_out.is_open() {
+        if len > 2 * MAX_PAYLOAD && !self.link.rings.bounce_out.is_open() {
             self.link.widen(via);
         }
     }

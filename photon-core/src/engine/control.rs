@@ -190,7 +190,10 @@ fn take_other(peer: &mut Peer, control: Control<'_>, number: u32, cx: &mut Conte
         Control::RkeyQuery { handle } => Reply::Ready(segment::describe(handle, cx)),
         Control::Gather { handle, runs } => Reply::Gather(Gather::new(handle, runs)?.into()),
         // No answer would ever be due for a position beyond the sender's credit.
-        Control::Flush { position, .. } => {
+        Control::Flush { position, bye } => {
+            if bye {
+                peer.inbox.end = position;
+            }
             (position <= link.rings.ledger_in.credited()).then_some(Reply::Flush { position })?
         }
         Control::WindowQuery | Control::Window(_) | Control::WindowReturn => {

@@ -201,7 +201,9 @@ impl Engine {
         let Some(peer) = self.peers.get_mut(rank) else { return };
         peer.channel.link.arrived(code);
         match kind {
-            WriteKind::Ledger if !peer.owes_replies() => peer.note_records(&mut self.cx),
+            WriteKind::Ledger if !code.low.packed && !peer.owes_replies() => {
+                peer.note_records(&mut self.cx)
+            }
             // Serving advances the peer, and no ledger record has come.
             WriteKind::Control if peer.has_control_record() => {
                 serve(peer, ALL, &mut self.cx);

@@ -164,6 +164,10 @@ impl Scheduler {
         self.countdown = 0;
     }
 
+    pub fn rounds(&self) -> u32 {
+        self.rounds
+    }
+
     /// Begins a round of progress, and returns its number.
     pub fn begin_round(&mut self) -> u32 {
         self.rounds = self.rounds.wrapping_add(1);

@@ -3,6 +3,7 @@
 use crate::collective::{Collective, Group, Kind, Plan};
 use crate::engine::env::Env;
 use crate::engine::errors::no_memory;
+use crate::memory::Span;
 use crate::{Data, Result, error, spare};
 
 pub struct Call {
@@ -99,11 +100,28 @@ impl Call {
             Some(home) => self.arrays[1].wrapping_add(home),
             None => (self.owned[0] = room(inputs)?, self.owned[0].as_mut_ptr()).1,
         };
+        // A root's block that stays in its input is not written back, as the input is the caller's again.
+        if let Some(at) =
+            self.plan.lodging().filter(|&at| input.wrapping_add(at) == output && inputs > 0)
+        {
+            self.arrays[1] = self.arrays[0].wrapping_add(at);
+        }
         if inputs > 0 {
             // SAFETY: the caller's, and there is room.
             unsafe { self.arrays[0].copy_from(input, inputs) };
         }
         Ok(())
+    }
+
+    /// The input, if it has at most so many bytes and a reduction is about to overwrite it.
+    #[inline(always)]
+    pub fn restorable(&self, most: usize) -> Span<'_> {
+        let ([input, output], len) = (self.arrays, self.plan.extents[0]);
+        match input == output && self.plan.operator.is_some() && (1..=most).contains(&len) {
+            // SAFETY: the input has that length.
+            true => unsafe { Span::of_raw(input, len, None) },
+            false => Span::of_slice(&[]),
+        }
     }
 
     /// Its result, once it has ended well. An output of its own has no gaps.

@@ -48,13 +48,15 @@ pub struct Run {
     revoked: Option<Error>,
     /// Only its capacity is used.
     scratch: Vec<u8>,
+    /// The input of a short reduction in place, which a failure puts back.
+    original: Vec<u8>,
     used_lately: bool,
 }
 
 impl Run {
     pub fn new(key: u64, group: Group, team: Team) -> Self {
         let (schedule, pass, next, copied, open, awaited, agreed, whole) = Default::default();
-        let (objection, revoked, scratch, used_lately) = Default::default();
+        let (objection, revoked, scratch, original, used_lately) = Default::default();
         let head = Head { key, ..Head::default() };
         Self {
             group,
@@ -71,6 +73,7 @@ impl Run {
             objection,
             revoked,
             scratch,
+            original,
             used_lately,
         }
     }
@@ -90,7 +93,7 @@ impl Run {
     /// As [`Collectives::trim`](super::Collectives::trim).
     pub fn trim(&mut self) -> bool {
         if !std::mem::take(&mut self.used_lately) && self.pass.is_none() {
-            (self.scratch, self.schedule) = Default::default();
+            (self.scratch, self.original, self.schedule) = Default::default();
         }
         self.scratch.capacity() > UNASKED
     }
@@ -105,6 +108,9 @@ impl Run {
         cx: &mut Context,
     ) -> Option<Result<Data>> {
         if self.pass.is_none() {
+            self.original.clear();
+            // SAFETY: the call's arrays stay until it has ended.
+            self.original.extend_from_slice(unsafe { call.restorable(UNASKED).as_slice() });
             self.begin(&call.plan, peers, cx);
         }
         loop {
@@ -143,7 +149,14 @@ impl Run {
         }
         (self.pass, self.awaited) = (None, None);
         cx.scheduler.note_activity();
-        Some(self.revoked.clone().or(self.objection.take()).map_or_else(|| Ok(call.finish()), Err))
+        let Some(error) = self.revoked.clone().or(self.objection.take()) else {
+            return Some(Ok(call.finish()));
+        };
+        if !self.original.is_empty() {
+            // SAFETY: those bytes were taken from there.
+            unsafe { Span::of_slice(&self.original).copy_to(call.arrays[1]) };
+        }
+        Some(Err(error))
     }
 
     #[inline(always)]
@@ -377,8 +390,9 @@ impl Run {
         let Some(error) = self.revoked.clone() else { return };
         Path::Revoke.taken();
         let error = if error.peer().is_some() { error } else { error.with_peer(cx.env.rank) };
-        // It hears of a finalize anyway.
-        if !cx.scheduler.is_raised(Flag::Closed)
+        // It hears of a finalize anyway, unless that waits for its answer to an offer.
+        if (!cx.scheduler.is_raised(Flag::Closed)
+            || peers.get(rank).is_some_and(|peer| !peer.sending.is_idle()))
             && let Ok(peer) = peers.contact(rank, cx)
         {
             peer.send_letter(self.head, Letter::Revoke(error), cx);

@@ -89,6 +89,10 @@ impl Peer {
         self.channel.link.has_ledger_room(self.admission.reserved() + cells)
     }
 
+    pub fn queued(&self) -> usize {
+        self.ordering.queued()
+    }
+
     pub fn has_open_operations(&self) -> bool {
         self.ordering.open() > 0
     }
@@ -138,6 +142,9 @@ impl Peer {
     pub fn accept(&mut self, op: Op, completer: Completer, cx: &mut Context) {
         self.admission.reserve(op.cells(), op.need().message_bytes);
         self.begin(cx);
+        if op.as_flush().is_some() {
+            self.channel.link.note_flush();
+        }
         self.ordering.accept(op, completer, &mut self.channel.stats);
     }
 
@@ -214,7 +221,7 @@ impl Peer {
     /// A busy peer's turn. It stays busy for as long as it is not idle.
     #[inline(always)]
     pub fn retry(&mut self, cx: &mut Context) {
-        self.channel.link.stop_coalescing();
+        self.channel.link.set_coalescing(false);
         if self.has_queued() || !self.channel.is_idle() {
             self.advance(cx, true);
         } else if self.channel.inflight.len() > 0 {
@@ -269,12 +276,7 @@ impl Peer {
             sending.advance(channel, cx);
         }
         if inbox.messages.is_urged() {
-            inbox.messages.fetch_ahead(
-                channel.rank(),
-                &channel.link.rings.ledger_in,
-                receiving,
-                cx,
-            );
+            inbox.messages.fetch_ahead(channel, receiving, cx);
         }
         if !receiving.is_idle() {
             receiving.advance(!sending.is_idle(), channel, cx);
@@ -319,9 +321,11 @@ impl Peer {
         let mut after = 0;
         while let Some(id) = self.ordering.next_flush(after) {
             after = self.ordering.op(id).sequence();
-            let is_early =
-                self.ordering.op(id).as_flush() == Some(Kind::Bye) && self.has_rendezvous();
-            if !is_early && self.issue(id, &mut 0, cx) {
+            let is_bye = self.ordering.op(id).as_flush() == Some(Kind::Bye);
+            if !(is_bye && self.has_rendezvous()) && self.issue(id, &mut 0, cx) {
+                if is_bye {
+                    self.channel.part();
+                }
                 self.settle(id, Op::next, cx);
             }
         }
@@ -442,8 +446,13 @@ impl Peer {
     /// Fails the receives that are posted for a peer that has gone, once its ledger is empty.
     #[cold]
     pub fn fail_receives(&mut self, cx: &mut Context) {
-        if let Some(error) =
-            self.channel.gone().filter(|_| !self.has_record() && self.receiving.is_idle())
+        // A goodbye may pass the last records.
+        let link = &self.channel.link;
+        let is_read = link.is_closed() || link.rings.ledger_in.position() >= self.inbox.end;
+        if let Some(error) = self
+            .channel
+            .gone()
+            .filter(|_| is_read && !self.has_record() && self.receiving.is_idle())
         {
             self.inbox.messages.abandon(cx);
             cx.receives.fail(Some(self.rank()), cx.env.rank, error, &mut cx.completions);
@@ -463,7 +472,7 @@ impl Peer {
 
     /// The same as [`abandon`](Self::abandon), and ends the connection. Ids that have arrived stay.
     pub fn give_up(&mut self, error: &Error, cx: &mut Context) {
-        self.receiving.recall(&self.channel);
+        self.receiving.recall(&self.channel, cx);
         self.channel.link.close(&mut cx.transport);
         self.channel.take_fault();
         self.replies = Replies::default();

@@ -7,10 +7,11 @@
 use std::time::Duration;
 
 use crate::engine::parts::Engine;
+use crate::engine::transport::SEGMENT;
 
 /// How much is copied between looks at the receiver.
 const NEAR_STEP: usize = 32 << 10;
-const FAR_STEP: usize = 256 << 10;
+const FAR_STEP: usize = 2 * SEGMENT;
 
 /// Returns when the slice of `len` bytes, which is on loan for `rank`, is no longer needed.
 #[inline(never)]
@@ -19,7 +20,7 @@ pub fn attend(rank: usize, len: usize, engine: &mut Engine) {
     let (far, host) = (link.has_device(), engine.cx.env.host.clone());
     // For an answer, it waits a round trip and a part of what the copy would take. Then the receiver is given
     // the time for one of its steps.
-    let round_trip = if link.is_costly(&engine.cx.transport) { 60_000 } else { 3000 };
+    let round_trip = link.round_trip(&engine.cx.transport).as_nanos() as usize;
     let patience = [round_trip + len / 32, 100_000 + len.min(2 << 20)]
         .map(|nanoseconds| Duration::from_nanos(nanoseconds as u64));
     let (mut seen, mut since, mut waits) =
@@ -39,9 +40,14 @@ pub fn attend(rank: usize, len: usize, engine: &mut Engine) {
             waits |= far && host.may_spin();
         }
         waits &= now - since < patience[usize::from(progress.is_some())];
-        if !waits || (far && !peer.sending.has_filled()) {
+        // A device is given only the copy, so that is begun while the answer is awaited.
+        if !waits || (far && progress.is_none()) {
             peer.sending.fill(if far { FAR_STEP } else { NEAR_STEP }, &mut peer.channel, cx);
         }
+        engine.progress();
+    }
+    if far {
+        // For the report of the last write.
         engine.progress();
     }
     if let (Some(peer), cx) = (engine.peers.get_mut(rank), &mut engine.cx) {

@@ -12,6 +12,7 @@ mod draft;
 mod inline;
 mod loan;
 mod queued;
+mod stream;
 
 use std::cell::RefCell;
 
@@ -28,6 +29,9 @@ pub trait Lock {
 
     /// Runs work that does not poll.
     fn with<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T;
+
+    /// Notes that a post has made progress, as a probe would have, and has left nothing to do.
+    fn note_progress(&self) {}
 }
 
 /// An engine that the caller holds already.
@@ -82,6 +86,19 @@ unsafe fn post_further(lock: &impl Lock, post: &Post<'_>) -> Result<Status> {
     lock.with(|engine| unsafe {
         let peer = engine.peers.get_mut(post.peer);
         let direct = peer.and_then(|peer| direct::post(post, peer, &mut engine.cx));
-        direct.map_or_else(|| queued::post(post, engine), Ok)
+        direct.map_or_else(
+            || {
+                let rounds = engine.cx.scheduler.rounds();
+                let status =
+                    stream::post(post, engine).map_or_else(|| queued::post(post, engine), Ok);
+                if engine.cx.scheduler.rounds() != rounds
+                    && engine.peers.get(post.peer).is_some_and(|peer| peer.only_waits())
+                {
+                    lock.note_progress();
+                }
+                status
+            },
+            Ok,
+        )
     })
 }

@@ -61,6 +61,8 @@ pub struct Inbox {
     placed: u64,
     /// Whether the last look found nothing.
     awaited: bool,
+    /// Where the ledger of a peer that has said goodbye ends.
+    pub end: u64,
     pub messages: Reassembly,
 }
 

@@ -10,7 +10,7 @@ use crate::engine::errors::{garbage, no_memory};
 use crate::engine::proto::message::PUSHED;
 use crate::engine::receives::Receive;
 use crate::memory::Span;
-use crate::ring::{Reader, cells};
+use crate::ring::cells;
 use crate::wire::Offer;
 use crate::wire::ledger::{Contents, Envelope};
 use crate::{Data, Event, Payload, Result, spare};
@@ -104,6 +104,8 @@ pub struct Reassembly {
     pushed: VecDeque<(Landing, usize, usize)>,
     /// Those on offer that are being fetched, each with its record's position.
     fetched: VecDeque<(u64, Offer, Landing)>,
+    /// Whether the first of those has used up a receive, if only by being too long for it.
+    has_claimed: bool,
     /// The ledger positions up to which offers are to be fetched ahead of their turn, and have been.
     urged: u64,
     scanned: u64,
@@ -210,10 +212,12 @@ impl Reassembly {
     ) -> Result<Verdict> {
         let (peer, position) = (channel.rank(), channel.link.rings.ledger_in.position());
         if self.awaited(position).is_none() {
-            if channel.gone().is_some() {
+            if !channel.is_heeded() {
                 return Ok(Verdict::Pass(None));
             }
+            let posted = cx.receives.len();
             self.fetch(position, offer, Landing::of(peer, &envelope, cx)?, receiving);
+            self.has_claimed = cx.receives.len() < posted;
             self.fetched.rotate_right(1);
             receiving.advance(false, channel, cx);
             channel.push(cx, true);
@@ -227,13 +231,20 @@ impl Reassembly {
         else {
             return Ok(Verdict::Wait);
         };
+        let has_claimed = std::mem::take(&mut self.has_claimed);
         if result.is_err() || fetched.len != envelope.len {
             // Its sender has gone, of which the program is told.
             landing.release(cx);
             return Ok(Verdict::Pass(None));
         }
         // SAFETY: the transfer has filled it.
-        Ok(Verdict::Pass(Some(unsafe { landing.into_late_event(peer, envelope, cx) })))
+        Ok(Verdict::Pass(Some(unsafe {
+            if has_claimed {
+                landing.into_event(peer, envelope)
+            } else {
+                landing.into_late_event(peer, envelope, cx)
+            }
+        })))
     }
 
     fn fetch(
@@ -259,16 +270,11 @@ impl Reassembly {
     }
 
     /// Starts to fetch the offers that were urged, as far as `PHOTON_MAX_MESSAGE` allows.
-    pub fn fetch_ahead(
-        &mut self,
-        peer: usize,
-        ledger: &Reader,
-        receiving: &mut Receiving,
-        cx: &Context,
-    ) {
+    pub fn fetch_ahead(&mut self, channel: &Channel, receiving: &mut Receiving, cx: &Context) {
+        let (peer, ledger) = (channel.rank(), &channel.link.rings.ledger_in);
         let mut held: usize = self.fetched.iter().map(|fetch| fetch.1.len).sum();
         self.scanned = self.scanned.max(ledger.position());
-        while self.scanned < self.urged {
+        while self.scanned < self.urged && channel.is_heeded() {
             // Over a network the record may still be on its way.
             let Some(record) = ledger.ahead(self.scanned) else {
                 return self.urged *=

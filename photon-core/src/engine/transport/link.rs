@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::fence;
+use std::time::Duration;
 
 use super::board::Board;
 use super::net::{Net, NetLink, WINDOW_BYTES, WriteKind};
@@ -21,6 +22,7 @@ use crate::host::SharedPort;
 use crate::layout::BOUNCE_BYTES;
 use crate::memory::Span;
 use crate::rcq::Code64;
+use crate::ring::cells;
 use crate::wire::{Bulk, Control, MAX_PAYLOAD};
 use crate::{Result, Route, error};
 
@@ -31,6 +33,10 @@ const KERNEL_READS: RangeInclusive<usize> = MAX_PAYLOAD + 1..=256 << 10;
 const SHM_FRAGMENT: usize = 32 << 10;
 /// How much an endpoint uses of all its neighbours' bounce rings, though of each two fragments.
 const BOUNCE_BUDGET: usize = 4 << 20;
+
+/// What fits, beside a header, in the 64 KiB that TCP sends at a time. A write that is a little longer than
+/// some of those pays for one more.
+pub const SEGMENT: usize = 65_024;
 
 static UNPOLLED: Watch = Watch::unpolled();
 
@@ -175,8 +181,13 @@ impl Link {
         net.sender.coalesces(&self.rings, &transport.env)
     }
 
-    pub fn stop_coalescing(&mut self) {
-        self.net().into_iter().for_each(|net| net.sender.stop_coalescing());
+    pub fn note_flush(&mut self) {
+        self.net().into_iter().for_each(|net| net.sender.note_flush());
+    }
+
+    /// Whether the next record waits for more, or leaves at once.
+    pub fn set_coalescing(&mut self, coalescing: bool) {
+        self.net().into_iter().for_each(|net| net.sender.set_coalescing(coalescing));
     }
 
     /// Gets what was published on its way. Unless `urgent`, records may be coalesced. Says
@@ -215,6 +226,18 @@ impl Link {
     pub fn has_control_room(&mut self, cells: u64) -> bool {
         let fits = |link: &Self| cells <= link.rings.control_out.room();
         fits(self) || (self.collect_credit() && fits(self))
+    }
+
+    /// Whether a command of the longest kind could lack room.
+    pub fn is_crowded(&self) -> bool {
+        let Rings { control_out, bounce_out, .. } = &self.rings;
+        self.is_open()
+            && (control_out.room() < 2 * cells(MAX_PAYLOAD) || bounce_out.room() < SEGMENT)
+    }
+
+    /// The time in which a peer that is probing answers.
+    pub fn round_trip(&self, transport: &Transport) -> Duration {
+        Duration::from_micros(if self.is_costly(transport) { 60 } else { 3 })
     }
 
     /// Whether a batch of credit is due for the control ring or the bounce ring.
@@ -297,7 +320,7 @@ impl Link {
     /// The longest fragment of the bounce ring, and how much of the ring is used.
     fn bounce_limits(&self, transport: &Transport) -> (usize, usize) {
         if self.has_device() {
-            return (WINDOW_BYTES / 4, WINDOW_BYTES);
+            return (2 * SEGMENT, WINDOW_BYTES);
         }
         let share = BOUNCE_BUDGET / transport.neighbours.max(1).next_power_of_two();
         (SHM_FRAGMENT, share.clamp(2 * SHM_FRAGMENT, BOUNCE_BYTES))
@@ -326,6 +349,8 @@ impl Link {
         fill: impl FnOnce(&mut Copier, *mut u8, usize) -> usize,
     ) -> Option<Bulk<'static>> {
         let (fragment, reach) = self.bounce_limits(transport);
+        // A short fragment at the ring's end would cost a device a post of its own.
+        let least = if self.has_device() { least.max(most.min(SEGMENT / 4)) } else { least };
         let room = |link: &Self| link.rings.bounce_out.reserve(least, most.min(fragment), reach);
         let (to, at, room) = room(self).or_else(|| self.collect_credit().then(|| room(self))?)?;
         // The device reads what is written here, on this CPU.

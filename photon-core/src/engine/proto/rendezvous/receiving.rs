@@ -19,8 +19,6 @@ const ROUND: usize = 2 << 20;
 /// From this length on, the sender is asked to write half. It starts later, by about so many bytes.
 const SHARED_FROM: usize = 48 << 10;
 const HEAD_START: usize = 16 << 10;
-/// How often a claimed job is looked at before the peer is given up with it. It is one system call.
-const LAST_LOOKS: usize = 1 << 22;
 
 /// Reduces what arrives with bytes that are here.
 #[derive(Clone, Copy)]
@@ -188,8 +186,15 @@ impl Receiving {
         };
         let left = transfer.offer.len - transfer.taken;
         (transfer.stage == Stage::Awaiting).then_some(())?;
-        let Some(bytes) = bytes else {
-            return transfer.memory.is_some().then(|| transfer.taken += left);
+        let bytes = match bytes {
+            Some(bytes) => bytes,
+            None if transfer.sink.fold.is_none() => {
+                return transfer.memory.is_some().then(|| transfer.taken += left);
+            }
+            // SAFETY: the device has written them there.
+            None => transfer.memory.as_ref().map(|_| unsafe {
+                Span::of_raw(transfer.sink.to.add(transfer.taken), left, None)
+            })?,
         };
         (bytes.len <= left).then_some(())?;
         // SAFETY: the sink has room for the whole offer.
@@ -252,11 +257,17 @@ impl Receiving {
     }
 
     /// Waits until the neighbour no longer writes to a sink. It comes before the link is closed.
-    pub fn recall(&mut self, channel: &Channel) {
-        let shares = self.open.iter().any(|it| matches!(it.stage, Stage::Sharing { .. }));
-        if let Some(board) = channel.link.inbound_board().filter(|_| shares) {
-            (0..LAST_LOOKS)
-                .find_map(|_| board.recall().or_else(|| (std::hint::spin_loop(), None).1));
+    pub fn recall(&mut self, channel: &Channel, cx: &mut Context) {
+        let shared = self.open.iter().find(|it| matches!(it.stage, Stage::Sharing { .. }));
+        let Some((transfer, board)) = shared.zip(channel.link.inbound_board()) else { return };
+        // While its source can be read, the neighbour lives, and will go on with its write.
+        let mut lives = || {
+            let (port, at) = (channel.link.kernel(&mut cx.transport), transfer.offer.address);
+            // SAFETY: it reads one byte.
+            port.is_some_and(|port| unsafe { port.read(channel.rank(), at, &mut 0, 1) })
+        };
+        while board.recall().is_none() && lives() {
+            std::hint::spin_loop();
         }
     }
 }
@@ -267,7 +278,10 @@ impl Incoming {
         if self.stage == Stage::Clearing && channel.link.is_open() {
             let (Sink { to, fold }, index) = (self.sink, cx.env.index);
             let place = |memory: &Option<Arc<Memory>>| memory.as_ref()?.place(index, to);
-            if !channel.link.has_device() || fold.is_some() {
+            // What is reduced in the sink must not land on the other operand, and should stay in the cache.
+            let len = self.offer.len;
+            let streams = |fold: Fold| len > ROUND || fold.with.addr().abs_diff(to.addr()) < len;
+            if !channel.link.has_device() || fold.is_some_and(streams) {
                 self.memory = None;
             } else if place(&self.memory).is_none() {
                 // SAFETY: the sink stays until the transfer has ended, or its peer is disconnected.

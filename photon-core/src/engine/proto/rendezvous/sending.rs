@@ -9,15 +9,17 @@ use crate::engine::channel::{Channel, Stop, Try};
 use crate::engine::context::Context;
 use crate::engine::inflight::{Awaited, Owner};
 use crate::engine::mail;
-use crate::engine::transport::{Job, Lease};
+use crate::engine::transport::{Job, Lease, SEGMENT};
 use crate::memory::{Memory, Span};
 use crate::wire::{Control, Offer};
 use crate::{Error, Result};
 
 /// How many fragments one call issues.
 const FRAGMENTS_PER_CALL: usize = 64;
-/// Over sockets, writes of this length keep both sides' copies in their caches.
-const SOCKET_WRITE: usize = 256 << 10;
+/// The longest write to a socket, so that records need not wait long behind it.
+const SOCKET_WRITE: usize = 32 * SEGMENT;
+/// The piece of a loan that is copied for one write. It stays in the cache.
+const LOAN_WRITE: usize = 4 * SEGMENT;
 /// How many of a transfer's writes the device has at a time.
 const OPEN_WRITES: usize = 16;
 /// How many posts in a row may fail before the peer counts as lost.
@@ -328,10 +330,6 @@ impl Sending {
         }
     }
 
-    pub fn has_filled(&self) -> bool {
-        self.loan.as_ref().is_some_and(|loan| loan.filled > 0)
-    }
-
     /// Lets go of the slice, once it is no longer needed.
     pub fn end_loan(&mut self, channel: &Channel) {
         if self.loan.take().is_some_and(|loan| loan.number.is_some()) {
@@ -416,11 +414,7 @@ impl Outgoing {
                 (ordered_writes || self.writes == 0) && channel.send(Control::Landed, self.number);
             return told.then(|| self.stage = Stage::Over).ok_or(Stop::Blocked);
         }
-        let mut len = left.min(max_transfer).min(if costly_posts || loan.is_some() {
-            SOCKET_WRITE
-        } else {
-            left
-        });
+        let mut len = left.min(max_transfer).min(if costly_posts { SOCKET_WRITE } else { left });
         let mut from = self.source.start.wrapping_add(self.sent);
         match loan {
             _ if self.writes == OPEN_WRITES => return Err(Stop::Blocked),
@@ -428,7 +422,8 @@ impl Outgoing {
             Some(loan) if loan.filled > self.sent => len = len.min(loan.filled - self.sent),
             // A device may keep a source for as long as it likes, so it is never given the slice. The
             // start of the copy stands in for each piece, and so stays in the cache.
-            Some(loan) if self.writes == 0 && len <= self.sent => {
+            Some(loan) if self.writes == 0 => {
+                len = if len < LOAN_WRITE + SEGMENT { len } else { LOAN_WRITE };
                 // SAFETY: both ranges are inside the loan, and the device has let go of that one.
                 unsafe { loan.copy.copy_from_nonoverlapping(loan.slice.add(self.sent), len) };
                 from = loan.copy;

@@ -1,7 +1,7 @@
 //! The tokens, immediates and status words of a link's writes.
 //!
-//! The *notify* type of RCQ code moves the ledger's arrival mark to the cursor. The *data* type is
-//! the library's own traffic: with the lead bit a wireup, with the flag bit a status block, and with
+//! The *notify* type of RCQ code moves the ledger's arrival mark to the cursor. In the 64-bit form, its lead
+//! bit says that the short cursor is the control ring's mark. The *data* type is the library's own traffic: with the lead bit a wireup, with the flag bit a status block, and with
 //! neither the control ring's mark. A device without immediates gets the marks in the status block,
 //! which its target has to look at.
 
@@ -61,12 +61,18 @@ impl WriteKind {
             rank: rank as u16,
         };
         match width {
-            _ if self == Self::Bounce => None,
             Immediate::None => None,
             Immediate::Bits32 => Some(low.encode().into()),
             Immediate::Bits64 => Some(Code64 { low, cursor: position as u32 }.encode()),
         }
     }
+}
+
+/// The immediate that moves both marks.
+pub fn both_marks(rank: usize, ledger: u64, control: u64) -> u64 {
+    let (cursor, rank) = (Cursor::wrapping(control), rank as u16);
+    let low = Code32 { notify: true, packed: true, two_puts: false, cursor, rank };
+    Code64 { low, cursor: ledger as u32 }.encode()
 }
 
 /// A counter beside its complement, so that a torn word is not taken for a whole one.

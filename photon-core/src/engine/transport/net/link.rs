@@ -166,6 +166,10 @@ impl NetLink {
         if kind == WriteKind::Status || count as u32 != self.statuses_seen {
             self.read_status(rings);
         }
+        if kind == WriteKind::Ledger && code.low.packed {
+            let mark = rings.control_in.arrived();
+            rings.control_in.mark(mark + code.low.cursor.get().wrapping_sub(mark) % Cursor::LIMIT);
+        }
         let reader = match kind {
             WriteKind::Ledger => &mut rings.ledger_in,
             WriteKind::Control => &mut rings.control_in,

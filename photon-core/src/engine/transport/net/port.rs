@@ -67,7 +67,7 @@ impl Net {
             mailbox: Mailbox::new(env)?,
             joins_writes: port.joins_writes()
                 && can.ordered_writes
-                && can.immediate != Immediate::None,
+                && can.immediate == Immediate::Bits64,
             port,
             capabilities: can,
             device_atomics,

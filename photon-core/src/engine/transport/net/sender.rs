@@ -1,12 +1,13 @@
 //! The writes that a link makes from its mirror: wireup, runs of records, and status blocks.
 //!
 //! Where a post is costly, the first record that may wait leaves at once, and those that follow are
-//! coalesced until the next probe, a full batch or the progress thread's tick.
+//! coalesced until the next probe, a full batch or the progress thread's tick. For a program that
+//! flushes its nameless posts the first waits too, and shares the flush's write.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
-use super::codes::{STATUS_WORDS, WriteKind, guard, token};
+use super::codes::{STATUS_WORDS, WriteKind, both_marks, guard, token};
 use super::mailbox::{WIREUP_BYTES, wireup};
 use super::port::Net;
 use super::windows::WINDOW_BYTES;
@@ -41,8 +42,10 @@ struct Run {
     from: LocalPlace,
     len: usize,
     to: RemotePlace,
-    /// The cursor of its code, if it has one: for a ring, the position at which the bytes end.
-    position: Option<u64>,
+    /// For a ring, the position at which the bytes end.
+    position: u64,
+    /// Whether it has a code. If not, it is noticed with a write that follows it.
+    coded: bool,
 }
 
 #[derive(Default)]
@@ -61,12 +64,16 @@ pub struct Sender {
     in_flight: [bool; 6],
     /// The next write of this side's wireup, until it is over.
     wireup: Option<WriteKind>,
+    /// Whether control records have left whose mark the ledger's next code has to bring.
+    unmarked: bool,
     status_due: bool,
     statuses_sent: u32,
     /// Whether records wait for the next probe.
     coalescing: bool,
     /// Whether some do, and the progress thread has been told.
     told: bool,
+    /// Whether the last records that could wait were followed by a flush, before any probe.
+    flushed_lately: bool,
     /// Whether the port has it down as having found the send queue full.
     blocked: bool,
     failures: u32,
@@ -124,8 +131,13 @@ impl Sender {
             && self.outbound[1].landed == rings.control_out.written()
     }
 
-    pub fn stop_coalescing(&mut self) {
-        self.coalescing = false;
+    pub fn set_coalescing(&mut self, coalescing: bool) {
+        self.coalescing = coalescing;
+        self.flushed_lately &= !self.told;
+    }
+
+    pub fn note_flush(&mut self) {
+        self.flushed_lately |= self.coalescing;
     }
 
     /// Leaves a record that was just published to wait for more, if it can.
@@ -157,29 +169,36 @@ impl Sender {
         if let Some(area) = self.remote {
             let ledger = self.outbound[0].sent != rings.ledger_out.written();
             let control = self.outbound[1].sent != rings.control_out.written();
+            self.coalescing |= self.flushed_lately && control && !ledger && !urgent;
             if (ledger || control) && (urgent || !self.coalesces(rings, net.env())) {
                 if self.status_due && net.joins_writes() {
                     Path::StatusRides.taken();
-                    self.send_status(rings, area, None, net)?;
+                    self.send_status(rings, area, false, net)?;
                 }
                 let (window, mut writes) = (rings.bounce_out.written(), 0);
                 if control
                     && (self.outbound[2].landed == window || self.send_window(window, net)?)
                 {
-                    writes += self.send_ring(WriteKind::Control, &rings.control_out, area, net)?;
+                    writes += self.send_ring(
+                        (WriteKind::Control, ledger),
+                        &rings.control_out,
+                        area,
+                        net,
+                    )?;
                 }
                 // Where writes land in order, a ledger record relies on following control records.
                 let passes = net.can().ordered_writes
                     && self.outbound[1].sent != rings.control_out.written();
                 if ledger && !passes {
-                    let count = self.send_ring(WriteKind::Ledger, &rings.ledger_out, area, net)?;
+                    let count =
+                        self.send_ring((WriteKind::Ledger, false), &rings.ledger_out, area, net)?;
                     stats.add(Stat::LedgerWrites, count);
                     writes += count;
                 }
                 self.told = false;
                 self.coalescing |= !urgent && writes > 0 && net.can().costly_posts;
             }
-            if self.status_due && self.send_status(rings, area, Some(0), net)? {
+            if self.status_due && self.send_status(rings, area, true, net)? {
                 stats.count(Stat::CreditWrites);
             }
         }
@@ -196,20 +215,22 @@ impl Sender {
                 _ => (WIREUP + WIREUP_BYTES - 8, 8, None),
             };
             let to = net.mailbox().place(self.peer, slot);
-            if !self
-                .post(Run { kind, from: self.mirror(offset), len, to, position: Some(0) }, net)?
-            {
+            if !self.post(
+                Run { kind, from: self.mirror(offset), len, to, position: 0, coded: true },
+                net,
+            )? {
                 break;
             }
         }
         Ok(())
     }
 
-    /// Returns the number of writes.
+    /// Returns the number of writes. Where they are joined only the last has a code, and none if the
+    /// ledger's `follow`.
     #[inline(always)]
     fn send_ring(
         &mut self,
-        kind: WriteKind,
+        (kind, follow): (WriteKind, bool),
         writer: &Writer,
         area: RemotePlace,
         net: &mut Net,
@@ -224,7 +245,8 @@ impl Sender {
             let end = stop.min(sent + longest);
             let (offset, len) = (start + cell as usize * CELL, (end - sent) as usize * CELL);
             let (from, to) = (self.mirror(offset), area.offset(offset as u64));
-            let run = Run { kind, from, len, to, position: Some(end) };
+            let coded = !net.joins_writes() || (end == writer.written() && !follow);
+            let run = Run { kind, from, len, to, position: end, coded };
             if len == 0 || !self.post(run, net)? {
                 return Ok(writes);
             }
@@ -247,7 +269,14 @@ impl Sender {
                 window.offset(at as u64),
             );
             if !self.post(
-                Run { kind: WriteKind::Bounce, from, len, to, position: Some(sent + len as u64) },
+                Run {
+                    kind: WriteKind::Bounce,
+                    from,
+                    len,
+                    to,
+                    position: sent + len as u64,
+                    coded: false,
+                },
                 net,
             )? {
                 break;
@@ -256,13 +285,12 @@ impl Sender {
         Ok(self.outbound[2].landed == written)
     }
 
-    /// One without a `position` has no code, and is noticed with the ring's write that follows it.
     #[inline(never)]
     fn send_status(
         &mut self,
         rings: &Rings,
         to: RemotePlace,
-        position: Option<u64>,
+        coded: bool,
         net: &mut Net,
     ) -> Result<bool> {
         let kind = WriteKind::Status;
@@ -281,7 +309,7 @@ impl Sender {
         // SAFETY: the mirror starts with an aligned status block.
         let words = unsafe { &*self.mirror.address.cast::<[AtomicU64; STATUS_WORDS]>() };
         words.iter().zip(values).for_each(|(word, value)| word.store(guard(value), Relaxed));
-        let run = Run { kind, from: self.mirror, len: STATUS_WORDS * 8, to, position };
+        let run = Run { kind, from: self.mirror, len: STATUS_WORDS * 8, to, position: 0, coded };
         self.status_due = !self.post(run, net)?;
         Ok(!self.status_due)
     }
@@ -289,7 +317,7 @@ impl Sender {
     /// Posts one write from the mirror. Returns false if it has to be tried again later.
     #[inline(always)]
     fn post(&mut self, run: Run, net: &mut Net) -> Result<bool> {
-        let (Run { kind, from, len, to, position }, peer) = (run, self.peer);
+        let (Run { kind, from, len, to, position, coded }, peer) = (run, self.peer);
         if self.in_flight[kind as usize] {
             return Ok(false);
         }
@@ -301,8 +329,14 @@ impl Sender {
             WriteKind::Status if len > net.can().inline => Report::SourceFree(token),
             _ => Report::Never,
         };
-        let immediate =
-            position.and_then(|at| kind.immediate(net.env().rank, at, net.can().immediate));
+        let immediate = match kind {
+            _ if !coded => None,
+            WriteKind::Ledger if self.unmarked => {
+                Path::BothMarks.taken();
+                Some(both_marks(net.env().rank, position, self.outbound[1].sent))
+            }
+            _ => kind.immediate(net.env().rank, position, net.can().immediate),
+        };
         let write = Write { peer, from, to, len, immediate, report };
         // A device's own barrier orders only stores. Credit must also follow the reads of its cells.
         fence(Release);
@@ -327,9 +361,14 @@ impl Sender {
                 return if self.failures < MAX_FAILURES { Ok(false) } else { Err(error) };
             }
         }
-        if let (Some(outbound), Some(position)) = (self.outbound.get_mut(kind as usize), position) {
+        if let Some(outbound) = self.outbound.get_mut(kind as usize) {
             outbound.sent = position;
         }
+        self.unmarked = match kind {
+            WriteKind::Control => !coded,
+            WriteKind::Ledger => self.unmarked && !coded,
+            _ => self.unmarked,
+        };
         match report {
             Report::Never => self.reported(kind),
             _ => self.in_flight[kind as usize] = true,

@@ -1,0 +1,41 @@
+//! Keeping a stream of nameless posts out of the queues.
+//!
+//! A post that ends on the spot does not poll, so a stream never sees its credit and runs out of room. In the
+//! queue each post would then cost several times as much.
+
+use super::call::{Post, Status, What};
+use super::direct;
+use crate::coverage::Path;
+use crate::engine::parts::Engine;
+
+/// How many posts are queued between rounds of progress.
+const POSTS_PER_ROUND: usize = 64;
+
+/// Makes progress, and accepts the post if a peer that is probing has room for it within a round trip.
+///
+/// # Safety
+/// As for [`post`](super::post).
+#[inline(never)]
+pub unsafe fn post(post: &Post<'_>, engine: &mut Engine) -> Option<Status> {
+    let streams = matches!(post.what, What::Put(..) | What::Atomic(..) | What::Accumulate(..));
+    let peer = engine.peers.get(post.peer).filter(|_| streams && post.mode.is_nameless())?;
+    let (link, host) = (&peer.channel.link, engine.cx.env.host.clone());
+    (link.is_crowded() && peer.queued().is_multiple_of(POSTS_PER_ROUND)).then_some(())?;
+    let (waits, costly) =
+        (peer.queued() == 0 && host.may_spin(), link.is_costly(&engine.cx.transport));
+    let end = host.now() + link.round_trip(&engine.cx.transport);
+    loop {
+        engine.progress();
+        let (peer, cx) = (engine.peers.get_mut(post.peer)?, &mut engine.cx);
+        peer.channel.link.collect_credit();
+        if !peer.channel.link.is_crowded() {
+            Path::StreamResumed.taken();
+            peer.channel.link.set_coalescing(costly);
+            peer.channel.push(cx, false);
+            // SAFETY: the caller's.
+            return unsafe { direct::post(post, peer, cx) };
+        } else if !waits || host.now() >= end {
+            return None;
+        }
+    }
+}
