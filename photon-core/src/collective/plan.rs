@@ -58,7 +58,7 @@ impl Plan {
         };
         let (all, at_root) =
             (len.saturating_mul(members), |len| if own == root { Some(len) } else { None });
-        let ends = if kind as u8 >= Gatherv as u8 { plan.take_blocks(call)? } else { [0; 2] };
+        let ends = if plan.has_lists() { plan.take_blocks(call)? } else { [0; 2] };
         let extents = match kind {
             Barrier => [None, None],
             Broadcast => [at_root(len), Some(len)],
@@ -175,6 +175,11 @@ impl Plan {
         }
     }
 
+    /// Whether it has a count for each member.
+    pub(crate) fn has_lists(&self) -> bool {
+        self.kind as u8 >= Kind::Gatherv as u8
+    }
+
     /// Whether the members' words add up to 0 if they agree. Otherwise they are equal.
     pub(crate) fn is_balanced(&self) -> bool {
         matches!(self.kind, Kind::Gatherv | Kind::Allgatherv | Kind::Scatterv | Kind::Alltoallv)
@@ -205,11 +210,7 @@ impl Plan {
             _ => 0,
         };
         (custom * LONGEST as u64)
-            ^ if self.kind as u8 >= Kind::Gatherv as u8 {
-                self.hash_blocks()
-            } else {
-                self.len as u64
-            }
+            ^ if self.has_lists() { self.hash_blocks() } else { self.len as u64 }
     }
 
     /// A hash of each block that this member sends, less one of each that it receives.

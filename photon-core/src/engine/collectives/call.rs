@@ -115,13 +115,11 @@ impl Call {
 
     /// The input, if it has at most so many bytes and a reduction is about to overwrite it.
     #[inline(always)]
-    pub fn restorable(&self, most: usize) -> Span<'_> {
+    pub fn restorable(&self, most: usize) -> Option<Span<'_>> {
         let ([input, output], len) = (self.arrays, self.plan.extents[0]);
-        match input == output && self.plan.operator.is_some() && (1..=most).contains(&len) {
-            // SAFETY: the input has that length.
-            true => unsafe { Span::of_raw(input, len, None) },
-            false => Span::of_slice(&[]),
-        }
+        // SAFETY: the input has that length.
+        (input == output && self.plan.operator.is_some() && (1..=most).contains(&len))
+            .then(|| unsafe { Span::of_raw(input, len, None) })
     }
 
     /// Its result, once it has ended well. An output of its own has no gaps.

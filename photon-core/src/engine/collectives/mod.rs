@@ -77,19 +77,21 @@ impl Collectives {
     }
 
     /// Starts a call, which ends exactly once: for the `completer`, or if it blocks perhaps here. Then `spin`
-    /// says whether it may wait a moment for its neighbours.
+    /// says whether it may wait a moment for its neighbours. The call is taken only if it stays open.
     #[inline(always)]
     pub fn start(
         &mut self,
-        (group, mut call): (&Group, Call),
+        (group, call): (&Group, &mut Option<Call>),
         spin: Option<bool>,
         completer: impl FnOnce(&mut Completions) -> Completer,
         peers: &mut Peers,
         cx: &mut Context,
     ) -> Option<Result<Data>> {
-        let state = self.group(group, &call, cx);
+        let state = self.group(group, call.as_ref()?, cx);
         let runs = spin.filter(|_| state.calls.is_empty());
-        if let Some(result) = runs.and_then(|spin| state.run.advance(&mut call, spin, peers, cx)) {
+        if let Some(result) =
+            runs.and_then(|spin| state.run.advance(call.as_mut()?, spin, peers, cx))
+        {
             return Some(result);
         }
         let completer = completer(&mut cx.completions);
@@ -97,7 +99,7 @@ impl Collectives {
         if let Some(rank) = state.run.awaited() {
             cx.completions.redirect(&completer, rank);
         }
-        state.calls.push_back((call, completer));
+        state.calls.push_back((call.take()?, completer));
         if runs.is_none() {
             state.advance(peers, cx);
         }

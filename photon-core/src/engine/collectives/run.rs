@@ -8,7 +8,7 @@ use crate::engine::context::Context;
 use crate::engine::control::take_collective;
 use crate::engine::errors::{garbage, no_memory};
 use crate::engine::mail::{Report, stir};
-use crate::engine::peer::Peers;
+use crate::engine::peer::{Peer, Peers};
 use crate::engine::proto::collective::{Expectation, Letter, UNASKED};
 use crate::engine::proto::rendezvous::{Fold, Sink};
 use crate::engine::scheduler::Flag;
@@ -32,6 +32,8 @@ pub struct Run {
     /// What this member's messages say of its call.
     head: Head,
     schedule: Schedule,
+    /// The call whose first pass that is, and whether it was in place.
+    laid_out: Option<(Head, bool)>,
     /// The number of the pass, if a call has begun, its next action, and how much of that is done.
     pass: Option<usize>,
     next: usize,
@@ -63,6 +65,7 @@ impl Run {
             team,
             head,
             schedule,
+            laid_out: None,
             pass,
             next,
             copied,
@@ -93,7 +96,7 @@ impl Run {
     /// As [`Collectives::trim`](super::Collectives::trim).
     pub fn trim(&mut self) -> bool {
         if !std::mem::take(&mut self.used_lately) && self.pass.is_none() {
-            (self.scratch, self.original, self.schedule) = Default::default();
+            (self.scratch, self.original, self.schedule, self.laid_out) = Default::default();
         }
         self.scratch.capacity() > UNASKED
     }
@@ -109,8 +112,10 @@ impl Run {
     ) -> Option<Result<Data>> {
         if self.pass.is_none() {
             self.original.clear();
-            // SAFETY: the call's arrays stay until it has ended.
-            self.original.extend_from_slice(unsafe { call.restorable(UNASKED).as_slice() });
+            if let Some(input) = call.restorable(UNASKED) {
+                // SAFETY: the call's arrays stay until it has ended.
+                self.original.extend_from_slice(unsafe { input.as_slice() });
+            }
             self.begin(&call.plan, peers, cx);
         }
         loop {
@@ -163,7 +168,12 @@ impl Run {
     fn begin(&mut self, plan: &Plan, peers: &mut Peers, cx: &mut Context) {
         (self.head.code, self.head.word, self.agreed, self.used_lately) =
             (plan.code(), plan.word(), false, true);
-        self.lay_out(plan, 0);
+        // Programs repeat their calls, and a head tells all of one that has no lists.
+        let layout = (!plan.has_lists()).then_some((self.head, plan.in_place));
+        if std::mem::replace(&mut self.laid_out, layout) != layout || layout.is_none() {
+            self.lay_out(plan, 0);
+        }
+        (self.pass, self.next) = (Some(0), 0);
         if self.scratch.capacity() < self.schedule.scratch {
             self.grow_scratch(cx);
         }
@@ -190,6 +200,7 @@ impl Run {
 
     fn lay_out(&mut self, plan: &Plan, pass: usize) {
         self.schedule.lay_out(plan, &self.team, pass);
+        self.laid_out = self.laid_out.filter(|_| pass == 0);
         assert!(pass == 0 || self.schedule.scratch <= self.scratch.capacity());
         (self.pass, self.next) = (Some(pass), 0);
     }
@@ -222,90 +233,126 @@ impl Run {
             });
             if objects { Sink::NOWHERE } else { Sink { to: at(to), fold } }
         };
-        let outcome = match action {
-            Action::Wait => Ok(None),
+        // No arm gives a value. Copying one could wait for the store of a record, which a neighbour shares.
+        match action {
+            Action::Wait => {}
             Action::Verdict => {
                 if plan.is_balanced() && self.head.word != 0 {
                     self.objection.get_or_insert_with(|| unbalanced(plan));
                 }
                 self.agreed = true;
-                Ok(None)
             }
-            Action::Copy { .. } | Action::Fold { .. } if objects => Ok(None),
-            Action::Copy { from, to } if at(from) == at(to) => Ok(None),
+            Action::Copy { .. } | Action::Fold { .. } if objects => {}
+            Action::Copy { from, to } if at(from) == at(to) => {}
             Action::Copy { from, to } => {
                 let part = bytes(from).split_at(self.copied).1.split_at(COPY_STEP).0;
                 // SAFETY: as above.
                 unsafe { part.copy_to(at(to).add(self.copied)) };
-                self.copied = (self.copied + part.len) % from.len;
-                if self.copied > 0 {
+                self.copied += part.len;
+                if self.copied < from.len {
                     stir(&mut cx.scheduler);
                     return false;
                 }
-                Ok(None)
+                self.copied = 0;
             }
             Action::Fold { lower, higher, to } => {
                 // SAFETY: as above.
-                unsafe { sink(to, Some((higher, true))).take(0, bytes(lower)) }.map(|()| None)
+                if let Err(error) = unsafe { sink(to, Some((higher, true))).take(0, bytes(lower)) }
+                {
+                    self.take_trouble(Report::Failed(error), plan, peers, cx);
+                }
             }
             Action::Send { to, from, folded, opening } => {
-                peers.contact(self.group.rank(to), cx).map(|peer| {
-                    let letter = self.objection.clone().map_or_else(
-                        || {
-                            let mut unasked = if opening == Opening::No {
-                                UNASKED.min(UNASKED_IN_ALL / plan.members)
-                            } else {
-                                UNASKED
-                            };
-                            if from.len > MAX_PAYLOAD
-                                && !folded
-                                && peer.channel.link.kernel(&mut cx.transport).is_some()
-                            {
-                                unasked = unasked.min(UNASKED_IF_READABLE);
-                            }
-                            Letter::Bytes(
-                                bytes(from),
-                                plan.operator.as_ref().map(|operator| (operator.size(), folded)),
-                                unasked,
-                            )
-                        },
-                        Letter::Objection,
-                    );
-                    self.open += usize::from(!peer.send_letter(self.head, letter, cx));
-                    None
-                })
+                if let Some(peer) = self.reach(to, plan, peers, cx) {
+                    self.send(peer, bytes(from), (folded, opening), plan, cx);
+                }
             }
             Action::Receive { from, into, fold, opening } => {
-                peers.contact(self.group.rank(from), cx).map(|peer| {
-                    let expectation = Expectation {
-                        head: self.head,
-                        any_word: plan.is_balanced(),
-                        len: into.len,
-                        sink: sink(into, fold),
-                    };
-                    (self.whole, self.awaited) = (opening == Opening::Whole, Some(peer.rank()));
-                    let is_next = self.open == 0
-                        && peer.mailbox.is_clear()
-                        && cx.scheduler.is_polled(peer.rank());
-                    let report = (spin && is_next && into.len <= MAX_PAYLOAD)
-                        .then(|| take_collective(peer, &expectation, cx))
-                        .flatten();
-                    if report.is_none() {
-                        self.open += 1;
-                        // SAFETY: as above.
-                        unsafe { peer.expect(expectation, cx) };
-                    }
-                    report
-                })
+                let (head, any_word, sink) = (self.head, plan.is_balanced(), sink(into, fold));
+                let expectation = Expectation { head, any_word, len: into.len, sink };
+                self.whole = opening == Opening::Whole;
+                // SAFETY: as above.
+                let report = self
+                    .reach(from, plan, peers, cx)
+                    .and_then(|peer| unsafe { self.receive(peer, &expectation, spin, cx) });
+                report.into_iter().for_each(|report| self.take(report, plan, peers, cx));
             }
-        };
-        self.next += 1;
-        match outcome {
-            Ok(None) => {}
-            Ok(Some(report)) => self.take(report, plan, peers, cx),
-            Err(error) => self.take(Report::Failed(error), plan, peers, cx),
         }
+        self.next += 1;
         true
+    }
+
+    /// The peer that is a member. If it cannot be contacted, the group is revoked.
+    #[inline(always)]
+    fn reach<'a>(
+        &mut self,
+        member: usize,
+        plan: &Plan,
+        peers: &'a mut Peers,
+        cx: &mut Context,
+    ) -> Option<&'a mut Peer> {
+        let rank = self.group.rank(member);
+        if peers.get(rank).is_none()
+            && let Err(error) = peers.contact(rank, cx)
+        {
+            self.take_trouble(Report::Failed(error), plan, peers, cx);
+        }
+        peers.get_mut(rank)
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        peer: &mut Peer,
+        bytes: Span<'static>,
+        (folded, opening): (bool, Opening),
+        plan: &Plan,
+        cx: &mut Context,
+    ) {
+        let mut unasked = UNASKED;
+        if bytes.len > MAX_PAYLOAD && opening == Opening::No {
+            unasked = unasked.min(UNASKED_IN_ALL / plan.members);
+        }
+        if bytes.len > MAX_PAYLOAD
+            && !folded
+            && peer.channel.link.kernel(&mut cx.transport).is_some()
+        {
+            unasked = unasked.min(UNASKED_IF_READABLE);
+        }
+        let elements = plan.operator.as_ref().map(|operator| (operator.size(), folded));
+        let over = match &self.objection {
+            None => peer.send_letter(self.head, Letter::Bytes(bytes, elements, unasked), cx),
+            Some(error) => peer.send_letter(self.head, Letter::Objection(error.clone()), cx),
+        };
+        self.open += usize::from(!over);
+    }
+
+    /// Gives the report, if the message comes within a moment.
+    ///
+    /// # Safety
+    /// As for [`Peer::expect`].
+    #[inline(always)]
+    unsafe fn receive(
+        &mut self,
+        peer: &mut Peer,
+        expectation: &Expectation,
+        spin: bool,
+        cx: &mut Context,
+    ) -> Option<Report> {
+        self.awaited = Some(peer.rank());
+        let is_next =
+            self.open == 0 && peer.mailbox.is_clear() && cx.scheduler.is_polled(peer.rank());
+        if spin
+            && is_next
+            && expectation.len <= MAX_PAYLOAD
+            && let Some(report) = take_collective(peer, expectation, cx)
+        {
+            return Some(report);
+        }
+        self.open += 1;
+        // SAFETY: the caller's.
+        unsafe { peer.expect(*expectation, cx) };
+        None
     }
 
     #[inline(always)]

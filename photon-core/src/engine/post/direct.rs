@@ -14,6 +14,7 @@ use crate::engine::context::Context;
 use crate::engine::inflight::Awaited;
 use crate::engine::peer::Peer;
 use crate::engine::proto::eager::write_notice;
+use crate::engine::proto::flush::order_mapped_puts;
 use crate::engine::proto::segment::Extent;
 use crate::engine::proto::{accumulate, amo, message, packed, rma};
 use crate::memory::{Memory, Span};
@@ -54,6 +55,7 @@ pub unsafe fn post(post: &Post<'_>, peer: &mut Peer, cx: &mut Context) -> Option
         }
         What::Accumulate(from, to, op) => direct.accumulate(from, to, *op),
         What::Atomic(word, op, result) => direct.atomic(word, *op, *result),
+        What::Flush => direct.flush(),
         What::Send(from, tag) => direct.send(from, *tag),
         _ => None,
     }
@@ -120,6 +122,14 @@ impl Direct<'_> {
         // SAFETY: the range is inside the mapping.
         unsafe { self.peer.channel.link.copy_out(*from, to, &self.cx.transport) };
         Some(self.conclude(Stat::Puts, notice, len, 0))
+    }
+
+    /// Ends a blocking flush that has only stores to mapped memory to wait for. Some go on to make progress.
+    fn flush(self) -> Option<Status> {
+        let is_over = matches!(self.mode, Mode::Blocking) && !self.peer.has_unflushed();
+        (is_over && self.peer.channel.link.can_poll() && self.cx.scheduler.count_test())
+            .then(order_mapped_puts)?;
+        Some(Status::Done(0))
     }
 
     fn send(self, from: &Span<'_>, tag: u64) -> Option<Status> {

@@ -170,7 +170,7 @@ unsafe fn collective(
         ));
     }
     // SAFETY: the caller's.
-    let call = unsafe { Call::new(call, group, blocks, &cx.env) }?;
+    let mut call = Some(unsafe { Call::new(call, group, blocks, &cx.env) }?);
     if !blocks {
         cx.scheduler.want_progress_thread();
     }
@@ -182,7 +182,7 @@ unsafe fn collective(
     };
     // A failure is the request's, since this post was not refused.
     if let Some(Err(error)) =
-        collectives.start((group, call), blocks.then_some(spins), &mut told, peers, cx)
+        collectives.start((group, &mut call), blocks.then_some(spins), &mut told, peers, cx)
     {
         let completer = told(&mut cx.completions);
         cx.completions.begin_collective(&completer);
