@@ -131,7 +131,7 @@ int photon_send_tagged(int endpoint, int proc, const void *data, uint64_t size, 
                        uint64_t tag);
 
 /* The same from registered memory, of which a long message makes no copy. It may be reused at the
- * local id `local`, which for a long message comes once proc has probed for it. */
+ * local id `local`, which for a long message comes once proc has probed for it, or at a flush. */
 int photon_send_from(int endpoint, int proc, uint64_t size, photonBuffer lbuf, uint64_t id,
                      uint64_t tag, uint64_t local);
 
@@ -334,7 +334,8 @@ struct photon_collective_extras_t {
     const struct photon_reduction_t *reduction;
 };
 
-/* Returns when this member has its result. */
+/* Returns when this member has its result. After a failure `out` is undefined, except that a
+ * reduction in place of up to 64 KiB has its input back. */
 int photon_collective_run(int endpoint, const struct photon_collective_t *call);
 
 /* Returns at once. The end is an event of kind COLLECTIVE or FAILED; to photon_probe_completion it

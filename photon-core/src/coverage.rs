@@ -23,7 +23,7 @@ paths! {
     InlineLocal InlineRemote InlineReady InlineIdle PlainNotice GeneralNotice AfterControl
     MessageFragments PlacedAhead SpinForReply Answer QueuedReply IdleSnapshot Doorbell Sweep
     Coalesced StatusRides BothMarks StreamResumed SendQueueFull StatusScan
-    DirectCollective CollectiveQueued Revoke
+    DirectCollective CollectiveBounced CollectiveQueued Revoke
     NamelessPut NamelessAtomic DirectParts Scatter Gather Window
     DirectAccumulate SoftwareAccumulate DeviceAccumulate ElementByElement LockSwitchedOn
     PushedSend Received Urge FetchedAhead MappedPull KernelPull Stream EarlyStream StraightWrite

@@ -185,9 +185,21 @@ impl Operands {
     unsafe fn in_blocks<T: Pod, const N: usize>(self, op: impl Fn(T, T) -> T) {
         let (lower, higher) = (self.lower.cast::<T>(), self.higher.cast::<T>());
         let (result, count) = (self.result.cast::<T>(), self.len / size_of::<T>());
+        // Blocks start on a cache line of the result, since a store across two costs twice.
+        let lead = if N > 1 && count >= 4 * N {
+            result.addr().wrapping_neg() % 64 / size_of::<T>()
+        } else {
+            0
+        };
+        let blocks = (count - lead) / N;
         // SAFETY: the caller's. Every index is below the count.
         unsafe {
-            for at in (0..count / N).map(|block| block * N) {
+            let one = |at| {
+                let value = op(lower.add(at).read_unaligned(), higher.add(at).read_unaligned());
+                result.add(at).write_unaligned(value);
+            };
+            (0..lead).for_each(one);
+            for at in (0..blocks).map(|block| lead + block * N) {
                 let mut block = lower.add(at).cast::<[T; N]>().read_unaligned();
                 let other = higher.add(at).cast::<[T; N]>().read_unaligned();
                 for index in 0..N {
@@ -195,10 +207,7 @@ impl Operands {
                 }
                 result.add(at).cast::<[T; N]>().write_unaligned(block);
             }
-            for at in count - count % N..count {
-                let value = op(lower.add(at).read_unaligned(), higher.add(at).read_unaligned());
-                result.add(at).write_unaligned(value);
-            }
+            (lead + blocks * N..count).for_each(one);
         }
     }
 

@@ -108,7 +108,7 @@ macro_rules! posting {
         /// arrive as an [`Event::Message`], in order with the remote ids of puts.
         ///
         /// A plain slice may be reused at once. A long message waits here until the peer probes for
-        /// it: in a copy of the slice, or in the region or the buffer itself.
+        /// it or this side flushes: in a copy of the slice, or in the region or the buffer itself.
         #[inline(always)]
         $v fn send<'a>(
             &$($m)? self,
@@ -152,7 +152,9 @@ macro_rules! posting {
         ///
         /// A message takes the oldest receive that it fits when a probe comes to it. If that is too
         /// short, the receive fails and the message arrives as usual. One for a single peer also
-        /// fails when that peer has gone. At most `PHOTON_QUEUE_DEPTH` are posted; then `Busy`.
+        /// fails when that peer has gone. A failure is a local event.
+        ///
+        /// At most `PHOTON_QUEUE_DEPTH` are posted; then `Busy`.
         $v fn receive_with_completion<'a>(
             &$($m)? self,
             pattern: Pattern,

@@ -41,9 +41,7 @@ pub fn serve(peer: &mut Peer, until: u64, cx: &mut Context) -> bool {
     {
         let taken = match record.kind {
             _ if served >= RECORDS_PER_CALL => Some(Taken::Later),
-            COLLECTIVE => Head::parse(&record)
-                .and_then(|message| peer.mailbox.receive(message, rank, &mut peer.receiving, cx))
-                .map(|()| Taken::Yes),
+            COLLECTIVE => take_letter(peer, &record, cx).map(|()| Taken::Yes),
             _ => take(peer, &record, cx),
         };
         match taken {
@@ -85,7 +83,19 @@ pub fn serve(peer: &mut Peer, until: u64, cx: &mut Context) -> bool {
     true
 }
 
-/// Waits a moment for a collective message that is whole in its record, and takes it if it is next.
+/// Gives a collective message to the mailbox, unless no peer can have meant it.
+#[inline(always)]
+fn take_letter(peer: &mut Peer, record: &Record, cx: &mut Context) -> Option<()> {
+    let ((head, load), rank) = (Head::parse(record)?, peer.rank());
+    let Load::Whole(bulk) = load else {
+        return peer.mailbox.receive((head, load), rank, &mut peer.receiving, cx);
+    };
+    let load = Load::Whole(Bulk::Inline(peer.channel.link.bytes_of(bulk)?));
+    peer.mailbox.receive((head, load), rank, &mut peer.receiving, cx)?;
+    peer.channel.link.unpack(bulk, &mut cx.transport, |_| ())
+}
+
+/// Waits a moment for a collective message that is whole, and takes it if it is next.
 #[inline(always)]
 pub fn take_collective(
     peer: &mut Peer,
@@ -94,9 +104,14 @@ pub fn take_collective(
 ) -> Option<Report> {
     let reader = &peer.channel.link.rings.control_in;
     let record = (0..2 * LOOKS).find_map(|_| reader.peek()).filter(|it| it.kind == COLLECTIVE)?;
-    let (head, Load::Inline(bytes)) = Head::parse(&record)? else { return None };
-    let report =
-        expectation.is_met_by(head, bytes.len).then(|| deliver(expectation, head, bytes))?;
+    let (head, Load::Whole(bulk)) = Head::parse(&record)? else { return None };
+    expectation.is_met_by(head, bulk.len()).then_some(())?;
+    let report = peer.channel.link.unpack(
+        bulk,
+        &mut cx.transport,
+        #[inline(always)]
+        |bytes| deliver(expectation, head, bytes),
+    )?;
     Path::DirectCollective.taken();
     pass(peer, record, cx);
     Some(report)

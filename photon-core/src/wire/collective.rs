@@ -1,7 +1,7 @@
 //! Collective messages, which take the control ring and want no reply.
 
 use super::control::COLLECTIVE;
-use super::{Offer, tail, write};
+use super::{Bulk, Offer, tail, write};
 use crate::memory::Span;
 use crate::ring::{Record, Writer, cells};
 
@@ -21,7 +21,8 @@ pub struct Head {
 /// What a collective message brings.
 #[derive(Clone, Copy)]
 pub enum Load<'a> {
-    Inline(Span<'a>),
+    /// All its bytes.
+    Whole(Bulk<'a>),
     /// Bytes that follow unasked.
     Streamed(Offer),
     Offered(Offer),
@@ -35,9 +36,10 @@ impl Load<'_> {
     #[inline(always)]
     pub fn cells(&self) -> u64 {
         match self {
-            Self::Inline(bytes) | Self::Objection(bytes) | Self::Revoke(bytes) => {
+            Self::Whole(Bulk::Inline(bytes)) | Self::Objection(bytes) | Self::Revoke(bytes) => {
                 cells(16 + bytes.len)
             }
+            Self::Whole(_) => cells(24),
             _ => cells(8 * (2 + Offer::WORDS)),
         }
     }
@@ -50,7 +52,16 @@ impl Head {
         let (words, none) = ([self.key, self.word], Span::of_slice(&[]));
         let aux = |form: u32| form << CODE_BITS | self.code;
         let (form, bytes) = match load {
-            Load::Inline(bytes) => (0, bytes),
+            Load::Whole(Bulk::Inline(bytes)) => (0, bytes),
+            Load::Whole(Bulk::Bounced { at, len }) => {
+                return write(
+                    ring,
+                    COLLECTIVE,
+                    aux(5),
+                    &[self.key, self.word, (at << 32 | len) as u64],
+                    none,
+                );
+            }
             Load::Objection(text) => (1, text),
             Load::Revoke(text) => (2, text),
             Load::Streamed(offer) => {
@@ -66,11 +77,18 @@ impl Head {
     #[inline(always)]
     pub fn parse(record: &Record) -> Option<(Self, Load<'_>)> {
         let load = match record.aux >> CODE_BITS {
-            0 => Load::Inline(tail(record, 16)?),
+            0 => Load::Whole(Bulk::Inline(tail(record, 16)?)),
             1 => Load::Objection(tail(record, 16)?),
             2 => Load::Revoke(tail(record, 16)?),
             3 => Load::Streamed(Offer::parse(record)?),
             4 => Load::Offered(Offer::parse(record)?),
+            5 if record.len >= 24 => {
+                let place = record.body.get(2);
+                Load::Whole(Bulk::Bounced {
+                    at: (place >> 32) as usize,
+                    len: place as u32 as usize,
+                })
+            }
             _ => return None,
         };
         let code = record.aux & ((1 << CODE_BITS) - 1);

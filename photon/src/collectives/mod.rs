@@ -21,6 +21,8 @@ macro_rules! waiting_collectives {
                 Call::on(Kind::Reduce, values).root(root).by::<T>(op);
 
             /// Replaces every member's `values` with the reduction of all, element by element.
+            ///
+            /// As in every reduction in place, a failure leaves over 64 KiB of them undefined.
             fn allreduce<T: Number>(values: &mut [T], op: Reduction) = Call::on(Kind::Allreduce, values).by::<T>(op);
 
             /// As [`allreduce`](Self::allreduce), into `results`.

@@ -344,7 +344,7 @@ impl Run {
             self.open == 0 && peer.mailbox.is_clear() && cx.scheduler.is_polled(peer.rank());
         if spin
             && is_next
-            && expectation.len <= MAX_PAYLOAD
+            && expectation.len <= peer.channel.link.longest_whole()
             && let Some(report) = take_collective(peer, expectation, cx)
         {
             return Some(report);

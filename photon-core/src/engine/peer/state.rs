@@ -194,7 +194,13 @@ impl Peer {
         letter: Letter<'static>,
         cx: &mut Context,
     ) -> bool {
-        let over = self.mailbox.send(head, letter, &mut self.sending, &mut self.channel);
+        let over = self.mailbox.send(
+            head,
+            letter,
+            &mut self.sending,
+            &mut self.channel,
+            &mut cx.transport,
+        );
         self.advance(cx, true);
         over
     }

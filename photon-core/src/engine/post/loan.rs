@@ -26,13 +26,14 @@ pub fn attend(rank: usize, len: usize, engine: &mut Engine) {
     let (mut seen, mut since, mut waits) =
         (None, host.now(), host.may_spin() && rank != engine.cx.env.rank);
     while let (Some(peer), cx) = (engine.peers.get_mut(rank), &mut engine.cx) {
-        let Some(progress) = peer
-            .sending
-            .loan_progress(&peer.channel)
-            .filter(|_| peer.sending.is_loan_offered(&peer.channel))
-        else {
-            break;
+        // Only this side can start a device's writes, so it stays for the answer even with a whole copy.
+        let (sending, channel) = (&peer.sending, &peer.channel);
+        let progress = if far && waits {
+            sending.transfer_progress(channel)
+        } else {
+            sending.loan_progress(channel)
         };
+        let Some(progress) = progress.filter(|_| sending.is_loan_offered(channel)) else { break };
         let now = host.now();
         if std::mem::replace(&mut seen, progress) != progress {
             since = now;

@@ -8,9 +8,10 @@ use crate::coverage::Path;
 use crate::engine::channel::Channel;
 use crate::engine::context::Context;
 use crate::engine::mail::Report;
+use crate::engine::transport::Transport;
 use crate::memory::Span;
 use crate::wire::collective::{Head, Load};
-use crate::wire::{MAX_PAYLOAD, Offer};
+use crate::wire::{Bulk, MAX_PAYLOAD, Offer};
 use crate::{Data, Error, ErrorKind};
 
 /// The most bytes that are ever sent unasked.
@@ -82,9 +83,10 @@ impl Mailbox {
         letter: Letter<'static>,
         sending: &mut Sending,
         channel: &mut Channel,
+        via: &mut Transport,
     ) -> bool {
         let direct = self.outbox.is_empty() && channel.gone().is_none();
-        direct.then(|| write(head, &letter, sending, channel)).flatten().unwrap_or_else(|| {
+        direct.then(|| write(head, &letter, sending, channel, via)).flatten().unwrap_or_else(|| {
             Path::CollectiveQueued.taken();
             self.outbox.push_back((head, letter));
             false
@@ -96,7 +98,7 @@ impl Mailbox {
         while let Some((head, letter)) = self.outbox.front() {
             let report = match channel.gone() {
                 Some(gone) => Some(Report::Failed(gone.clone())),
-                None => match write(*head, letter, sending, channel) {
+                None => match write(*head, letter, sending, channel, &mut cx.transport) {
                     Some(over) => over.then_some(Report::Sent),
                     None => return,
                 },
@@ -133,7 +135,7 @@ impl Mailbox {
         report.into_iter().for_each(|report| cx.mail.report(key, report, &mut cx.scheduler));
     }
 
-    /// Takes in a message, unless no peer can have meant it.
+    /// Takes in a message, unless no peer can have meant it. Bounced bytes are given as inline ones.
     pub fn receive(
         &mut self,
         (head, load): (Head, Load<'_>),
@@ -152,11 +154,14 @@ impl Mailbox {
             )
         };
         let kept = match (load, &expectation) {
-            (Load::Inline(bytes), Some(it)) if it.is_met_by(head, bytes.len) => {
+            (Load::Whole(Bulk::Inline(bytes)), Some(it)) if it.is_met_by(head, bytes.len) => {
                 Kept::Report(deliver(it, head, bytes))
             }
             // SAFETY: as above.
-            (Load::Inline(bytes), _) => Kept::Inline(Data::from_slice(unsafe { bytes.as_slice() })),
+            (Load::Whole(Bulk::Inline(bytes)), _) => {
+                Kept::Inline(Data::from_slice(unsafe { bytes.as_slice() }))
+            }
+            (Load::Whole(Bulk::Bounced { .. }), _) => unreachable!("the caller has looked them up"),
             (Load::Streamed(offer), _) => {
                 receiving.expect_stream(offer);
                 Kept::Streamed(offer)
@@ -277,13 +282,24 @@ fn write(
     letter: &Letter<'_>,
     sending: &mut Sending,
     channel: &mut Channel,
+    via: &mut Transport,
 ) -> Option<bool> {
+    if let Letter::Bytes(bytes, _, unasked) = *letter
+        && (MAX_PAYLOAD + 1..=unasked.min(channel.link.longest_whole())).contains(&bytes.len)
+        && let Some(bulk) = channel.pack_whole(2, bytes, via)
+    {
+        Path::CollectiveBounced.taken();
+        head.write(Load::Whole(bulk), &mut channel.link.rings.control_out);
+        return Some(true);
+    }
     let mut publish = |head: Head, load: Load<'_>| {
         (channel.link.is_open() && channel.has_control_room(load.cells()))
             .then(|| head.write(load, &mut channel.link.rings.control_out))
     };
     match *letter {
-        Letter::Bytes(bytes, ..) if bytes.len <= MAX_PAYLOAD => publish(head, Load::Inline(bytes))?,
+        Letter::Bytes(bytes, ..) if bytes.len <= MAX_PAYLOAD => {
+            publish(head, Load::Whole(Bulk::Inline(bytes)))?
+        }
         Letter::Bytes(bytes, elements, unasked) => {
             let (grain, streamed) = elements.unwrap_or((1, false));
             (channel.link.is_open()

@@ -312,6 +312,12 @@ impl Link {
         len > 256 && self.rings.bounce_out.is_open() && (len > MAX_PAYLOAD || joins())
     }
 
+    /// The most bytes that are better sent as one fragment than as a stream.
+    #[inline(always)]
+    pub fn longest_whole(&self) -> usize {
+        if self.has_device() { SEGMENT } else { 12 << 10 }
+    }
+
     /// Into how long fragments a stream of `len` bytes is cut. A neighbour starts on the first one at once.
     pub fn fragment_of(&self, len: usize) -> usize {
         if self.has_device() { len } else { len.div_ceil(4).next_multiple_of(4096) }

@@ -288,8 +288,13 @@ impl Sending {
 
     /// Unless the slice is no longer needed: how many of its bytes are dealt with, if the receiver has begun.
     pub fn loan_progress(&self, channel: &Channel) -> Option<Option<usize>> {
-        let loan =
-            self.loan.as_ref().filter(|loan| loan.filled < loan.len && channel.gone().is_none())?;
+        self.loan.as_ref().filter(|loan| loan.filled < loan.len)?;
+        self.transfer_progress(channel)
+    }
+
+    /// The same until the loan's transfer has been issued.
+    pub fn transfer_progress(&self, channel: &Channel) -> Option<Option<usize>> {
+        let loan = self.loan.as_ref().filter(|_| channel.gone().is_none())?;
         let Some(number) = loan.number else { return Some(None) };
         let transfer = self
             .open

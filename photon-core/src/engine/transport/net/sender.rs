@@ -1,11 +1,12 @@
 //! The writes that a link makes from its mirror: wireup, runs of records, and status blocks.
 //!
-//! Where a post is costly, the first record that may wait leaves at once, and those that follow are
+//! Where a post is costly, the first record that may wait leaves at once, and those that follow closely are
 //! coalesced until the next probe, a full batch or the progress thread's tick. For a program that
 //! flushes its nameless posts the first waits too, and shares the flush's write.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
+use std::time::Duration;
 
 use super::codes::{STATUS_WORDS, WriteKind, both_marks, guard, token};
 use super::mailbox::{WIREUP_BYTES, wireup};
@@ -23,6 +24,8 @@ use crate::ring::{CELL, Writer};
 
 /// Where the wireup is kept, behind the mirror's status block.
 const WIREUP: usize = 64;
+/// The longest pause after a write that still counts as part of a burst.
+const LONGEST_PAUSE: Duration = Duration::from_micros(8);
 /// How many posts in a row may fail before the peer counts as lost.
 const MAX_FAILURES: u32 = 16;
 
@@ -70,6 +73,8 @@ pub struct Sender {
     statuses_sent: u32,
     /// Whether records wait for the next probe.
     coalescing: bool,
+    /// When it is too late for the first of them, by the host's clock.
+    burst_end: Duration,
     /// Whether some do, and the progress thread has been told.
     told: bool,
     /// Whether the last records that could wait were followed by a flush, before any probe.
@@ -132,7 +137,7 @@ impl Sender {
     }
 
     pub fn set_coalescing(&mut self, coalescing: bool) {
-        self.coalescing = coalescing;
+        (self.coalescing, self.burst_end) = (coalescing, Duration::MAX);
         self.flushed_lately &= !self.told;
     }
 
@@ -144,6 +149,8 @@ impl Sender {
     #[inline(always)]
     pub fn coalesces(&mut self, rings: &Rings, env: &Env) -> bool {
         let [ledger, control, window] = &self.outbound;
+        // A program that has been away for longer than a write takes is not streaming.
+        self.coalescing = self.coalescing && (self.told || env.host.now() <= self.burst_end);
         let waits = self.coalescing
             && rings.ledger_out.written() - ledger.sent < rings.ledger_out.capacity() / 4
             && rings.control_out.written() - control.sent < Layout::CONTROL_CELLS / 2
@@ -166,11 +173,15 @@ impl Sender {
         if self.wireup.is_some() {
             self.send_wireup(net)?;
         }
+        let mut began = None;
         if let Some(area) = self.remote {
             let ledger = self.outbound[0].sent != rings.ledger_out.written();
             let control = self.outbound[1].sent != rings.control_out.written();
-            self.coalescing |= self.flushed_lately && control && !ledger && !urgent;
+            if self.flushed_lately && control && !ledger && !urgent {
+                (self.coalescing, self.burst_end) = (true, Duration::MAX);
+            }
             if (ledger || control) && (urgent || !self.coalesces(rings, net.env())) {
+                began = (!urgent && net.can().costly_posts).then(|| net.env().host.now());
                 if self.status_due && net.joins_writes() {
                     Path::StatusRides.taken();
                     self.send_status(rings, area, false, net)?;
@@ -196,13 +207,17 @@ impl Sender {
                     writes += count;
                 }
                 self.told = false;
-                self.coalescing |= !urgent && writes > 0 && net.can().costly_posts;
+                began = began.filter(|_| writes > 0);
             }
             if self.status_due && self.send_status(rings, area, true, net)? {
                 stats.count(Stat::CreditWrites);
             }
         }
         net.port_mut().submit();
+        if let Some(began) = began {
+            let now = net.env().host.now();
+            (self.coalescing, self.burst_end) = (true, now + (now - began).min(LONGEST_PAUSE));
+        }
         Ok(self.coalescing)
     }
 
