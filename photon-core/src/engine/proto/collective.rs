@@ -157,8 +157,8 @@ impl Mailbox {
             (Load::Whole(Bulk::Inline(bytes)), Some(it)) if it.is_met_by(head, bytes.len) => {
                 Kept::Report(deliver(it, head, bytes))
             }
-            // SAFETY: as above.
             (Load::Whole(Bulk::Inline(bytes)), _) => {
+                // SAFETY: as above.
                 Kept::Inline(Data::from_slice(unsafe { bytes.as_slice() }))
             }
             (Load::Whole(Bulk::Bounced { .. }), _) => unreachable!("the caller has looked them up"),
