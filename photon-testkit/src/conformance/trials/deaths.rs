@@ -139,7 +139,7 @@ pub fn a_death_mid_collective_fails_it_on_all_survivors(launch: &Launch) {
     Account::default().settle(launch, &mut r, killed, &all);
 }
 
-/// Rank 0 sleeps until it has room again, and rank 1 in a flush behind a long message.
+/// Rank 0 sleeps until it has room again, and rank 1 until its long message is taken.
 pub fn a_death_behind_a_full_ledger_wakes_those_that_wait(launch: &Launch) {
     let (mut r, all, victim) = meet(launch);
     let mut account = Account::default();
@@ -162,7 +162,9 @@ pub fn a_death_behind_a_full_ledger_wakes_those_that_wait(launch: &Launch) {
         assert_names(&error, ErrorKind::PeerLost, VICTIM);
         killed = killer.join().unwrap();
     } else {
-        assert_names(&r.endpoint.flush(VICTIM).unwrap_err(), ErrorKind::PeerLost, VICTIM);
+        let event = r.endpoint.wait_for(Filter::LOCAL, r.patience).unwrap().unwrap();
+        assert!(matches!(event, Event::Failed { .. } | Event::PeerLost { .. }), "{event:?}");
+        account.enter(event);
     }
     account.settle(launch, &mut r, killed, &all);
 }

@@ -86,15 +86,22 @@ pub fn an_exit_without_finalize_is_a_death_after_its_ids(launch: &Launch) {
     for id in 0..100 {
         assert_eq!((r.remote().id, inbox.load(8 * id as usize).unwrap()), (id, !id));
     }
-    // The message was cut short, and is not delivered.
+    // A neighbour finds the message in the sender's arena. Over a network it was cut short.
+    if r.is_on_shared_memory() {
+        let Event::Message { data, .. } = r.event() else { panic!("the message is lost") };
+        assert_same(&data, &vec![1u8; 1 << 20]);
+    }
     let Event::PeerLost { error, .. } = r.event() else { panic!("rank 1 is not reported") };
     assert_names(&error, ErrorKind::PeerLost, 1);
     r.photon.finalize().unwrap();
 }
 
-/// Rank 2 makes no call. Rank 0's id fits its ledger, and rank 1's message does not.
+/// Rank 2 makes no call. Rank 0's id fits its ledger, and it has no room for rank 1's second message.
 pub fn finalize_waits_for_no_rank_beyond_the_timeout(launch: &Launch) {
-    let r = &mut launch.join_with_short_timeout();
+    let timeout = format!("{}ms", launch.short_timeout().as_millis());
+    let r = &mut launch
+        .try_join(&[("PHOTON_TIMEOUT", &timeout), ("PHOTON_MAX_MESSAGE", "1M")])
+        .unwrap();
     wire_up_all(r);
     let (allgathers, start) = (launch.allgathers.load(Relaxed), Instant::now());
     if r.me == 0 {
@@ -102,6 +109,8 @@ pub fn finalize_waits_for_no_rank_beyond_the_timeout(launch: &Launch) {
         r.photon.finalize().unwrap();
     } else if r.me == 1 {
         r.post(|e| e.send(2, &vec![1u8; 1 << 20], 6));
+        r.endpoint.flush(2).unwrap();
+        r.post(|e| e.send(2, &vec![1u8; 1 << 20], 7));
         assert_names(&r.photon.finalize().unwrap_err(), ErrorKind::Timeout, 2);
         let timeout = launch.short_timeout();
         assert!((timeout..3 * timeout).contains(&start.elapsed()), "{:?}", start.elapsed());
