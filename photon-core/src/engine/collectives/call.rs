@@ -101,9 +101,9 @@ impl Call {
             None => (self.owned[0] = room(inputs)?, self.owned[0].as_mut_ptr()).1,
         };
         // A root's block that stays in its input is not written back, as the input is the caller's again.
-        if let Some(at) =
-            self.plan.lodging().filter(|&at| input.wrapping_add(at) == output && inputs > 0)
-        {
+        // A reduction's result is new, and goes to the caller wherever the input was.
+        let unchanged = self.plan.lodging().filter(|_| self.plan.operator.is_none() && inputs > 0);
+        if let Some(at) = unchanged.filter(|&at| input.wrapping_add(at) == output) {
             self.arrays[1] = self.arrays[0].wrapping_add(at);
         }
         if inputs > 0 {
