@@ -25,6 +25,8 @@ const UNASKED_IN_ALL: usize = 2 << 20;
 const UNASKED_IF_READABLE: usize = 32 << 10;
 /// How many bytes one step copies.
 const COPY_STEP: usize = 2 << 20;
+/// It does so in pieces, because glibc takes a slower loop for a copy that is longer than a core's cache.
+const COPY_PIECE: usize = 256 << 10;
 
 pub struct Run {
     group: Group,
@@ -245,10 +247,13 @@ impl Run {
             Action::Copy { .. } | Action::Fold { .. } if objects => {}
             Action::Copy { from, to } if at(from) == at(to) => {}
             Action::Copy { from, to } => {
-                let part = bytes(from).split_at(self.copied).1.split_at(COPY_STEP).0;
-                // SAFETY: as above.
-                unsafe { part.copy_to(at(to).add(self.copied)) };
-                self.copied += part.len;
+                let end = from.len.min(self.copied + COPY_STEP);
+                while self.copied < end {
+                    let piece = bytes(from).split_at(self.copied).1.split_at(COPY_PIECE).0;
+                    // SAFETY: as above.
+                    unsafe { piece.copy_to(at(to).add(self.copied)) };
+                    self.copied += piece.len;
+                }
                 if self.copied < from.len {
                     stir(&mut cx.scheduler);
                     return false;

@@ -16,10 +16,9 @@ use crate::{Error, Result};
 
 /// How many fragments one call issues.
 const FRAGMENTS_PER_CALL: usize = 64;
-/// The longest write to a socket, so that records need not wait long behind it.
-const SOCKET_WRITE: usize = 32 * SEGMENT;
-/// The piece of a loan that is copied for one write. It stays in the cache.
-const LOAN_WRITE: usize = 4 * SEGMENT;
+/// The usual write to a socket, and the piece of a loan that is copied for one write, which stays in the cache.
+/// Longer writes make BBR take its own pace for the path's limit, and then it sets a timer for each segment.
+const PIECE: usize = 4 * SEGMENT;
 /// How many of a transfer's writes the device has at a time.
 const OPEN_WRITES: usize = 16;
 /// How many posts in a row may fail before the peer counts as lost.
@@ -419,7 +418,8 @@ impl Outgoing {
                 (ordered_writes || self.writes == 0) && channel.send(Control::Landed, self.number);
             return told.then(|| self.stage = Stage::Over).ok_or(Stop::Blocked);
         }
-        let mut len = left.min(max_transfer).min(if costly_posts { SOCKET_WRITE } else { left });
+        let piece = if left < PIECE + SEGMENT { left } else { PIECE };
+        let mut len = max_transfer.min(if costly_posts { piece } else { left });
         let mut from = self.source.start.wrapping_add(self.sent);
         match loan {
             _ if self.writes == OPEN_WRITES => return Err(Stop::Blocked),
@@ -428,7 +428,7 @@ impl Outgoing {
             // A device may keep a source for as long as it likes, so it is never given the slice. The
             // start of the copy stands in for each piece, and so stays in the cache.
             Some(loan) if self.writes == 0 => {
-                len = if len < LOAN_WRITE + SEGMENT { len } else { LOAN_WRITE };
+                len = len.min(piece);
                 // SAFETY: both ranges are inside the loan, and the device has let go of that one.
                 unsafe { loan.copy.copy_from_nonoverlapping(loan.slice.add(self.sent), len) };
                 from = loan.copy;
