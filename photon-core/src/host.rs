@@ -47,6 +47,9 @@ pub trait Host: Send + Sync {
 
     /// Tells it that records are being coalesced, so that it must not look less often than usual.
     fn note_coalescing(&self, _index: usize) {}
+
+    /// Has it take over at once, without waiting to see whether the program stays away.
+    fn hand_over(&self, _index: usize) {}
 }
 
 /// What [`SharedPort::slow_progress`] finds.

@@ -164,6 +164,12 @@ impl Worker {
                         round.unwatch(&self.poller);
                     }
                 }
+                if self.system.handed_over[round.index].swap(false, SeqCst) {
+                    // The post that says so may still be inside, and counts as a probe.
+                    drop(round.state.lock.lock_unbiased());
+                    round.state.probed.store(false, Relaxed);
+                    (round.tick, round.probed) = (Some(now), false);
+                }
                 if !due(round.tick) && !due(round.slow_progress) {
                     continue;
                 }

@@ -25,6 +25,8 @@ pub struct System {
     pub alarm: EventFd,
     /// By endpoint: whether it has asked for the progress thread.
     pub calls: Box<[AtomicBool]>,
+    /// By endpoint: whether that is to take over at once.
+    pub handed_over: Box<[AtomicBool]>,
     /// By endpoint: [`CALM`], [`COALESCING`] or [`SLACK`].
     paces: Box<[AtomicU8]>,
 }
@@ -38,10 +40,19 @@ const SLACK: u8 = 2;
 
 impl System {
     pub fn new(endpoints: usize, asymmetric: bool, oversubscribed: bool) -> Result<Self> {
-        let calls = (0..endpoints).map(|_| AtomicBool::new(false)).collect();
+        let [calls, handed_over] =
+            [(); 2].map(|()| (0..endpoints).map(|_| AtomicBool::new(false)).collect());
         let fence = LightFence { asymmetric };
         let paces = (0..endpoints).map(|_| AtomicU8::new(CALM)).collect();
-        Ok(Self { start: Instant::now(), fence, oversubscribed, alarm: new_alarm()?, calls, paces })
+        Ok(Self {
+            start: Instant::now(),
+            fence,
+            oversubscribed,
+            alarm: new_alarm()?,
+            calls,
+            handed_over,
+            paces,
+        })
     }
 
     /// Says whether the progress thread means to look less often at an endpoint. Returns true if
@@ -77,6 +88,11 @@ impl Host for System {
         if !self.calls[index].swap(true, SeqCst) {
             self.alarm.raise();
         }
+    }
+
+    fn hand_over(&self, index: usize) {
+        self.handed_over[index].store(true, SeqCst);
+        self.alarm.raise();
     }
 
     fn note_coalescing(&self, index: usize) {

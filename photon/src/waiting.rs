@@ -19,6 +19,9 @@ const BURST: u32 = 32;
 const SPIN: Duration = Duration::from_micros(20);
 /// Longer than a neighbour is left unanswered, so that a sleeper has woken its progress thread.
 const YIELD: Duration = Duration::from_micros(200);
+/// The same where each rank has a CPU. A long transfer over TCP arrives without a sign, and a virtual CPU
+/// that has halted can take this long to wake.
+const YIELD_ALONE: Duration = Duration::from_millis(1);
 /// A yield that takes this long has given a whole time slice to a process that computes. Nothing
 /// cuts that short, whereas a sleeper runs as soon as it is woken. So the next waits do not yield.
 const TIME_SLICE: Duration = Duration::from_millis(1);
@@ -71,7 +74,7 @@ impl<'a> Backoff<'a> {
         self.attempts = BURST;
         if left == Some(Duration::ZERO) {
             return Next::Expired;
-        } else if idle >= YIELD {
+        } else if idle >= if self.state.oversubscribed { YIELD } else { YIELD_ALONE } {
             return Next::Sleep(left);
         } else if idle >= SPIN || self.state.oversubscribed {
             let owed = &self.state.sleeps_owed;

@@ -57,7 +57,7 @@ pub fn attend(rank: usize, len: usize, engine: &mut Engine) {
         }
         peer.sending.end_loan(&peer.channel);
         if far && !peer.sending.is_idle() {
-            host.note_coalescing(cx.env.index);
+            host.hand_over(cx.env.index);
         }
     }
 }

@@ -1,12 +1,14 @@
-//! Keeping a stream of nameless posts out of the queues.
+//! Keeping a stream of posts out of the queues.
 //!
 //! A post that ends on the spot does not poll, so a stream never sees its credit and runs out of room. In the
-//! queue each post would then cost several times as much.
+//! queue each post would then cost several times as much, and wait for the progress thread.
 
 use super::call::{Post, Status, What};
 use super::direct;
 use crate::coverage::Path;
 use crate::engine::parts::Engine;
+use crate::ring::cells;
+use crate::wire::MAX_PAYLOAD;
 
 /// How many posts are queued between rounds of progress.
 const POSTS_PER_ROUND: usize = 64;
@@ -17,6 +19,10 @@ const POSTS_PER_ROUND: usize = 64;
 /// As for [`post`](super::post).
 #[inline(never)]
 pub unsafe fn post(post: &Post<'_>, engine: &mut Engine) -> Option<Status> {
+    if post.mode.notify().remote.is_some() {
+        // SAFETY: the caller's.
+        return unsafe { fetch_credit(post, engine) };
+    }
     let streams = matches!(post.what, What::Put(..) | What::Atomic(..) | What::Accumulate(..));
     let peer = engine.peers.get(post.peer).filter(|_| streams && post.mode.is_nameless())?;
     let (link, host) = (&peer.channel.link, engine.cx.env.host.clone());
@@ -38,4 +44,21 @@ pub unsafe fn post(post: &Post<'_>, engine: &mut Engine) -> Option<Status> {
             return None;
         }
     }
+}
+
+/// Over a network the ledger's credit comes only with a poll. So the first post that may lack room makes one.
+///
+/// # Safety
+/// As for [`post`].
+unsafe fn fetch_credit(post: &Post<'_>, engine: &mut Engine) -> Option<Status> {
+    let peer =
+        engine.peers.get(post.peer).filter(|peer| peer.queued().is_multiple_of(POSTS_PER_ROUND))?;
+    let (link, ledger) = (&peer.channel.link, &peer.channel.link.rings.ledger_out);
+    let len = if let What::Send(bytes, _) = post.what { bytes.len } else { 0 };
+    let is_short = ledger.room()
+        < cells(len.min(engine.cx.env.layout.ledger_bytes) + MAX_PAYLOAD).min(ledger.capacity());
+    (is_short && link.has_device() && link.is_open()).then_some(())?;
+    engine.progress();
+    // SAFETY: the caller's.
+    unsafe { direct::post(post, engine.peers.get_mut(post.peer)?, &mut engine.cx) }
 }

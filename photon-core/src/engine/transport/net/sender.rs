@@ -149,7 +149,7 @@ impl Sender {
     #[inline(always)]
     pub fn coalesces(&mut self, rings: &Rings, env: &Env) -> bool {
         let [ledger, control, window] = &self.outbound;
-        // A program that has been away for longer than a write takes is not streaming.
+        // A program that has been away for half as long as a write takes is not streaming.
         self.coalescing = self.coalescing && (self.told || env.host.now() <= self.burst_end);
         let waits = self.coalescing
             && rings.ledger_out.written() - ledger.sent < rings.ledger_out.capacity() / 4
@@ -216,7 +216,8 @@ impl Sender {
         net.port_mut().submit();
         if let Some(began) = began {
             let now = net.env().host.now();
-            (self.coalescing, self.burst_end) = (true, now + (now - began).min(LONGEST_PAUSE));
+            (self.coalescing, self.burst_end) =
+                (true, now + ((now - began) / 2).min(LONGEST_PAUSE));
         }
         Ok(self.coalescing)
     }
