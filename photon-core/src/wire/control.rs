@@ -21,7 +21,7 @@ pub const BYE: u8 = 10;
 pub const DONE: u8 = 11;
 pub const REFUSED: u8 = 12;
 pub const COLLECTIVE: u8 = 13;
-/// A nameless atomic with one operand, in one cell. Its aux is the operation's code.
+/// An atomic with one operand, in one cell. Its code is the low byte of the word that has the offset.
 pub const UPDATE: u8 = 14;
 pub const ACCUMULATE: u8 = 15;
 pub const DROPPED: u8 = 16;
@@ -134,8 +134,8 @@ impl<'a> Control<'a> {
             Self::Read { handle, offset, len } => record!(READ, [handle, offset, len as u64]),
             Self::Gather { handle, runs } => with(GATHER, number, &[handle], runs),
             Self::Atomic { handle, offset, op } => match op.encode() {
-                [code, operand, 0] if number == NAMELESS => {
-                    with(UPDATE, code as u32, &[handle, offset, operand], none)
+                [code, operand, 0] if offset >> 56 == 0 => {
+                    record!(UPDATE, [handle, offset << 8 | code, operand])
                 }
                 [code, first, second] => record!(ATOMIC, [handle, offset, code, first, second]),
             },
@@ -205,8 +205,8 @@ impl<'a> Control<'a> {
                 Self::Atomic { handle: word(0)?, offset: word(1)?, op }
             }
             UPDATE => {
-                let op = Amo::decode([record.aux.into(), word(2)?, 0])?;
-                return Some((Self::Atomic { handle: word(0)?, offset: word(1)?, op }, NAMELESS));
+                let op = Amo::decode([word(1)? & 0xff, word(2)?, 0])?;
+                Self::Atomic { handle: word(0)?, offset: word(1)? >> 8, op }
             }
             ACCUMULATE => {
                 let code = word(2)? as usize;
