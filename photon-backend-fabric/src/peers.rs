@@ -1,7 +1,8 @@
 //! What a port knows of the ranks that it talks to.
 
 use std::ptr::null_mut;
-use std::time::Instant;
+
+use photon_sys::clock::Moment;
 
 use crate::ffi::fid_ep;
 
@@ -28,7 +29,7 @@ pub struct Peers {
     /// The ranks that have an entry.
     pub known: Vec<usize>,
     /// The ranks to which a connection is being made, and since when.
-    pub awaited: Vec<(usize, Instant)>,
+    pub awaited: Vec<(usize, Moment)>,
 }
 
 impl Peers {
@@ -58,7 +59,7 @@ impl Peers {
 
     pub fn start_waiting(&mut self, rank: usize) {
         if self.awaited.iter().all(|&(awaited, _)| awaited != rank) {
-            self.awaited.push((rank, Instant::now()));
+            self.awaited.push((rank, Moment::now()));
         }
     }
 

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use corosensei::stack::DefaultStack;
 use photon_core::backend::{
@@ -12,6 +12,7 @@ use photon_core::backend::{
 };
 use photon_core::{Result, error};
 use photon_sys::backend::Context;
+use photon_sys::clock::Moment;
 use photon_sys::{EventFd, ForkGuard};
 
 use crate::choice::Choice;
@@ -231,7 +232,7 @@ impl Drop for FabricPort {
         if self.owner.is_inherited() {
             return std::mem::forget(self.lock.clone());
         }
-        let start = Instant::now();
+        let start = Moment::now();
         while self.with(|traffic| !traffic.poll() || traffic.operations.open() > 0)
             && start.elapsed() < LINGER
         {

@@ -8,10 +8,11 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use photon_core::backend::{DeviceKey, Registration, RemotePlace};
 use photon_sys::ForkGuard;
+use photon_sys::clock::Moment;
 
 use crate::domain_lock::DomainLock;
 use crate::memory::Enrolment;
@@ -61,7 +62,7 @@ impl Drop for FabricRegistration {
 /// Returns when every transfer that peers had begun has ended, or its connection has.
 fn outwait_transfers(locks: &[Arc<DomainLock>], patience: Duration) {
     static FENCES: AtomicU64 = AtomicU64::new(0);
-    let (number, start) = (FENCES.fetch_add(1, Relaxed), Instant::now());
+    let (number, start) = (FENCES.fetch_add(1, Relaxed), Moment::now());
     let fence = |lock: &Arc<DomainLock>| {
         let unasked = lock.lock_with_priority().as_ref().map(|traffic| traffic.peers.known.clone());
         Fence { number, unasked: unasked.unwrap_or_default() }

@@ -9,6 +9,7 @@
 
 mod arena;
 mod fork;
+pub mod inquiry;
 mod pages;
 mod port;
 mod process;

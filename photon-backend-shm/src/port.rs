@@ -36,7 +36,8 @@ impl Sockets {
     /// Opens the sockets of endpoint `index`.
     pub fn open(name: Name, index: usize) -> Result<Arc<Self>> {
         let open = || {
-            let (listener, bell) = (Socket::listen(name, index)?, Socket::bell(name, index)?);
+            let (listener, bell) =
+                (Socket::listen(&name.listener(index)?)?, Socket::bell(name, index)?);
             let sockets =
                 Self { name, listener, bell, poller: epoll::create(epoll::CreateFlags::CLOEXEC)? };
             sockets.watch(&sockets.listener, LISTENER).map(|()| sockets)
@@ -163,7 +164,9 @@ impl ShmPort {
         };
         let sent = match &neighbour.socket {
             Some(socket) => hello(socket),
-            None => Socket::connect(name, self.index)
+            None => name
+                .listener(self.index)
+                .and_then(|address| Socket::connect(&address))
                 .and_then(|socket| hello(&socket).map(|()| neighbour.socket = Some(socket))),
         };
         match sent {

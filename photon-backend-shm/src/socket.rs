@@ -38,7 +38,7 @@ impl Name {
     /// Whether the rank of this name can be given memory: whether it shares this process's kernel,
     /// network namespace and user. Host names say none of that.
     pub fn is_reachable(self) -> photon_core::Result<bool> {
-        match Socket::connect(self, 0) {
+        match self.listener(0).and_then(|address| Socket::connect(&address)) {
             // A full backlog shows that it is there, too.
             Ok(_) | Err(Errno::AGAIN) => Ok(true),
             Err(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)) => {
@@ -92,9 +92,9 @@ impl Socket {
         net::socket_with(AddressFamily::UNIX, kind, FLAGS, None).map(Uninherited::new).map(Self)
     }
 
-    pub fn listen(name: Name, index: usize) -> Result<Self> {
+    pub fn listen(address: &SocketAddrUnix) -> Result<Self> {
         let socket = Self::open(SocketType::SEQPACKET)?;
-        net::bind(&socket, &name.listener(index)?)?;
+        net::bind(&socket, address)?;
         net::listen(&socket, i32::MAX)?;
         Ok(socket)
     }
@@ -106,9 +106,9 @@ impl Socket {
     }
 
     /// Connects, and makes sure that the listener is this user's before anything is sent.
-    pub fn connect(name: Name, index: usize) -> Result<Self> {
+    pub fn connect(address: &SocketAddrUnix) -> Result<Self> {
         let socket = Self::open(SocketType::SEQPACKET)?;
-        net::connect(&socket, &name.listener(index)?)?;
+        net::connect(&socket, address)?;
         socket.of_this_user()
     }
 

@@ -17,9 +17,12 @@ use crate::port::UgniPort;
 use crate::sys::Library;
 use crate::{BTE_THRESHOLD, CAPABILITIES, DEPTH, REPOSTS, allowance, describe};
 
-/// An instance has 24 bits on Aries: a mark that sets it apart from MPI's, the rank, and the port.
+/// An instance has 24 bits on Aries: a mark that sets it apart from MPI's, 16 for the rank, and the port.
 const INSTANCE_MARK: u32 = 1 << 23;
 const PORT_BITS: u32 = 7;
+/// How many instances a port tries, each this far from the last, if other jobs on the node have them.
+const INSTANCE_TRIES: u16 = 4;
+const INSTANCE_STRIDE: u16 = 0x3001;
 
 /// What one port is told, and what it counts. Only that port writes the counters.
 #[derive(Default)]
@@ -43,7 +46,8 @@ pub struct Ugni {
     library: Arc<Library>,
     identity: Identity,
     nic_name: &'static str,
-    rank: usize,
+    /// The rank, moved by the job's number: a process may be the same rank of several jobs.
+    place: u16,
     limits: Limits,
     bte_threshold: AtomicU64,
     /// Written only while the ports are opened.
@@ -62,7 +66,7 @@ impl Ugni {
             nic_name: library.nic_name()?,
             library: Arc::new(library),
             identity,
-            rank: context.rank,
+            place: (context.rank as u16).wrapping_add(context.job as u16),
             limits: Limits { ranks: context.size, depth, reposts },
             bte_threshold: number(&BTE_THRESHOLD)?.into(),
             ports: RwLock::default(),
@@ -80,9 +84,15 @@ impl Backend for Ugni {
     }
 
     fn open_port(&self, index: usize) -> Result<Box<dyn Port>> {
-        let instance = INSTANCE_MARK | (self.rank as u32) << PORT_BITS | index as u32;
         let entries = [self.limits.depth as u32, allowance::capacity(self.limits.ranks) as u32];
-        let domain = Arc::new(Domain::new(self.library.clone(), self.identity, instance, entries)?);
+        let attach = |turn: u16| {
+            let place = self.place.wrapping_add(turn * INSTANCE_STRIDE);
+            let instance = INSTANCE_MARK | u32::from(place) << PORT_BITS | index as u32;
+            Domain::new(self.library.clone(), self.identity, instance, entries)
+        };
+        let domain =
+            (1..INSTANCE_TRIES).fold(attach(0), |last, turn| last.or_else(|_| attach(turn)));
+        let domain = Arc::new(domain?);
         let bte_threshold = self.bte_threshold.load(Relaxed).into();
         let gauges = Arc::new(Gauges { bte_threshold, ..Gauges::default() });
         let port = UgniPort::new(domain.clone(), gauges.clone(), self.limits)?;

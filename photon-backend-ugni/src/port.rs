@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use photon_core::backend::{
@@ -14,6 +14,7 @@ use photon_core::backend::{
     Refusal, RemotePlace, Report, Token, Write, share,
 };
 use photon_core::{Error, Result, error, make};
+use photon_sys::clock::Moment;
 
 use crate::allowance::{Allowance, BATCH, Question};
 use crate::device::{Gauges, Limits};
@@ -436,8 +437,8 @@ impl Port for UgniPort {
 
 impl Drop for UgniPort {
     fn drop(&mut self) {
-        let (deadline, mut events) = (Instant::now() + LINGER, Vec::new());
-        while !self.is_idle() && Instant::now() < deadline {
+        let (deadline, mut events) = (Moment::now() + LINGER, Vec::new());
+        while !self.is_idle() && Moment::now() < deadline {
             self.poll(&mut events);
             events.clear();
             std::thread::yield_now();

@@ -43,6 +43,8 @@ pub trait Bootstrap: Send {
 /// The most bytes that one rank may give to an allgather.
 #[doc(hidden)]
 pub const MAX_BLOCK: usize = 16 << 20;
+/// What a block grows by on its way through the launcher.
+const MARK_BYTES: usize = 8;
 
 /// Joins the job that a launcher started; without a launcher the job has one rank.
 ///

@@ -3,6 +3,9 @@
 //! A launcher takes one greeting from a rank, ends the whole job if the rank exits without a
 //! goodbye, and listens no more after it. Photon or MPI may be initialised again after a bootstrap
 //! is dropped, so every init shares one client, and the goodbye waits until the process exits.
+//!
+//! Several jobs may be using the client. Each marks its blocks, so that ranks which take their
+//! jobs' exchanges in different orders get an error, and never another job's bytes.
 
 use std::marker::PhantomData;
 use std::sync::Mutex;
@@ -12,7 +15,7 @@ use photon_core::{Result, error};
 use photon_sys::{ForkGuard, lock};
 
 use crate::Bootstrap;
-use crate::{check_block, out_of_step};
+use crate::{MARK_BYTES, check_block, out_of_step};
 
 /// One launcher protocol.
 pub(crate) trait Client: Send + Sized + 'static {
@@ -59,7 +62,7 @@ pub(crate) fn join<C: Client>(timeout: Duration) -> Result<Box<dyn Bootstrap>> {
         }
     };
     let (rank, size) = session.client.place();
-    Ok(Box::new(Member::<C> { rank, size, timeout, client: PhantomData }))
+    Ok(Box::new(Member::<C> { rank, size, timeout, mark: None, client: PhantomData }))
 }
 
 /// After a broken exchange there is no goodbye, so that the launcher ends the ranks left waiting.
@@ -77,7 +80,29 @@ struct Member<C> {
     rank: usize,
     size: usize,
     timeout: Duration,
+    /// A digest of rank 0's first block, in which init has a random number. That first exchange is
+    /// not marked, so that any release can read another's version from it.
+    mark: Option<[u8; MARK_BYTES]>,
     client: PhantomData<C>,
+}
+
+fn digest(block: &[u8]) -> [u8; MARK_BYTES] {
+    let mix = |sum: u64, &byte: &u8| sum.wrapping_mul(0x100_0000_01b3).wrapping_add(byte.into());
+    block.iter().fold(1, mix).to_le_bytes()
+}
+
+fn unmark(rank: usize, mut block: Vec<u8>, mark: &[u8]) -> Result<Vec<u8>> {
+    let len = block.strip_suffix(mark).map(<[u8]>::len).ok_or_else(|| {
+        error!(
+            Bootstrap,
+            "rank {rank} is in an init or exchange of another Photon job. Jobs that start from the \
+             launcher share its link, so all ranks must make these calls in one order, across those \
+             jobs and across threads"
+        )
+        .with_peer(rank)
+    })?;
+    block.truncate(len);
+    Ok(block)
 }
 
 impl<C: Client> Bootstrap for Member<C> {
@@ -101,8 +126,12 @@ impl<C: Client> Bootstrap for Member<C> {
             return Err(error!(Bootstrap, "a forked child of rank {} is not a rank", self.rank));
         }
         session.rounds += 1;
-        let blocks = session.client.allgather(session.rounds, mine, self.timeout);
+        let mark = self.mark.as_ref().map_or(&[][..], |mark| mark);
+        let blocks = session.client.allgather(session.rounds, &[mine, mark].concat(), self.timeout);
         session.in_step = blocks.is_ok();
-        blocks
+        let blocks = blocks?.into_iter().enumerate().map(|(rank, block)| unmark(rank, block, mark));
+        let blocks = blocks.collect::<Result<Vec<_>>>()?;
+        self.mark.get_or_insert_with(|| digest(&blocks[0]));
+        Ok(blocks)
     }
 }

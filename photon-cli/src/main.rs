@@ -5,6 +5,7 @@ mod check;
 mod info;
 mod memory;
 mod run;
+mod status;
 mod units;
 
 use std::io::{self, Write};
@@ -41,6 +42,8 @@ enum Command {
     Bench(bench::Args),
     /// Test a fabric: every kind of operation, with all data checked
     Check(check::Args),
+    /// Say what a live rank is blocked in, and what it waits for
+    Status(status::Args),
 }
 
 fn main() -> ExitCode {
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
         Command::Info(args) => info::main(&args),
         Command::Bench(args) => bench::main(&args),
         Command::Check(args) => check::main(&args),
+        Command::Status(args) => status::main(&args),
     };
     outcome.unwrap_or_else(|error| {
         say(format_args!("{error:#}"));

@@ -66,6 +66,12 @@ counters! {
     atomics: Atomics,
     /// Messages sent.
     messages: Messages,
+    /// Collectives entered. It is 0 for a single peer.
+    collectives: Collectives,
+    /// The messages that collectives sent.
+    collective_messages: CollectiveMessages,
+    /// The bytes of those.
+    collective_bytes: CollectiveBytes,
     /// The bytes of puts and messages.
     bytes_sent: BytesSent,
     /// The bytes of gets.

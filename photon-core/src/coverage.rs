@@ -16,7 +16,7 @@ macro_rules! paths {
 paths! {
     InlineEagerPut InlineMappedPut InlineGet InlineAtomic InlineSend
     EagerPut MappedPut IdOnly DirectGet DirectAtomic EagerSend OneCommandGet OneReadGet
-    OneCommandAtomic Operation Refusal Backlog FlushAll Detach
+    OneCommandAtomic Operation Refusal Backlog MovedAhead FlushAll Detach
     MappedWrite SoftwareWrite BouncedWrite InlineWrite StagedWrite DeviceWrite
     MappedRead KernelRead SoftwareRead RaggedRead StagedRead DeviceRead
     MappedAtomic SoftwareAtomic DeviceAtomic SwapRetry RkeyQuery
@@ -26,7 +26,7 @@ paths! {
     DirectCollective CollectiveBounced CollectiveQueued Revoke
     NamelessPut NamelessAtomic DirectParts Scatter Gather Window
     DirectAccumulate SoftwareAccumulate DeviceAccumulate ElementByElement LockSwitchedOn
-    PushedSend Received Urge FetchedAhead MappedPull KernelPull Stream EarlyStream StraightWrite
+    PushedSend Received Urge FetchedAhead OfferDeferred MappedPull KernelPull Stream EarlyStream StraightWrite
 }
 
 #[cfg(feature = "coverage")]

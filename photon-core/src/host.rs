@@ -23,6 +23,25 @@ pub enum Scope {
     Host,
 }
 
+/// A post or an event, for a timeline.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mark {
+    /// What it is.
+    pub name: &'static str,
+    /// When a post began, by the host's clock. It has just returned.
+    pub start: Option<Duration>,
+    /// The endpoint's index.
+    pub endpoint: usize,
+    /// The peer, if it has one.
+    pub peer: Option<usize>,
+    /// Its length.
+    pub bytes: Option<usize>,
+    /// The local id and the remote one, where they are numbers.
+    pub ids: [Option<u64>; 2],
+    /// Whether a post was refused.
+    pub refused: bool,
+}
+
 /// The system calls that the protocol needs. A short put between neighbours makes none.
 pub trait Host: Send + Sync {
     /// A clock that never goes back.
@@ -50,6 +69,14 @@ pub trait Host: Send + Sync {
 
     /// Has it take over at once, without waiting to see whether the program stays away.
     fn hand_over(&self, _index: usize) {}
+
+    /// Whether a timeline is kept. Then no [lock](crate::engine::Lock) may let a call take the inline paths.
+    fn is_tracing(&self) -> bool {
+        false
+    }
+
+    /// Adds to that timeline.
+    fn trace(&self, _mark: Mark) {}
 }
 
 /// What [`SharedPort::slow_progress`] finds.

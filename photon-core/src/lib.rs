@@ -35,6 +35,7 @@ pub mod regions;
 pub mod ring;
 pub mod shape;
 pub mod spare;
+mod spool;
 pub mod sync;
 pub mod wire;
 

@@ -21,6 +21,18 @@ const TIMEOUT: Setting = Setting {
     kind: Kind::Time,
     help: "how long init and finalize wait, and how long a peer on a network may be silent",
 };
+const TIME_LIMIT: Setting = Setting {
+    name: "PHOTON_TIME_LIMIT",
+    default: "",
+    kind: Kind::Time,
+    help: "how long a blocking call may wait before it fails; by default for ever",
+};
+pub const TRACE: Setting = Setting {
+    name: "PHOTON_TRACE",
+    default: "",
+    kind: Kind::Text,
+    help: "a folder in which each rank writes a timeline for Perfetto",
+};
 const ENDPOINTS: Setting = Setting {
     name: "PHOTON_ENDPOINTS",
     default: "1",
@@ -69,6 +81,7 @@ pub fn all_settings() -> impl Iterator<Item = &'static Setting> {
     const OWN: &[Setting] = &[
         BACKEND,
         TIMEOUT,
+        TIME_LIMIT,
         ENDPOINTS,
         QUEUE_DEPTH,
         LEDGER_SIZE,
@@ -76,6 +89,7 @@ pub fn all_settings() -> impl Iterator<Item = &'static Setting> {
         MESSAGE_SIZE,
         LOG,
         COUNTERS,
+        TRACE,
     ];
     OWN.iter().chain(NETWORKS.iter().flat_map(|network| network.settings))
 }
@@ -107,7 +121,8 @@ impl Config {
     /// The defaults and the `PHOTON_*` variables. A wrong value is an error that names the choices.
     pub fn from_env() -> Result<Self> {
         let config = Self::from_env_unchecked();
-        config.resolve().map(|_| config)
+        config.resolve().map_err(|error| crate::log::failed_init(&config.settings, error))?;
+        Ok(config)
     }
 
     pub(crate) fn from_env_unchecked() -> Self {
@@ -138,6 +153,12 @@ impl Config {
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         self.set(TIMEOUT.name, format_args!("{}ms", timeout.as_millis()))
+    }
+
+    /// `PHOTON_TIME_LIMIT`: each endpoint's [time limit](crate::Endpoint::set_time_limit) for blocking calls.
+    #[must_use]
+    pub fn time_limit(self, limit: Duration) -> Self {
+        self.set(TIME_LIMIT.name, format_args!("{}ms", limit.as_millis()))
     }
 
     /// `PHOTON_ENDPOINTS`: the number of endpoints, the same on every rank.
@@ -212,7 +233,8 @@ impl Config {
                 max_message: number(&MESSAGE_SIZE)?,
                 timeout: self.patience(),
             },
-            log: crate::log::read_level(settings)?,
+
+            time_limit: settings.time(&TIME_LIMIT)?,
             print_counters: settings.switch(&COUNTERS)? == Some(true),
         })
     }
@@ -225,7 +247,8 @@ pub struct Resolved {
     pub endpoints: usize,
     pub ledger_bytes: usize,
     pub limits: Limits,
-    pub log: tracing::level_filters::LevelFilter,
+
+    pub time_limit: Option<Duration>,
     pub print_counters: bool,
 }
 

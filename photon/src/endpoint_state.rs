@@ -4,10 +4,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 use photon_backend_shm::Sockets;
 use photon_core::engine::{Engine, IdleSnapshot, PostedQueue};
+use photon_core::sync::LightFence;
 use photon_core::{Filter, Result};
 use photon_sys::biased_lock::BiasedLock;
 use photon_sys::{EventFd, Poller, Watch};
@@ -41,6 +43,10 @@ pub struct EndpointState {
     pub hold_off: CachePadded<AtomicU64>,
     pub idle: CachePadded<IdleSnapshot>,
     pub oversubscribed: bool,
+    pub index: usize,
+    pub system: Arc<System>,
+    /// In nanoseconds, with the greatest value for none.
+    time_limit: AtomicU64,
     /// How many more waits sleep where they would yield.
     pub sleeps_owed: AtomicU32,
     /// Whether the program wants its descriptor made readable when something happens.
@@ -64,21 +70,30 @@ pub fn network(engine: &Engine) -> Option<BorrowedFd<'_>> {
 }
 
 impl EndpointState {
-    pub fn new(engine: Engine, sockets: Option<Arc<Sockets>>, system: &System) -> Result<Self> {
+    pub fn new(
+        engine: Engine,
+        sockets: Option<Arc<Sockets>>,
+        system: &Arc<System>,
+    ) -> Result<Self> {
         let (alarm, poller) = (new_alarm()?, Poller::new()?);
         let sources = [Some(alarm.as_fd()), sockets.as_ref().map(|sockets| sockets.bell())];
         sources
             .into_iter()
             .flatten()
             .try_for_each(|source| poller.add(source, 0, EventFlags::IN))?;
-        let posted = engine.posted();
+        let (posted, index) = (engine.posted(), engine.index());
+        // The owner of the bias takes paths that leave no mark on a timeline.
+        let fence = LightFence { asymmetric: system.fence.asymmetric && system.timeline.is_none() };
         let locked = Locked { engine, armed_at: (0, 0), poster: 0, posts: 0 };
         Ok(Self {
-            lock: BiasedLock::new(locked, system.fence),
+            lock: BiasedLock::new(locked, fence),
             probed: CachePadded::default(),
             hold_off: CachePadded::default(),
             idle: CachePadded::default(),
             oversubscribed: system.oversubscribed,
+            index,
+            system: system.clone(),
+            time_limit: AtomicU64::new(u64::MAX),
             sleeps_owed: AtomicU32::new(0),
             armed: AtomicBool::new(false),
             claimed: AtomicBool::new(false),
@@ -91,6 +106,19 @@ impl EndpointState {
             poller,
             network: Watch::default(),
         })
+    }
+
+    pub fn time_limit(&self) -> Option<Duration> {
+        Some(self.time_limit.load(Relaxed))
+            .filter(|&limit| limit != u64::MAX)
+            .map(Duration::from_nanos)
+    }
+
+    /// Calls that are asleep meet the new limit too.
+    pub fn set_time_limit(&self, limit: Option<Duration>) {
+        let nanoseconds = limit.and_then(|limit| limit.as_nanos().try_into().ok());
+        self.time_limit.store(nanoseconds.unwrap_or(u64::MAX), Relaxed);
+        self.wake();
     }
 
     /// What the program sleeps on.

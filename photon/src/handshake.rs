@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 /// Changes whenever a rank could misread another: these messages, records, layouts, or a backend's
 /// own. It is sent in the CPU's byte order, as records are, so mixed orders are a mismatch too.
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 const MAGIC: &[u8; 4] = b"PHTN";
 /// What every init message starts with.
 pub const INIT_PREFIX: [[u8; 4]; 2] = [*MAGIC, VERSION.to_ne_bytes()];
@@ -37,6 +37,8 @@ pub struct Hello {
     pub asymmetric: bool,
     /// Rank 0's becomes the job's number.
     pub random: u64,
+    /// Its time of day, in nanoseconds. Timelines start at rank 0's.
+    pub time: u64,
 }
 
 /// A rank's provider, and what its network device can do.

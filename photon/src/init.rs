@@ -16,18 +16,31 @@ use photon_sys::{ForkGuard, os_error};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::backends::{self, NETWORKS};
-use crate::config::{Config, Resolved};
+use crate::config::{Config, Resolved, TRACE};
 use crate::endpoint_state::EndpointState;
 use crate::handshake::{Hello, Offer, round};
 use crate::job::{Job, Space};
 use crate::progress_thread::ProgressThread;
+use crate::status::Status;
 use crate::system::System;
+use crate::timeline::{Timeline, time_of_day};
+use crate::watchdog::Watchdog;
 
 /// Opens a network.
 pub type Opener<'a> = Box<dyn FnOnce(&Context) -> Result<Box<dyn Backend>> + 'a>;
 
 /// Starts this rank. A `given` backend carries all traffic, whatever the settings say.
 pub fn start(
+    config: &Config,
+    bootstrap: crate::Bootstrap<'_>,
+    given: Option<Opener<'_>>,
+) -> Result<Job> {
+    crate::log::follow(&config.settings);
+    let job = bootstrap.0(config.patience()).and_then(|joined| meet(config, joined, given));
+    job.map_err(|error| crate::log::failed_init(&config.settings, error))
+}
+
+fn meet(
     config: &Config,
     mut bootstrap: Box<dyn Bootstrap>,
     given: Option<Opener<'_>>,
@@ -79,13 +92,16 @@ pub fn start(
     });
 
     let has_network = network.is_some();
-    let built = System::new(resolved.endpoints, asymmetric, oversubscribed)
+    let timeline =
+        |folder: &str| Timeline::create(folder.as_ref(), context.job, rank, hellos[0].time);
+    let built = (config.settings.text(&TRACE).map(timeline).transpose())
+        .and_then(|timeline| System::new(resolved.endpoints, asymmetric, oversubscribed, timeline))
         .and_then(|system| build(&context, &resolved, Arc::new(system), neighbours, network));
     let directories = match has_network {
         true => round(&mut *bootstrap, built.as_ref().map(Built::addresses).map_err(Clone::clone))?,
         false => Vec::new(),
     };
-    let running = built.and_then(|built| built.run(&directories));
+    let running = built.and_then(|built| built.run(&context, &resolved, &directories));
     // A rank that fails this late must not leave the others in a job that lacks it.
     let all_run = round(&mut *bootstrap, running.as_ref().map(drop).map_err(Clone::clone));
     let (progress_thread, states, space) = running?;
@@ -101,7 +117,6 @@ pub fn start(
 /// What a rank does before it meets the others.
 fn prepare(config: &Config) -> Result<(Resolved, Hello, Vec<Arc<Sockets>>)> {
     let resolved = config.resolve()?;
-    crate::log::start(resolved.log);
     config.unknown().for_each(|name| tracing::warn!("{name} is not a setting of Photon"));
     let name = Name(random()?);
     // First, so that it cannot lack a descriptor unless the sockets do too.
@@ -135,6 +150,7 @@ fn hello(resolved: &Resolved, name: Name) -> Result<Hello> {
         cpus,
         asymmetric: photon_sys::register_fences(),
         random: random()?,
+        time: time_of_day(),
     })
 }
 
@@ -242,6 +258,8 @@ impl Built {
     /// [`addresses`](Self::addresses).
     fn run(
         self,
+        context: &Context,
+        resolved: &Resolved,
         directories: &[Vec<Vec<u8>>],
     ) -> Result<(ProgressThread, Vec<Arc<EndpointState>>, Space)> {
         let Self { space, engines } = self;
@@ -252,7 +270,15 @@ impl Built {
             engine.start(&directories.iter().map(of_rank).collect::<Directory>())?;
             states.push(Arc::new(EndpointState::new(engine, sockets, &space.system)?));
         }
-        Ok((ProgressThread::start(&states, &space.system)?, states, space))
+        states.iter().for_each(|state| state.set_time_limit(resolved.time_limit));
+        let rank = Status {
+            rank: context.rank,
+            size: context.size,
+            backend: space.backend_name().into(),
+            ..Status::default()
+        };
+        let watchdog = Watchdog::new(rank, context.timeout, &states, &space.system)?;
+        Ok((ProgressThread::start(&states, &space.system, watchdog)?, states, space))
     }
 }
 

@@ -5,15 +5,17 @@ use std::io::Write;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use photon_backend_shm::Arena;
 use photon_core::backend::Attribute;
 use photon_core::memory::Registrar;
 use photon_core::regions::Regions;
 use photon_core::{Filter, RemoteRegion, Result, error, make};
+use photon_sys::clock::Moment;
 use photon_sys::{ForkGuard, lock};
 
+use crate::blocked::{Blocked, Call};
 use crate::config::Resolved;
 use crate::endpoint_state::EndpointState;
 use crate::progress_thread::ProgressThread;
@@ -34,6 +36,10 @@ pub struct Space {
 }
 
 impl Space {
+    pub fn backend_name(&self) -> &'static str {
+        self.registrar.backend.as_ref().map_or("shm", |backend| backend.name())
+    }
+
     pub fn is_inherited(&self) -> bool {
         self.process.is_inherited()
     }
@@ -91,13 +97,14 @@ impl Job {
     }
 
     pub fn backend_name(&self) -> &'static str {
-        self.space.registrar.backend.as_ref().map_or("shm", |backend| backend.name())
+        self.space.backend_name()
     }
 
     /// Waits until what was accepted has left, or the timeout has passed.
     fn drain(&self) -> Result<()> {
-        let (start, timeout) = (Instant::now(), self.resolved.limits.timeout);
+        let (start, timeout) = (Moment::now(), self.resolved.limits.timeout);
         self.states.iter().for_each(|state| state.lock.lock_unbiased().engine.begin_close());
+        let _blocked = Blocked::new(Call::of_rank("finalize"), Duration::ZERO, &self.space.system);
         let mut next_heartbeat = FIRST_HEARTBEAT;
         loop {
             let mut waiting = None;
@@ -300,6 +307,11 @@ impl Photon {
     /// It goes through the bootstrap, so it is slow, and meant for setting up.
     pub fn allgather_bytes(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.0.space.check_not_inherited()?;
+        let _blocked = Blocked::new(
+            Call::of_rank("an exchange through the bootstrap"),
+            Duration::ZERO,
+            &self.0.space.system,
+        );
         match &mut *lock(&self.0.bootstrap) {
             Some(bootstrap) => bootstrap.allgather(mine),
             None => Err(error!(Finalized, "this rank has finalized")),

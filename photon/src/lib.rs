@@ -39,6 +39,8 @@
 #[cfg(feature = "tokio")]
 mod asynchronous;
 mod backends;
+mod backoff;
+mod blocked;
 mod bootstrap;
 mod buffer;
 mod collectives;
@@ -58,8 +60,11 @@ mod mapped;
 mod operations;
 mod progress_thread;
 mod region;
+mod status;
 mod system;
+mod timeline;
 mod waiting;
+mod watchdog;
 
 #[cfg(feature = "tokio")]
 pub use asynchronous::AsyncEndpoint;

@@ -359,8 +359,7 @@ macro_rules! blocking {
         }
 
         /// Returns when every earlier put, atomic and accumulate to `peer` is visible there. The
-        /// peer's program need not probe, unless a backlog is waiting for its ledger, or over
-        /// `PHOTON_MAX_MESSAGE` bytes of long messages for its probes.
+        /// peer's program need not probe: ids and messages may go on waiting for room, but bytes do not.
         $v fn flush(&$($m)? self, peer: usize) -> Result<()> {
             self.handle(Seal).run(peer, What::Flush).map(drop)
         }
@@ -428,7 +427,7 @@ macro_rules! probing {
             self.handle(Seal).wait(filter, timeout.into())
         }
 
-        /// Waits, for as long as it takes, for the next event that `filter` takes.
+        /// Waits, up to the [time limit](Self::set_time_limit), for the next event that `filter` takes.
         #[inline]
         $v fn next_event(&$($m)? self, filter: Filter) -> Result<Event> {
             loop {
@@ -486,6 +485,20 @@ macro_rules! asking {
         /// How `peer` is reached.
         $v fn route(&$($m)? self, peer: usize) -> Result<Route> {
             self.handle(Seal).lock(false).engine.route(peer)
+        }
+
+        /// The limit of [`set_time_limit`](Self::set_time_limit).
+        $v fn time_limit(&self) -> Option<Duration> {
+            self.handle(Seal).state.time_limit()
+        }
+
+        /// Limits each blocking call on this endpoint that has no timeout of its own, in place of
+        /// `PHOTON_TIME_LIMIT`. One that has waited so long fails with `Timeout`, and says for what.
+        ///
+        /// Its plain slices are free then, but what had left may still take effect. A collective fails on
+        /// all members, as after a death.
+        $v fn set_time_limit(&self, limit: impl Into<Option<Duration>>) {
+            self.handle(Seal).state.set_time_limit(limit.into());
         }
 
         /// Whether `peer` has been contacted, and whether it has gone.

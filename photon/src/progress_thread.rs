@@ -14,12 +14,14 @@ use std::time::Duration;
 
 use photon_core::host::Host;
 use photon_core::{Result, error};
+use photon_sys::clock::Deadline;
 use photon_sys::{Poller, Watch, signals};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventFlags};
 
 use crate::endpoint_state::{EndpointState, network};
 use crate::system::System;
+use crate::watchdog::Watchdog;
 
 const TICK: Duration = Duration::from_millis(1);
 /// Work that is stuck, and a network with nothing to sleep on, are looked at ever less often.
@@ -34,9 +36,11 @@ const SLACK_TICK: Duration = Duration::from_millis(4);
 const TICKS_PER_SLOW_PROGRESS: u32 = 256;
 /// How long the thread of an exiting process goes on sending what was accepted.
 const LAST_CALL: Duration = Duration::from_secs(1);
+const NAP: Duration = Duration::from_micros(200);
 
 /// Epoll tokens are twice the endpoint's index, plus one for work that only this thread does.
 const ALARM: u64 = u64::MAX;
+const QUESTION: u64 = ALARM - 1;
 
 pub struct ProgressThread {
     thread: JoinHandle<()>,
@@ -46,9 +50,18 @@ pub struct ProgressThread {
 }
 
 impl ProgressThread {
-    pub fn start(states: &[Arc<EndpointState>], system: &Arc<System>) -> Result<Self> {
+    pub fn start(
+        states: &[Arc<EndpointState>],
+        system: &Arc<System>,
+        watchdog: Watchdog,
+    ) -> Result<Self> {
         let poller = Poller::new()?;
         poller.add(&system.alarm, ALARM, EventFlags::IN)?;
+        // Only on an edge: a question stays there while the process has no descriptor to accept it with.
+        watchdog
+            .listener
+            .iter()
+            .try_for_each(|it| poller.add(it, QUESTION, EventFlags::IN | EventFlags::ET))?;
         let mut rounds = Vec::new();
         for (state, token) in states.iter().zip((0..).step_by(2)) {
             let locked = state.lock.lock_unbiased();
@@ -71,7 +84,7 @@ impl ProgressThread {
             stop: stop.clone(),
             last_call: last_call.clone(),
         };
-        let thread = signals::spawn("photon", move || worker.run(rounds))
+        let thread = signals::spawn("photon", move || worker.run(rounds, watchdog))
             .map_err(|error| error!(Exhausted, "cannot start the progress thread: {error}"))?;
         Ok(Self { thread, stop, last_call, system: system.clone() })
     }
@@ -88,9 +101,11 @@ impl ProgressThread {
         self.last_call.store(true, SeqCst);
         self.stop.store(true, SeqCst);
         self.system.alarm.raise();
-        let deadline = self.system.now() + LAST_CALL * 2;
-        while !self.thread.is_finished() && self.system.now() < deadline {
-            std::thread::sleep(Duration::from_micros(100));
+        // It counts naps, since the interrupted call may hold the clock.
+        let mut waited = Duration::ZERO;
+        while !self.thread.is_finished() && waited < LAST_CALL * 2 {
+            std::thread::sleep(NAP);
+            waited += NAP;
         }
         self.thread.is_finished()
     }
@@ -151,9 +166,9 @@ struct Worker {
 }
 
 impl Worker {
-    fn run(self, mut rounds: Vec<Round>) {
+    fn run(self, mut rounds: Vec<Round>, mut watchdog: Watchdog) {
         while !self.stop.load(SeqCst) {
-            self.sleep(&mut rounds);
+            self.sleep(&mut rounds, &mut watchdog);
             for round in &mut rounds {
                 let now = self.system.now();
                 let due = |time: Option<Duration>| time.is_some_and(|time| time <= now);
@@ -196,10 +211,11 @@ impl Worker {
         if self.last_call.load(SeqCst) {
             self.send_the_rest(&rounds);
         }
+        self.system.timeline.iter().for_each(|timeline| timeline.save());
     }
 
     fn send_the_rest(&self, rounds: &[Round]) {
-        let deadline = self.system.now() + LAST_CALL;
+        let deadline = Deadline::after(LAST_CALL);
         let is_behind = |round: &&Round| {
             let engine = &mut round.state.lock.lock_unbiased().engine;
             engine.urge();
@@ -207,13 +223,18 @@ impl Worker {
             engine.progress();
             engine.undrained().is_some()
         };
-        while rounds.iter().filter(is_behind).count() > 0 && self.system.now() < deadline {
-            std::thread::sleep(Duration::from_micros(100));
+        while rounds.iter().filter(is_behind).count() > 0 && !deadline.has_passed() {
+            std::thread::sleep(NAP);
         }
     }
 
-    fn sleep(&self, rounds: &mut [Round]) {
-        let next = earliest(rounds.iter().flat_map(|round| [round.tick, round.slow_progress]));
+    fn sleep(&self, rounds: &mut [Round], watchdog: &mut Watchdog) {
+        let next = earliest(
+            rounds
+                .iter()
+                .flat_map(|round| [round.tick, round.slow_progress])
+                .chain([watchdog.look()]),
+        );
         let wait = next.map(|next| next.saturating_sub(self.system.now()));
         // Whole milliseconds need no more than `epoll_wait`, which every kernel has.
         let wait = wait
@@ -230,6 +251,7 @@ impl Worker {
                     round.tick = Some(Duration::ZERO);
                     round.unwatch(&self.poller);
                 }
+                None if token == QUESTION => watchdog.answer(),
                 None => _ = self.system.alarm.clear(),
             }
         }

@@ -6,9 +6,12 @@ use std::time::{Duration, Instant};
 
 use photon_backend_shm::Mapping;
 use photon_core::Result;
-use photon_core::host::{Host, Pages, Scope};
+use photon_core::host::{Host, Mark, Pages, Scope};
 use photon_core::sync::LightFence;
 use photon_sys::{EventFd, heavy_fence, os_error};
+
+use crate::blocked::BlockedCalls;
+use crate::timeline::Timeline;
 
 /// A descriptor that one thread raises to wake another.
 pub fn new_alarm() -> Result<EventFd> {
@@ -29,6 +32,8 @@ pub struct System {
     pub handed_over: Box<[AtomicBool]>,
     /// By endpoint: [`CALM`], [`COALESCING`] or [`SLACK`].
     paces: Box<[AtomicU8]>,
+    pub blocked: BlockedCalls,
+    pub timeline: Option<Timeline>,
 }
 
 /// The progress thread looks every tick.
@@ -39,19 +44,27 @@ const COALESCING: u8 = 1;
 const SLACK: u8 = 2;
 
 impl System {
-    pub fn new(endpoints: usize, asymmetric: bool, oversubscribed: bool) -> Result<Self> {
+    pub fn new(
+        endpoints: usize,
+        asymmetric: bool,
+        oversubscribed: bool,
+        timeline: Option<Timeline>,
+    ) -> Result<Self> {
         let [calls, handed_over] =
             [(); 2].map(|()| (0..endpoints).map(|_| AtomicBool::new(false)).collect());
         let fence = LightFence { asymmetric };
         let paces = (0..endpoints).map(|_| AtomicU8::new(CALM)).collect();
+        let (start, alarm, blocked) = (Instant::now(), new_alarm()?, BlockedCalls::default());
         Ok(Self {
-            start: Instant::now(),
+            start,
             fence,
             oversubscribed,
-            alarm: new_alarm()?,
+            alarm,
             calls,
             handed_over,
             paces,
+            blocked,
+            timeline,
         })
     }
 
@@ -88,6 +101,14 @@ impl Host for System {
         if !self.calls[index].swap(true, SeqCst) {
             self.alarm.raise();
         }
+    }
+
+    fn is_tracing(&self) -> bool {
+        self.timeline.is_some()
+    }
+
+    fn trace(&self, mark: Mark) {
+        self.timeline.iter().for_each(|timeline| timeline.mark(mark, self.now()));
     }
 
     fn hand_over(&self, index: usize) {

@@ -1,97 +1,24 @@
-//! Blocking: spin, then yield, then sleep.
+//! Blocking calls: their attempts, their sleep and their time limit.
 
 use std::sync::PoisonError;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use photon_core::collective::{Collective, Group};
 use photon_core::engine::{self, Engine, Lock, Mode, Output, Post, Request, Status, What};
-use photon_core::{Event, Filter, Result, error};
+use photon_core::{Error, Event, Filter, Result, error};
 use photon_sys::lock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::endpoint_state::EndpointState;
+use crate::backoff::{Backoff, Name, Next, YIELD};
 use crate::handle::{Access, Handle};
+use crate::status::Open;
 
-/// Attempts before the clock is first read, and between readings while spinning.
-const BURST: u32 = 32;
-const SPIN: Duration = Duration::from_micros(20);
-/// Longer than a neighbour is left unanswered, so that a sleeper has woken its progress thread.
-const YIELD: Duration = Duration::from_micros(200);
-/// The same where each rank has a CPU. A long transfer over TCP arrives without a sign, and a virtual CPU
-/// that has halted can take this long to wake.
-const YIELD_ALONE: Duration = Duration::from_millis(1);
-/// A yield that takes this long has given a whole time slice to a process that computes. Nothing
-/// cuts that short, whereas a sleeper runs as soon as it is woken. So the next waits do not yield.
-const TIME_SLICE: Duration = Duration::from_millis(1);
-const SLEEPS_PER_LOST_SLICE: u32 = 256;
-
-/// Decides between attempts whether to go on, and how.
-struct Backoff<'a> {
-    timeout: Option<Duration>,
-    state: &'a EndpointState,
-    attempts: u32,
-    /// When the wait began, and when something last happened.
-    times: Option<(Instant, Instant)>,
-    activity: u64,
-}
-
-enum Next {
-    Again,
-    /// Sleep, for at most this long.
-    Sleep(Option<Duration>),
-    Expired,
-}
-
-impl<'a> Backoff<'a> {
-    #[inline(always)]
-    fn new(timeout: Option<Duration>, state: &'a EndpointState) -> Self {
-        Self { timeout, state, attempts: 0, times: None, activity: 0 }
-    }
-
-    #[inline(always)]
-    fn next(&mut self, activity: u64) -> Next {
-        self.attempts += 1;
-        if self.attempts < BURST
-            && !self.state.oversubscribed
-            && self.timeout != Some(Duration::ZERO)
-        {
-            return Next::Again;
-        }
-        self.look_at_clock(activity)
-    }
-
-    #[cold]
-    fn look_at_clock(&mut self, activity: u64) -> Next {
-        let now = Instant::now();
-        let (start, lively) = self.times.get_or_insert((now, now));
-        if std::mem::replace(&mut self.activity, activity) != activity {
-            *lively = now;
-        }
-        let left = self.timeout.map(|timeout| timeout.saturating_sub(now - *start));
-        let idle = now - *lively;
-        self.attempts = BURST;
-        if left == Some(Duration::ZERO) {
-            return Next::Expired;
-        } else if idle >= if self.state.oversubscribed { YIELD } else { YIELD_ALONE } {
-            return Next::Sleep(left);
-        } else if idle >= SPIN || self.state.oversubscribed {
-            let owed = &self.state.sleeps_owed;
-            if let Some(rest) = owed.load(Relaxed).checked_sub(1) {
-                owed.store(rest, Relaxed);
-                return Next::Sleep(left);
-            }
-            std::thread::yield_now();
-            if now.elapsed() >= TIME_SLICE {
-                owed.store(SLEEPS_PER_LOST_SLICE, Relaxed);
-            }
-        } else {
-            self.attempts = 0;
-        }
-        Next::Again
-    }
-}
+/// For how long the members of a collective that has met its time limit may go on using its arrays.
+const GRACE: Duration = Duration::from_secs(1);
+/// How many open operations an error about the time limit names.
+const NAMED: usize = 3;
 
 /// Gives up a peer, or [`EVERYBODY`], if a call unwinds, since its operation may be using the caller's slice.
 struct Unwinding<'a, A: Access>(&'a Handle<A>, Option<usize>);
@@ -120,15 +47,17 @@ impl<A: Access> Handle<A> {
     pub(crate) fn run(&self, peer: usize, what: What<'_>) -> Result<u64> {
         let lends = matches!(what, What::Put(..) | What::Get(..) | What::Accumulate(..));
         let unwinding = Unwinding(self, lends.then_some(peer).filter(|&peer| peer != EVERYBODY));
+        let post = Post { peer, what, mode: Mode::Blocking };
+        let name = post.describe();
         // SAFETY: those may be written, and this returns only when the operation has let go of them.
         let result = unsafe {
             engine::post(
                 self,
-                Post { peer, what, mode: Mode::Blocking },
+                post,
                 #[inline(always)]
                 |status| match status? {
                     Status::Done(value) => Ok(value),
-                    Status::Pending(request) => self.finish(request, |output| output.value),
+                    Status::Pending(request) => self.finish(name, request, |output| output.value),
                 },
             )
         };
@@ -156,30 +85,96 @@ impl<A: Access> Handle<A> {
         let result =
             unsafe { engine::post(self, post, |status| status) }.map(|status| match status {
                 Status::Done(_) => Ok(()),
-                Status::Pending(request) => self.finish(request, drop),
+                Status::Pending(request) => self.finish((call.kind.name(), None), request, drop),
             });
         std::mem::forget(unwinding);
         result
     }
 
     #[inline(never)]
-    fn finish<T: Default>(&self, request: Request, part: impl Fn(Output) -> T) -> Result<T> {
-        let result = self.block(None, None, |engine| {
+    fn finish<T>(&self, name: Name, request: Request, part: impl Fn(Output) -> T) -> Result<T> {
+        let test = |engine: &mut Engine| {
             engine.test(request, self.may_spin()).map(|ended| ended.map(&part)).transpose()
-        });
-        result.map(Option::unwrap_or_default)
+        };
+        self.repeat((name, None), None, test)?
+            .or_else(|limit| self.end_late(name, request, limit).map(part))
     }
 
-    /// Repeats `attempt` until it gives something, or the time is up. An event that `filter` takes
-    /// keeps it from sleeping.
+    /// Ends a call that has met its time limit. Nothing uses the caller's memory afterwards.
+    #[cold]
+    fn end_late(&self, name: Name, request: Request, limit: Duration) -> Result<Output> {
+        let error = self.late(name, limit);
+        let outcome = self.with(|engine| match engine.revoke(request, &error) {
+            Some(_) => None,
+            None => Some(engine.cancel(request, &error).unwrap_or_else(|| Err(error.clone()))),
+        });
+        if let Some(outcome) = outcome {
+            return outcome;
+        }
+        loop {
+            if let Ok(ended) =
+                self.repeat((name, None), Some(GRACE), |engine| Ok(engine.test(request, false)))?
+            {
+                return ended;
+            }
+            self.with(|engine| {
+                for rank in engine.revoke(request, &error).unwrap_or_default() {
+                    engine.lose(
+                        rank,
+                        error!(
+                            Timeout,
+                            "it went on using a collective's memory beyond the time limit"
+                        ),
+                    );
+                }
+            });
+        }
+    }
+
+    /// The error of a call that has met the endpoint's time limit.
+    #[cold]
+    fn late(&self, (name, peer): Name, limit: Duration) -> Error {
+        let mut open = self.with(Engine::open_operations);
+        open.retain(|open| peer.is_none() || open.peer == peer);
+        let awaited =
+            peer.or(open.iter().find(|open| open.what == name).and_then(|open| open.peer));
+        let mut text =
+            format!("{name} on rank {} has met its time limit of {limit:?}", self.job.rank());
+        for (place, &open) in open.iter().take(NAMED).enumerate() {
+            text += &format!(
+                "{} {}",
+                if place == 0 { ". Open:" } else { ";" },
+                Open::new(self.state.index, open)
+            );
+        }
+        awaited.into_iter().fold(error!(Timeout, "{text}"), Error::with_peer)
+    }
+
+    /// Repeats `attempt` until it gives something or the `timeout` has passed. Without one, meeting the
+    /// endpoint's time limit is an error. An event that `filter` takes keeps it from sleeping.
     #[inline(always)]
     pub(crate) fn block<T>(
         &self,
-        filter: Option<Filter>,
+        filter: Filter,
+        timeout: Option<Duration>,
+        attempt: impl FnMut(&mut Engine) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        const NAME: Name = ("wait", None);
+        match self.repeat((NAME, Some(filter)), timeout, attempt)? {
+            Err(limit) if timeout.is_none() => Err(self.late(NAME, limit)),
+            found => Ok(found.ok()),
+        }
+    }
+
+    /// The same, but it gives the time that has run out, whichever that is.
+    #[inline(always)]
+    fn repeat<T>(
+        &self,
+        (name, filter): (Name, Option<Filter>),
         timeout: Option<Duration>,
         mut attempt: impl FnMut(&mut Engine) -> Result<Option<T>>,
-    ) -> Result<Option<T>> {
-        let mut backoff = Backoff::new(timeout, &self.state);
+    ) -> Result<Result<T, Duration>> {
+        let mut backoff = Backoff::new(name, timeout, &self.state);
         loop {
             let mut activity = 0;
             let found = self.poll(|engine| {
@@ -188,12 +183,12 @@ impl<A: Access> Handle<A> {
                 found
             })?;
             match found {
+                Some(found) => return Ok(Ok(found)),
                 None => match backoff.next(activity) {
                     Next::Again => {}
                     Next::Sleep(most) => self.sleep(filter, activity, most),
-                    Next::Expired => return Ok(None),
+                    Next::Expired(limit) => return Ok(Err(limit)),
                 },
-                found => return Ok(found),
             }
         }
     }
@@ -251,7 +246,7 @@ impl<A: Access> Handle<A> {
     }
 
     pub(crate) fn wait(&self, filter: Filter, timeout: Option<Duration>) -> Result<Option<Event>> {
-        let found = self.block(Some(filter), timeout, |engine| {
+        let found = self.block(filter, timeout, |engine| {
             Ok(match engine.probe(filter)? {
                 None => engine.has_room_again(true).then_some(None),
                 event => Some(event),
@@ -267,14 +262,13 @@ impl<A: Access> Handle<A> {
         mut condition: impl FnMut(u64) -> bool,
         timeout: Option<Duration>,
     ) -> Result<u64> {
-        let mut backoff = Backoff::new(timeout, &self.state);
-        let (mut nap, mut expired) = (YIELD / 4, false);
+        let mut backoff = Backoff::new(("wait_until", None), timeout, &self.state);
+        let (mut nap, mut expired) = (YIELD / 4, None);
         loop {
             let value = word.load(Acquire);
             if condition(value) {
                 return Ok(value);
-            } else if expired {
-                let timeout = timeout.unwrap_or_default();
+            } else if let Some(timeout) = expired {
                 return Err(error!(Timeout, "the word is still {value} after {timeout:?}"));
             }
             let mut activity = 0;
@@ -291,7 +285,7 @@ impl<A: Access> Handle<A> {
                     self.sleep(None, activity, Some(left.map_or(nap, |left| left.min(nap))));
                     nap = (nap * 2).min(Duration::from_millis(2));
                 }
-                Next::Expired => expired = true,
+                Next::Expired(limit) => expired = Some(limit),
             }
         }
     }

@@ -3,11 +3,10 @@
 //! Each direction has a connection of its own, made by the side that posts on it. So two sides that
 //! start at once have nothing to settle.
 
-use std::time::Instant;
-
 use photon_core::backend::{Port, PortEvent};
 use photon_core::{Error, Result, error};
 use photon_sys::backend::{caller, wireup_message};
+use photon_sys::clock::Moment;
 use photon_sys::send_queue::SendQueue;
 
 use super::{Address, BATCH, DaplPort, OWN_RECEIVE, count};
@@ -21,7 +20,7 @@ use crate::names::{describe, device_event};
 pub(super) enum State {
     #[default]
     Unused,
-    Calling(Instant),
+    Calling(Moment),
     Up,
     Closed {
         reason: Error,
@@ -96,7 +95,7 @@ impl DaplPort {
         self.owners.insert(endpoint.id(), peer);
         self.calling.push(peer);
         let link = self.link(peer);
-        (link.state, link.outgoing) = (State::Calling(Instant::now()), Some(endpoint));
+        (link.state, link.outgoing) = (State::Calling(Moment::now()), Some(endpoint));
         self.queues.connections.wake();
         Ok(())
     }

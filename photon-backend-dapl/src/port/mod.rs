@@ -10,13 +10,14 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use photon_core::backend::{
     Atomic, Directory, LocalPlace, Port, PortEvent, Read, Refusal, RemotePlace, Token, Write,
 };
 use photon_core::{Result, error};
+use photon_sys::clock::Moment;
 use photon_sys::send_queue::{Budget, Verb, token_of};
 
 use self::links::{Link, State};
@@ -331,10 +332,10 @@ impl Drop for DaplPort {
         if self.shared.adapter.is_inherited() {
             return;
         }
-        let end = Instant::now() + LINGER.min(self.shared.context.timeout);
+        let end = Moment::now() + LINGER.min(self.shared.context.timeout);
         let nothing =
             (LocalPlace { address: std::ptr::null_mut(), key: [0; 2] }, RemotePlace::default(), 0);
-        while !self.budget.is_idle() && Instant::now() < end {
+        while !self.budget.is_idle() && Moment::now() < end {
             for peer in 0..self.links.len() {
                 if self.links[peer].as_ref().is_some_and(|link| link.sends.ends_unsignalled()) {
                     // SAFETY: an empty write names no memory. Its event says that all before it

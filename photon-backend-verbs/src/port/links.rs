@@ -1,11 +1,12 @@
 //! Making and ending a port's connections.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ibverbs_sys::ibv_wc;
 use photon_core::backend::{PortEvent, Refusal};
 use photon_core::{Error, Result, error};
+use photon_sys::clock::{Moment, SLICE};
 use photon_sys::send_queue::SendQueue;
 use rustix::time::{Itimerspec, TimerfdTimerFlags, Timespec, timerfd_settime};
 
@@ -27,8 +28,8 @@ enum State {
 
 /// This side's wait for an answer.
 struct Call {
-    since: Instant,
-    repeat_at: Instant,
+    since: Moment,
+    repeat_at: Moment,
 }
 
 /// The connection with one peer.
@@ -111,7 +112,7 @@ impl VerbsPort {
             State::Closed(error) => return Err(error.clone()),
             State::Open(_) => {}
         }
-        let now = Instant::now();
+        let now = Moment::now();
         link.call = Some(Call { since: now, repeat_at: now + PAUSE.0 });
         self.calling.push(peer);
         self.send_wireup(peer);
@@ -180,9 +181,9 @@ impl VerbsPort {
         if self.calling.is_empty() {
             return;
         }
-        let (now, timeout) = (Instant::now(), self.shared.context.timeout);
+        let (now, timeout) = (Moment::now(), self.shared.context.timeout);
         let mut calling = std::mem::take(&mut self.calling);
-        let mut soonest = PAUSE.1;
+        let mut soonest = PAUSE.1.min(SLICE);
         calling.retain(|&peer| {
             let address = self.address_of(peer);
             let Some(link) = &mut self.links[peer] else { return false };

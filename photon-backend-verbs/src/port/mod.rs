@@ -6,13 +6,14 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ibverbs_sys::ibv_wc;
 use photon_core::backend::{
     Atomic, Directory, LocalPlace, Port, PortEvent, Read, Refusal, RemotePlace, Token, Write,
 };
 use photon_core::{Result, error};
+use photon_sys::clock::Moment;
 use photon_sys::send_queue::{Budget, Verb, token_of};
 use rustix::event::epoll;
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
@@ -354,7 +355,7 @@ impl Drop for VerbsPort {
                 .is_some_and(|link| link.is_up() && link.sends.ends_unsignalled())
         };
         let mut peers: Vec<_> = (0..self.links.len()).collect();
-        let (start, mut events) = (Instant::now(), Vec::new());
+        let (start, mut events) = (Moment::now(), Vec::new());
         while !self.budget.is_idle() && start.elapsed() < LINGER.min(self.shared.context.timeout) {
             peers.retain(|&peer| {
                 // SAFETY: the request names no memory.

@@ -7,9 +7,10 @@ pub(crate) mod loaded;
 use std::ffi::{c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::thread::{self, ThreadId};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use photon_core::{Result, error};
+use photon_sys::clock::Moment;
 
 use crate::Bootstrap;
 use crate::{functions, launcher, never_arrived, out_of_step};
@@ -115,7 +116,7 @@ impl<C: Copy, D: Copy, R, S> Duplicate<C, D, R, S> {
     fn run(&self, call: &str, start: impl FnOnce(*mut R) -> c_int) -> Result<()> {
         let (mut request, mut status) = (MaybeUninit::uninit(), MaybeUninit::uninit());
         check(call, start(request.as_mut_ptr()))?;
-        let (began, mut done) = (Instant::now(), 0);
+        let (began, mut done) = (Moment::now(), 0);
         loop {
             // SAFETY: `start` has set the request, and `status` has room for an `MPI_Status`.
             let code =

@@ -1,9 +1,10 @@
 //! The socket that `PMI_FD` names.
 
 use std::os::fd::{BorrowedFd, RawFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use photon_core::{Error, Result, error};
+use photon_sys::clock::Deadline;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{FileType, fstat};
 use rustix::io::Errno;
@@ -68,12 +69,12 @@ impl Link {
                  Photon and exchange regions before that"
             ));
         }
-        let (line, start) = (format!("{request}\n"), Instant::now());
+        let (line, deadline) = (format!("{request}\n"), Deadline::after(self.timeout));
         let mut rest = line.as_bytes();
         while !rest.is_empty() {
             match send(borrow(self.descriptor), rest, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
                 Ok(sent) => rest = &rest[sent..],
-                Err(Errno::AGAIN | Errno::INTR) if self.wait(PollFlags::OUT, start)? => {}
+                Err(Errno::AGAIN | Errno::INTR) if self.wait(PollFlags::OUT, deadline)? => {}
                 Err(Errno::AGAIN | Errno::INTR) => return Err(self.silent()),
                 Err(cause) => return Err(lost(cause)),
             }
@@ -83,12 +84,12 @@ impl Link {
 
     /// The next line, or `None` if the time runs out.
     pub(super) fn receive(&mut self) -> Result<Option<Line>> {
-        let (mut buffer, start) = ([0; 4096], Instant::now());
+        let (mut buffer, deadline) = ([0; 4096], Deadline::after(self.timeout));
         loop {
             if let Some(line) = self.lines.pop().map_err(|_| lost("it sent an endless line"))? {
                 return Ok(Some(line));
             }
-            if !self.wait(PollFlags::IN, start)? {
+            if !self.wait(PollFlags::IN, deadline)? {
                 return Ok(None);
             }
             match recv(borrow(self.descriptor), &mut buffer, RecvFlags::DONTWAIT) {
@@ -100,16 +101,18 @@ impl Link {
         }
     }
 
-    /// Whether the socket became ready within the timeout, counted from `start`.
-    fn wait(&self, flags: PollFlags, start: Instant) -> Result<bool> {
+    /// Whether the socket became ready in time.
+    fn wait(&self, flags: PollFlags, deadline: Deadline) -> Result<bool> {
         loop {
-            let left = Timespec::try_from(self.timeout.saturating_sub(start.elapsed())).ok();
+            let sleep = deadline.next_sleep();
+            let limit = Timespec::try_from(sleep.unwrap_or_default()).unwrap_or_default();
             match poll(
                 &mut [PollFd::from_borrowed_fd(borrow(self.descriptor), flags)],
-                left.as_ref(),
+                Some(&limit),
             ) {
-                Ok(ready) => return Ok(ready > 0),
-                Err(Errno::INTR) => {}
+                Ok(0) if sleep.is_none() => return Ok(false),
+                Ok(0) | Err(Errno::INTR) => {}
+                Ok(_) => return Ok(true),
                 Err(cause) => return Err(lost(cause)),
             }
         }

@@ -8,6 +8,7 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::time::Duration;
 
 use photon_core::{Result, error};
+use photon_sys::clock::Deadline;
 
 use crate::{check_place, never_arrived, session};
 use sys::{Api, ByteObject, Data, Info, Proc, Value};
@@ -83,8 +84,11 @@ impl Client {
                 fence_ended(status, fence.cast());
             }
         }
-        let late = |_| never_arrived(self.me.rank as usize, self.size, "another rank", timeout);
-        self.check("PMIx_Fence", outcome.recv_timeout(timeout).map_err(late)?)
+        let deadline = Deadline::after(timeout);
+        let mut sleeps = std::iter::from_fn(|| deadline.next_sleep());
+        let status = sleeps.find_map(|sleep| outcome.recv_timeout(sleep).ok());
+        let late = || never_arrived(self.me.rank as usize, self.size, "another rank", timeout);
+        self.check("PMIx_Fence", status.ok_or_else(late)?)
     }
 }
 

@@ -14,6 +14,7 @@ mod supervisor;
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use photon_core::MAX_RANKS;
@@ -37,6 +38,10 @@ pub(crate) struct Args {
     #[arg(long)]
     keep_going: bool,
 
+    /// End the job after this time, such as 90s or 10min, and say what each rank was waiting for
+    #[arg(long, visible_alias = "timeout", value_name = "TIME", value_parser = time)]
+    time_limit: Option<Duration>,
+
     /// The program, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -46,11 +51,16 @@ pub(crate) struct Args {
     explains_itself: bool,
 }
 
+fn time(text: &str) -> Result<Duration, &'static str> {
+    photon_sys::settings::parse_time(text)
+        .ok_or("it is a time from 1ms to 1000h, such as 90s or 10min")
+}
+
 /// Runs this very command as the ranks of a job.
 pub(crate) fn myself(ranks: u32, bind: Bind) -> Result<ExitCode> {
     let program = std::env::current_exe().context("cannot find this program's file")?;
     let command = [program.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
-    main(Args { ranks, bind, keep_going: false, command, explains_itself: true })
+    main(Args { ranks, bind, keep_going: false, time_limit: None, command, explains_itself: true })
 }
 
 /// Runs the job. The process must have no other thread.

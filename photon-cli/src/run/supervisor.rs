@@ -5,9 +5,10 @@ use std::io::{self, ErrorKind};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
+use photon_sys::clock::Deadline;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal, getppid, kill_process, set_parent_process_death_signal};
@@ -25,13 +26,16 @@ const GRACE: Duration = Duration::from_secs(2);
 /// The time that a rank's helpers, such as `tee`, may outlive the ranks.
 const LINGER: Duration = Duration::from_millis(500);
 
-/// How far the job is on its way out. Each later stage lasts until its instant.
+/// The status of a job that has met its time limit, as `timeout` has it.
+const LATE: u8 = 124;
+
+/// How far the job is on its way out. Each later stage lasts until its deadline.
 #[derive(Clone, Copy)]
 enum Stage {
     Running,
-    Failed(Instant),
-    Signalled(Instant),
-    Lingering(Instant),
+    Failed(Deadline),
+    Signalled(Deadline),
+    Lingering(Deadline),
 }
 
 struct Job<'a> {
@@ -60,9 +64,9 @@ impl Job<'_> {
     fn run(&mut self, front: Pid) -> Result<()> {
         let spawner = Spawner::new(self.args, self.signals.former)?;
         let mut unstarted = 0..self.args.ranks as usize;
+        let end = self.args.time_limit.map(Deadline::after);
         while getppid() == Some(front) {
-            let now = Instant::now();
-            let until = match self.stage {
+            let sleep = match self.stage {
                 Stage::Running if !unstarted.is_empty() => {
                     let rank = unstarted.start;
                     unstarted.start += 1;
@@ -76,26 +80,53 @@ impl Job<'_> {
                             break;
                         }
                     }
-                    Some(now)
+                    Some(Duration::ZERO)
                 }
-                Stage::Lingering(until) if now >= until || !children::any() => break,
-                Stage::Lingering(until) => Some(until),
+                Stage::Lingering(until) if until.has_passed() || !children::any() => break,
+                Stage::Lingering(until) => Some(until.next_sleep().unwrap_or_default()),
                 _ if self.alive.is_empty() => {
-                    self.stage = Stage::Lingering(now + LINGER);
+                    self.stage = Stage::Lingering(Deadline::after(LINGER));
                     continue;
                 }
-                Stage::Running => None,
-                Stage::Failed(until) if now >= until => {
+                Stage::Running if end.is_some_and(|end| end.has_passed()) => {
+                    self.end_late();
+                    continue;
+                }
+                Stage::Running => end.map(|end| end.next_sleep().unwrap_or_default()),
+                Stage::Failed(until) if until.has_passed() => {
                     self.signal_ranks(Signal::TERM);
-                    self.stage = Stage::Signalled(now + GRACE);
+                    self.stage = Stage::Signalled(Deadline::after(GRACE));
                     continue;
                 }
-                Stage::Signalled(until) if now >= until => break,
-                Stage::Failed(until) | Stage::Signalled(until) => Some(until),
+                Stage::Signalled(until) if until.has_passed() => break,
+                Stage::Failed(until) | Stage::Signalled(until) => {
+                    Some(until.next_sleep().unwrap_or_default())
+                }
             };
-            self.attend(until.map(|until| until - now))?;
+            self.attend(sleep)?;
         }
         Ok(())
+    }
+
+    /// Says what each rank is doing, and ends the job.
+    fn end_late(&mut self) {
+        say(format_args!(
+            "the job has met its time limit of {:?}",
+            self.args.time_limit.unwrap_or_default()
+        ));
+        let mut ranks: Vec<_> =
+            self.alive.iter().map(|(pid, &rank)| (rank, pid.as_raw_pid())).collect();
+        ranks.sort_unstable();
+        let (ranks, processes): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
+        let found =
+            crate::status::gather(&processes).inspect_err(|error| say(format_args!("{error:#}")));
+        for (rank, outcomes) in ranks.into_iter().zip(found.unwrap_or_default()) {
+            for outcome in outcomes {
+                outcome.map_or_else(|error| say(format_args!("rank {rank}: {error:#}")), say);
+            }
+        }
+        self.failure.get_or_insert(LATE);
+        self.stage = Stage::Failed(Deadline::after(Duration::ZERO));
     }
 
     fn cannot_start(&mut self, rank: usize, cause: &io::Error) {
@@ -156,7 +187,7 @@ impl Job<'_> {
             }
             self.failure.get_or_insert(status);
             if end_job {
-                self.stage = Stage::Failed(Instant::now() + LAST_WORDS);
+                self.stage = Stage::Failed(Deadline::after(LAST_WORDS));
             }
         }
     }
@@ -167,7 +198,7 @@ impl Job<'_> {
         }
         if ENDING.contains(&signal) && matches!(self.stage, Stage::Running | Stage::Failed(_)) {
             self.failure.get_or_insert(128 + signal.as_raw() as u8);
-            self.stage = Stage::Signalled(Instant::now() + GRACE);
+            self.stage = Stage::Signalled(Deadline::after(GRACE));
         }
     }
 

@@ -6,4 +6,6 @@ mod check;
 mod info;
 mod leftovers;
 mod run;
+mod status;
 mod support;
+mod trace;

@@ -27,6 +27,24 @@ pub fn photon(words: &str) -> Command {
     command(PHOTON, words)
 }
 
+/// `photon run` with the calling test as its program, which then finds that it [`is_rank`].
+pub fn as_ranks(options: &str) -> Command {
+    let mut command = photon(&format!("run {options}"));
+    let test = std::thread::current().name().unwrap().to_owned();
+    command.arg(std::env::current_exe().unwrap()).args([
+        &test,
+        "--exact",
+        "--nocapture",
+        "--quiet",
+    ]);
+    command.env("TEST_IS_RANK", "1");
+    command
+}
+
+pub fn is_rank() -> bool {
+    std::env::var_os("TEST_IS_RANK").is_some()
+}
+
 /// Whether `program` is installed; in CI it must be.
 pub fn installed(program: &str) -> bool {
     let found = Command::new(program).arg("--version").output().is_ok();
@@ -86,6 +104,10 @@ pub fn finish(command: &mut Command) -> Outcome {
 impl Running {
     pub fn line(&mut self) -> String {
         self.out.as_mut().unwrap().lines().next().unwrap().unwrap()
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
     }
 
     pub fn signal(&self, signal: Signal) {

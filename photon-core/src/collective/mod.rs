@@ -67,6 +67,28 @@ impl Kind {
         ]
     };
 
+    /// Its name, for messages.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Barrier => "barrier",
+            Self::Broadcast => "broadcast",
+            Self::Reduce => "reduce",
+            Self::Allreduce => "allreduce",
+            Self::Scan => "scan",
+            Self::Gather => "gather",
+            Self::Allgather => "allgather",
+            Self::ExclusiveScan => "exclusive scan",
+            Self::Scatter => "scatter",
+            Self::Alltoall => "alltoall",
+            Self::ReduceScatter => "reduce-scatter",
+            Self::Gatherv => "gatherv",
+            Self::Allgatherv => "allgatherv",
+            Self::Scatterv => "scatterv",
+            Self::Alltoallv => "alltoallv",
+            Self::ReduceScatterv => "reduce-scatterv",
+        }
+    }
+
     /// Whether it has a root.
     pub fn has_root(self) -> bool {
         matches!(

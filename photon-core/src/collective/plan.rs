@@ -232,15 +232,6 @@ impl Plan {
     }
 }
 
-fn name(kind: Kind) -> String {
-    match kind {
-        Kind::ExclusiveScan => "exclusive scan".into(),
-        Kind::ReduceScatter => "reduce-scatter".into(),
-        Kind::ReduceScatterv => "reduce-scatterv".into(),
-        _ => format!("{kind:?}").to_lowercase(),
-    }
-}
-
 impl Plan {
     /// The call that has this code and word, for an error.
     pub(crate) fn describe(code: u32, word: u64) -> String {
@@ -248,7 +239,7 @@ impl Plan {
         let (kind, len) = (Kind::ALL[field(16, 4)], word as usize % LONGEST);
         let op = Reduction::ALL[field(25, 3)];
         let data = match NumberType::ALL.get(field(20, 4)) {
-            _ if kind == Kind::Barrier => return name(kind),
+            _ if kind == Kind::Barrier => return kind.name().into(),
             _ if kind as u8 >= Kind::Gatherv as u8 && !kind.reduces() => "its own counts".into(),
             _ if kind == Kind::ReduceScatterv => format!("{op:?} of its own counts"),
             _ if !kind.reduces() => format!("{len} bytes"),
@@ -259,6 +250,6 @@ impl Plan {
             None => format!("{op:?} of {len} bytes in elements of {}", word as usize / LONGEST / 2),
         };
         let root = if kind.has_root() { format!(", root {}", code as u16) } else { String::new() };
-        format!("{} ({data}{root})", name(kind))
+        format!("{} ({data}{root})", kind.name())
     }
 }

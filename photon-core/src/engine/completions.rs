@@ -40,6 +40,17 @@ pub enum Completer {
     Nobody,
 }
 
+impl Completer {
+    /// The local id, if there is one that is a number.
+    pub fn id(&self) -> Option<u64> {
+        if let Self::Event(Some(OwnedId { value, bytes: None })) = self {
+            Some(*value)
+        } else {
+            None
+        }
+    }
+}
+
 /// How an operation ended.
 pub struct Outcome {
     pub peer: usize,
@@ -104,6 +115,8 @@ enum Slot {
     Open(usize),
     /// Its holder has walked away.
     Detached,
+    /// The same, and it is not to hear of a failure either.
+    Cancelled,
     /// With the peer that a failure is reported for after a detach. A collective's is not reported.
     Ended(Result<Output>, Option<usize>),
 }
@@ -132,7 +145,17 @@ pub struct Completions {
 impl Completions {
     /// The operations that are open, or whose event has not been probed.
     pub fn outstanding(&self) -> usize {
-        self.open + usize::from(self.first.is_some()) + self.rest.len()
+        self.open + self.events()
+    }
+
+    /// The events that have not been probed.
+    pub fn events(&self) -> usize {
+        usize::from(self.first.is_some()) + self.rest.len()
+    }
+
+    /// Makes room for so many more events, and says whether there was the memory.
+    pub fn reserve(&mut self, events: usize) -> bool {
+        self.rest.try_reserve(events).is_ok()
     }
 
     pub fn unheld(&self) -> usize {
@@ -261,6 +284,20 @@ impl Completions {
         }
     }
 
+    /// Gives up a request that is open, and whatever comes of it.
+    pub fn cancel(&mut self, request: Request) {
+        self.requests[request.0] = Slot::Cancelled;
+    }
+
+    /// Whether a request waits for the operation that has this completer.
+    pub fn leads_to(&self, completer: &Completer, request: Request) -> bool {
+        match *completer {
+            Completer::Request(its) => its == request,
+            Completer::Join(join) => self.leads_to(&self.joins[join].completer, request),
+            Completer::Event(_) | Completer::Nobody => false,
+        }
+    }
+
     /// Keeps a request's result, or gives it back if the request is detached.
     #[inline(always)]
     fn fill(
@@ -275,9 +312,10 @@ impl Completions {
             std::mem::forget(std::mem::replace(slot, Slot::Ended(result, peer)));
             return None;
         }
-        self.requests.remove(request.0);
-        self.detached -= 1;
-        Some(result)
+        matches!(self.requests.remove(request.0), Slot::Detached).then(|| {
+            self.detached -= 1;
+            result
+        })
     }
 
     /// Counts an operation, which has to [`end`](Self::end) once.

@@ -239,6 +239,10 @@ fn take_other(peer: &mut Peer, control: Control<'_>, number: u32, cx: &mut Conte
             peer.inbox.messages.urge(position);
             return Some(());
         }
+        Control::Defer => {
+            peer.excuse_offers(number);
+            return Some(());
+        }
         Control::Dropped { handle, count } => {
             peer.channel.take_nameless(count)?;
             cx.rkeys.remove([handle, identity(cx.env.registrar.identity >> 16, rank)]);
@@ -258,6 +262,14 @@ fn take_reply(peer: &mut Peer, number: u32, reply: Control<'_>, cx: &mut Context
             // SAFETY: the open operation holds those bytes.
             let take = |bytes: Span<'_>| unsafe { rma::take_data(bytes, to, left) };
             channel.link.unpack(bulk, &mut cx.transport, take)??;
+            if *left > 0 {
+                return Some(());
+            }
+            Ok(0)
+        }
+        (Control::Data(bulk), Awaited::Unwanted { left }) => {
+            *left = left.checked_sub(bulk.len())?;
+            channel.link.unpack(bulk, &mut cx.transport, |_| ())?;
             if *left > 0 {
                 return Some(());
             }

@@ -42,6 +42,8 @@ pub enum Awaited {
     Ack,
     /// A software read's bytes, with the place and the number of those still to come.
     Data { to: *mut u8, left: usize },
+    /// The same for a read that was given up.
+    Unwanted { left: usize },
     /// The same for packed parts, from this place in that segment of their operation on.
     Parts { segment: usize, cursor: Cursor, left: usize },
     /// A software atomic's old value, whose `size` bytes also go to `to` unless that is null.
@@ -58,6 +60,16 @@ impl Awaited {
     /// Whether the port ends it, and not the peer's reply.
     pub fn is_device(&self) -> bool {
         matches!(self, Self::Transfer { .. } | Self::Atomic(_))
+    }
+
+    /// Has what comes back for it go nowhere.
+    pub fn discard(&mut self) {
+        match self {
+            Self::Data { left, .. } => *self = Self::Unwanted { left: *left },
+            Self::Value { to, .. } => *to = std::ptr::null_mut(),
+            Self::Transfer { copy_out, .. } => *copy_out = None,
+            _ => {}
+        }
     }
 
     #[inline(always)]
@@ -114,6 +126,10 @@ impl Inflight {
         self.commands -= usize::from(!awaited.is_device());
         self.staged -= usize::from(awaited.staged().is_some());
         (owner, awaited)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (&Owner, &mut Awaited)> {
+        self.fragments.iter_mut().map(|(_, (owner, awaited))| (&*owner, awaited))
     }
 
     /// The numbers of the device's fragments, or of the others.

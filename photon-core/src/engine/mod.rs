@@ -45,6 +45,7 @@ mod progress;
 mod post;
 mod probe;
 
+mod inquiry;
 mod sleep;
 
 pub use self::completions::{Output, Peeked, Request};
@@ -52,6 +53,7 @@ pub use self::context::Allowance;
 pub use self::env::{Env, Limits};
 pub use self::idle::IdleSnapshot;
 pub use self::parts::{Engine, Mapping, PostedQueue, Setup};
+pub use self::peer::Open;
 pub use self::post::{Lock, Mode, Post, Section, Status, What, post};
 pub use self::progress::Agenda;
 pub use self::receives::Pattern;

@@ -76,6 +76,8 @@ pub struct Engine {
     pub(super) spares: Keeper,
     /// When spare buffers are looked at next, if there are any.
     pub(super) next_trim: Option<Duration>,
+    /// Whether the host keeps a timeline.
+    pub(super) is_traced: bool,
 }
 
 // SAFETY: its pointers lead into mappings that it owns, and into memory that open operations hold.
@@ -93,6 +95,7 @@ impl Engine {
             idle_since: None,
             spares: Keeper::new(),
             next_trim: None,
+            is_traced: env.host.is_tracing(),
             cx: Context {
                 transport: Transport::new(&env, shared, network)?,
                 scheduler: Scheduler::new(&env),
@@ -115,6 +118,11 @@ impl Engine {
     /// Takes every rank's [`address`](Self::address), if there is a network.
     pub fn start(&mut self, addresses: &Directory) -> Result<()> {
         self.cx.transport.net_mut().map_or(Ok(()), |net| net.start(addresses))
+    }
+
+    /// The endpoint's index.
+    pub fn index(&self) -> usize {
+        self.cx.env.index
     }
 
     /// The network port, for its descriptors.

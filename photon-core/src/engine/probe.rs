@@ -5,16 +5,51 @@ use super::control::{ALL, LOOKS, serve, take_answer};
 use super::parts::Engine;
 use super::scheduler::{Flag, Queue};
 use crate::coverage::Path;
+use crate::host::Mark;
 use crate::{Event, Filter, Result};
 
 impl Engine {
     /// The next event that `filter` takes, after a bounded amount of work.
     #[inline(always)]
     pub fn probe(&mut self, filter: Filter) -> Result<Option<Event>> {
+        if self.is_traced {
+            return self.probe_traced(filter);
+        }
         self.probe_inline(filter).or_else(
             #[inline(always)]
             || self.probe_everywhere(filter),
         )
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn probe_traced(&mut self, filter: Filter) -> Result<Option<Event>> {
+        let found = self.probe_inline(filter).or_else(|| self.probe_everywhere(filter))?;
+        let Some(event) = &found else { return Ok(None) };
+        let number = |id: &u64, bytes: &Option<_>| bytes.is_none().then_some(*id);
+        let (name, bytes, ids) = match event {
+            Event::Local { id, id_bytes, len, .. } => {
+                ("local id", Some(*len), [number(id, id_bytes), None])
+            }
+            Event::Remote { id, id_bytes, len, .. } => {
+                ("remote id", Some(*len), [None, number(id, id_bytes)])
+            }
+            Event::Message { id, data, .. } => ("message", Some(data.len()), [None, Some(*id)]),
+            Event::Received { id, len, receive_id, .. } => {
+                ("received", Some(*len), [Some(*receive_id), Some(*id)])
+            }
+            Event::Failed { id, .. } => ("failed", None, [*id, None]),
+            Event::Rejected { id, id_bytes, .. } => {
+                ("rejected", None, [None, number(id, id_bytes)])
+            }
+            Event::PeerLost { .. } => ("peer lost", None, [None; 2]),
+            Event::Collective { id, .. } => ("collective ended", None, [Some(*id), None]),
+            Event::Posted { id, .. } => ("posted event", None, [Some(*id), None]),
+            Event::Device(_) => ("device event", None, [None; 2]),
+        };
+        let (env, peer) = (&self.cx.env, event.peer());
+        env.host.trace(Mark { name, endpoint: env.index, peer, bytes, ids, ..Mark::default() });
+        Ok(found)
     }
 
     /// The start of a [`probe`](Self::probe), to be compiled into a program's own loop: the oldest

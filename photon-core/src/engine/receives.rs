@@ -50,6 +50,10 @@ impl Receives {
         self.0.len()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &Receive> {
+        self.0.iter()
+    }
+
     pub fn post(&mut self, receive: Receive) {
         self.0.push_back(receive);
     }

@@ -47,10 +47,10 @@ impl Engine {
         let mut found = false;
         for _ in 0..self.cx.scheduler.queue(Queue::Refused).len() {
             let Some(rank) = self.cx.scheduler.pop(Queue::Refused) else { break };
-            let room = self.peers.get_mut(rank).is_none_or(|peer| {
-                peer.channel.gone().is_some()
-                    || peer.admission.has_room_again(&mut peer.channel.link, &self.cx)
-            });
+            let room = self
+                .peers
+                .get_mut(rank)
+                .is_none_or(|peer| peer.channel.gone().is_some() || peer.has_room_again(&self.cx));
             found |= room;
             if !(room && take) {
                 self.cx.scheduler.push(Queue::Refused, rank);

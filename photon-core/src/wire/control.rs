@@ -34,6 +34,7 @@ pub const FIN: u8 = 22;
 pub const WINDOW_QUERY: u8 = 23;
 pub const WINDOW: u8 = 24;
 pub const WINDOW_RETURN: u8 = 25;
+pub const DEFER: u8 = 26;
 /// In a kind: its bytes are in the bounce ring, and its last word says where.
 pub const BOUNCED: u8 = 32;
 
@@ -76,6 +77,8 @@ pub(crate) enum Control<'a> {
     Push { total: usize, bulk: Bulk<'a> },
     /// Asks that the messages on offer up to a ledger position be fetched ahead of the program's probes.
     Urge { position: u64 },
+    /// Answers that an offer, and those behind it, have to wait for the program.
+    Defer,
     /// Asks for an offer's bytes from an offset on. They may be written straight to the place.
     Clear { from: usize, place: Option<RemotePlace> },
     /// The next of those bytes.
@@ -152,6 +155,7 @@ impl<'a> Control<'a> {
             Self::Dropped { handle, count } => record!(DROPPED, [handle, count]),
             Self::Push { total, bulk } => record!(PUSH, [total as u64], bulk),
             Self::Urge { position } => record!(URGE, [position]),
+            Self::Defer => record!(DEFER, []),
             Self::Clear { from, place: None } => record!(CLEAR, [from as u64]),
             Self::Clear { from, place: Some(RemotePlace { address, key }) } => {
                 record!(CLEAR, [from as u64, address, key[0], key[1]])
@@ -221,6 +225,7 @@ impl<'a> Control<'a> {
             DROPPED => Self::Dropped { handle: word(0)?, count: word(1)? },
             PUSH => Self::Push { total: word(0)? as usize, bulk: bulk(1)? },
             URGE => Self::Urge { position: word(0)? },
+            DEFER => Self::Defer,
             CLEAR => Self::Clear { from: word(0)? as usize, place: place(1) },
             STREAM => Self::Stream(bulk(0)?),
             LANDED => Self::Landed,

@@ -19,7 +19,7 @@ pub use photon_core::wire::{MAX_ID, MAX_PAYLOAD, room_for_id};
 pub use photon_core::{error, sync::rarely};
 pub use photon_sys::settings::Settings;
 
-pub use super::{all_settings, bootstrap_from, config_from_env, settings};
+pub use super::{all_settings, bootstrap_from, config_from_env, failed_init, settings};
 use crate::handle::post;
 use crate::{
     Destination, Endpoint, Event, Filter, Group, Notify, Pattern, PeerState, Photon, Reduction,
@@ -235,5 +235,5 @@ pub fn wait_by<T>(
     (filter, timeout): (Filter, Option<Duration>),
     mut probe: impl FnMut(&mut Exclusive<'_>) -> Result<Option<T>>,
 ) -> Result<Option<T>> {
-    endpoint.0.block(Some(filter), timeout, |engine| probe(&mut Exclusive(engine)))
+    endpoint.0.block(filter, timeout, |engine| probe(&mut Exclusive(engine)))
 }

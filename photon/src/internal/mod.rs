@@ -5,6 +5,7 @@ pub mod c;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use photon_backend_shm::inquiry::Question;
 use photon_core::backend::Backend;
 use photon_sys::backend::Context;
 use photon_sys::settings::Settings;
@@ -12,7 +13,8 @@ use photon_sys::settings::Settings;
 pub use crate::backends::{NETWORKS, Network};
 pub use crate::config::all_settings;
 pub use crate::handshake::{Hello, INIT_PREFIX, Offer, decode, encode};
-use crate::{Bootstrap, Config, Photon, Result};
+pub use crate::status::{BlockedCall, Open, Status};
+use crate::{Bootstrap, Config, Error, Photon, Result};
 
 /// Starts a rank whose traffic all goes through the backend that `open` gives.
 pub fn init_over(
@@ -20,7 +22,7 @@ pub fn init_over(
     bootstrap: Bootstrap<'_>,
     open: impl FnOnce(&Context) -> Result<Box<dyn Backend>>,
 ) -> Result<Photon> {
-    let job = crate::init::start(config, bootstrap.0(config.patience())?, Some(Box::new(open)))?;
+    let job = crate::init::start(config, bootstrap, Some(Box::new(open)))?;
     Ok(Photon(Arc::new(job)))
 }
 
@@ -34,6 +36,11 @@ pub fn bootstrap_from<'a>(
 /// The environment's settings, right or wrong.
 pub fn config_from_env() -> Config {
     Config::from_env_unchecked()
+}
+
+/// Logs the failure of a step that a caller takes around init, as init logs its own.
+pub fn failed_init(error: Error) -> Error {
+    crate::log::failed_init(&config_from_env().settings, error)
 }
 
 /// Fails as init would for a wrong value.

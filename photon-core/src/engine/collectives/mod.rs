@@ -10,10 +10,10 @@ mod run;
 use std::collections::VecDeque;
 
 pub use self::call::Call;
-use self::run::Run;
-use super::completions::{Completer, Completions};
+use self::run::{Run, failed_by};
+use super::completions::{Completer, Completions, Request};
 use super::context::Context;
-use super::peer::Peers;
+use super::peer::{Open, Peers};
 use super::scheduler::Flag;
 use crate::collective::{Group, Team};
 use crate::{Data, Error, Result};
@@ -129,6 +129,57 @@ impl Collectives {
             .iter_mut()
             .filter(|state| !state.calls.is_empty())
             .for_each(|state| state.run.stop(cause));
+    }
+
+    /// Adds the open ones to `all`, with what each waits for.
+    pub fn describe(&self, peers: &Peers, all: &mut Vec<Open>) {
+        for state in &self.0 {
+            for (place, (call, completer)) in state.calls.iter().enumerate() {
+                let open = |peer, awaits| Open {
+                    id: completer.id(),
+                    ..Open::one(call.plan.kind.name(), peer, awaits)
+                };
+                let (before, key) = (all.len(), state.run.key());
+                for &rank in peers.contacted().iter().filter(|_| place == 0) {
+                    all.extend(
+                        peers
+                            .get(rank)
+                            .and_then(|peer| peer.owes(key))
+                            .map(|it| open(Some(rank), it)),
+                    );
+                }
+                if all.len() == before {
+                    open(
+                        None,
+                        if place == 0 {
+                            "progress on this rank"
+                        } else {
+                            "its group's earlier collectives"
+                        },
+                    )
+                    .add_to(all);
+                }
+            }
+        }
+    }
+
+    /// If the request is a collective's, revokes its group. Then it gives the ranks that still keep it from ending.
+    pub fn give_up(
+        &mut self,
+        request: Request,
+        cause: &Error,
+        peers: &mut Peers,
+        cx: &mut Context,
+    ) -> Option<Vec<usize>> {
+        let is_its =
+            |(_, completer): &(Call, Completer)| cx.completions.leads_to(completer, request);
+        let state = self.0.iter_mut().find(|state| state.calls.iter().any(is_its))?;
+        state.run.revoke(failed_by(cause), &state.calls.front()?.0.plan, peers, cx);
+        state.advance(peers, cx);
+        let holds = |&rank: &usize| {
+            peers.get(rank).is_some_and(|peer| peer.owes(state.run.key()).is_some())
+        };
+        Some(peers.contacted().iter().copied().filter(holds).collect())
     }
 
     /// Frees the scratch memory that was not used since the last call, and says whether any is left.

@@ -3,6 +3,7 @@
 use super::call::Call;
 use crate::collective::schedule::{Action, Opening, Piece, Schedule, Space};
 use crate::collective::{Group, Plan, Team};
+use crate::counters::Stat;
 use crate::coverage::Path;
 use crate::engine::context::Context;
 use crate::engine::control::take_collective;
@@ -324,6 +325,8 @@ impl Run {
         {
             unasked = unasked.min(UNASKED_IF_READABLE);
         }
+        peer.channel.stats.count(Stat::CollectiveMessages);
+        peer.channel.stats.add(Stat::CollectiveBytes, bytes.len);
         let elements = plan.operator.as_ref().map(|operator| (operator.size(), folded));
         let over = match &self.objection {
             None => peer.send_letter(self.head, Letter::Bytes(bytes, elements, unasked), cx),
@@ -397,7 +400,7 @@ impl Run {
 
     /// Does no more, and tells every member that may wait for this one.
     #[cold]
-    fn revoke(&mut self, error: Error, plan: &Plan, peers: &mut Peers, cx: &mut Context) {
+    pub fn revoke(&mut self, error: Error, plan: &Plan, peers: &mut Peers, cx: &mut Context) {
         if self.revoked.is_some() {
             return;
         }
@@ -472,7 +475,7 @@ fn unbalanced(plan: &Plan) -> Error {
 }
 
 #[cold]
-fn failed_by(cause: &Error) -> Error {
+pub fn failed_by(cause: &Error) -> Error {
     const PREFIX: &str = "the collective cannot end: ";
     let text = cause.to_string();
     let error = Error::new(cause.kind(), format!("{PREFIX}{}", text.trim_start_matches(PREFIX)));

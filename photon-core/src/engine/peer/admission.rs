@@ -1,16 +1,15 @@
 //! Whether a peer has room for a post. This is the only source of `Busy` for a peer.
 //!
-//! Ledger room is reserved when a post is accepted, so only a backlog or a long message ever waits
+//! Ledger room is reserved when an operation is started, so only a backlog or a long message ever waits
 //! for the target's program.
 
-use crate::coverage::Path;
 use crate::engine::context::Context;
 use crate::engine::transport::Link;
 
 /// The room that a post needs.
 #[derive(Clone, Copy, Default)]
 pub struct Need {
-    /// The ledger cells of its first record.
+    /// The ledger cells without which it cannot end.
     pub cells: u64,
     pub message_bytes: usize,
 }
@@ -21,7 +20,7 @@ pub struct Admission {
     held: usize,
     /// The ledger cells that open operations have yet to write.
     reserved: u64,
-    /// The bytes of open messages.
+    /// The bytes of open messages, and their overhead in the backlog.
     message_bytes: usize,
     /// What the last post that was refused wanted.
     refused: Need,
@@ -41,17 +40,14 @@ impl Admission {
         self.held < cx.env.limits.queue_depth
     }
 
-    /// Whether a post can be accepted, outright or into the backlog.
-    pub fn admits(&mut self, need: Need, link: &mut Link, cx: &Context) -> bool {
+    /// Whether a post can be accepted, outright or into a backlog that holds so many `remainders`.
+    pub fn admits(&mut self, need: Need, remainders: usize, link: &mut Link, cx: &Context) -> bool {
         let (limits, backlog) = (&cx.env.limits, cx.allowance.backlog);
         let queued = self.message_bytes;
         let admitted = if queued > 0 && queued + need.message_bytes > limits.max_message {
             false
         } else if backlog > 0 {
-            if !self.can_hold(cx) {
-                Path::Backlog.taken();
-            }
-            self.held < limits.queue_depth.saturating_add(backlog)
+            self.held + remainders < limits.queue_depth.saturating_add(backlog)
         } else {
             self.can_hold(cx)
                 && (need.cells == 0 || link.has_ledger_room(self.reserved + need.cells))
@@ -62,9 +58,9 @@ impl Admission {
         admitted
     }
 
-    /// Whether it would now admit the last post that it refused.
-    pub fn has_room_again(&mut self, link: &mut Link, cx: &Context) -> bool {
-        self.admits(self.refused, link, cx)
+    /// What the last post that it refused wanted.
+    pub fn refused(&self) -> Need {
+        self.refused
     }
 
     pub fn hold(&mut self) {

@@ -1,6 +1,5 @@
 //! An operation that waits in a peer's queues: a protocol's work, and then its remote id.
 
-use super::admission::Need;
 use crate::counters::{Stat, Stats};
 use crate::engine::channel::{Channel, Stop};
 use crate::engine::completions::{Completer, Outcome, Output};
@@ -14,11 +13,11 @@ use crate::engine::proto::message::Message;
 use crate::engine::proto::rendezvous::{Sending, Source};
 use crate::engine::proto::rma::Transfer;
 use crate::memory::Span;
-use crate::notify::OwnedId;
+use crate::notify::{Id, OwnedId};
 use crate::ring::cells;
 use crate::shape::{Cursor, Direction};
-use crate::wire::ledger::GENERAL_HEAD;
-use crate::wire::{Carriage, Notice};
+use crate::wire::ledger::{GENERAL_HEAD, SHORT_HEAD};
+use crate::wire::{Carriage, MAX_PAYLOAD, Notice};
 use crate::{Error, ErrorKind, Result};
 
 pub enum Work {
@@ -38,6 +37,43 @@ enum Record {
     /// It joins the queue once the data has arrived, since it is not ordered.
     AfterData,
     Queued,
+    /// It waits at this position of the backlog.
+    Left(u64),
+}
+
+/// What the record of a remote id says beside that id, once its bytes are on their way.
+#[derive(Clone, Copy)]
+pub struct Remainder {
+    handle: u64,
+    len: usize,
+    /// Where in the control ring they ended, if they went that way.
+    after: Option<u64>,
+    is_put: bool,
+}
+
+impl Remainder {
+    /// Publishes the record, if it need not wait and the ledger has room beside `reserved` cells.
+    pub fn write(self, id: Id<'_>, reserved: u64, channel: &mut Channel, cx: &mut Context) -> bool {
+        let Self { handle, len, after, is_put } = self;
+        let carriage = after.map_or(Carriage::Placed, Carriage::AfterControl);
+        write_record(Notice { id, handle, len, carriage }, is_put, reserved, channel, cx)
+    }
+}
+
+fn write_record(
+    notice: Notice<'_>,
+    is_put: bool,
+    reserved: u64,
+    channel: &mut Channel,
+    cx: &mut Context,
+) -> bool {
+    let passes = matches!(notice.carriage, Carriage::AfterControl(at) if !channel.link.has_landed(at, &cx.transport));
+    let writes = !passes && channel.link.has_ledger_room(reserved + notice.cells());
+    if writes {
+        write_notice(notice, is_put, channel);
+        cx.scheduler.note_activity();
+    }
+    writes
 }
 
 /// What is to become of an operation.
@@ -65,6 +101,8 @@ pub struct Op {
     pending: usize,
     value: u64,
     error: Option<Error>,
+    /// Whether it waits for the peer's program, so that flushes do not wait for it.
+    pub is_excused: bool,
 }
 
 impl Op {
@@ -81,7 +119,7 @@ impl Op {
             }
             Work::Atomic(atomic) => (atomic.word().handle(), general(0), false),
             Work::Accumulate(it) => (it.array().handle(), general(0), false),
-            Work::Message(message) => (0, message.cells().1, true),
+            Work::Message(message) => (0, message.cells(), true),
             Work::Flush(_) => (0, 0, false),
         };
         let (record, cells) = match remote {
@@ -89,8 +127,20 @@ impl Op {
             Some(_) => (if ordered { Record::Queued } else { Record::AfterData }, cells),
         };
         let head = Head { sequence: 0, len, completer: Completer::Nobody };
-        let (issued, pending, value, error) = Default::default();
-        Self { head, work, remote, handle, record, cells, issued, pending, value, error }
+        let (issued, pending, value, error, is_excused) = Default::default();
+        Self {
+            head,
+            work,
+            remote,
+            handle,
+            record,
+            cells,
+            issued,
+            pending,
+            value,
+            error,
+            is_excused,
+        }
     }
 
     pub fn flush(kind: Kind) -> Self {
@@ -105,6 +155,67 @@ impl Op {
         self.head.sequence
     }
 
+    pub fn len(&self) -> usize {
+        self.head.len
+    }
+
+    pub fn work(&mut self) -> &mut Work {
+        &mut self.work
+    }
+
+    pub fn remote(&self) -> Option<&OwnedId> {
+        self.remote.as_ref()
+    }
+
+    pub fn completer(&self) -> &Completer {
+        &self.head.completer
+    }
+
+    /// Its local id, or else its remote one, if that is a number.
+    pub fn id(&self) -> Option<u64> {
+        let remote = self.remote.as_ref().filter(|id| id.bytes.is_none());
+        self.head.completer.id().or(remote.map(|id| id.value))
+    }
+
+    pub fn name(&self) -> &'static str {
+        match &self.work {
+            Work::Transfer(transfer, _) if transfer.direction() == Direction::Put => "put",
+            Work::Transfer(..) => "get",
+            Work::Atomic(_) => "atomic",
+            Work::Accumulate(_) => "accumulate",
+            Work::Message(_) => "message",
+            Work::Flush(flush) => match flush.kind() {
+                Kind::Flush => "flush",
+                Kind::Fence => "fence",
+                Kind::Bye => "goodbye",
+            },
+        }
+    }
+
+    /// What it waits for, in words.
+    pub fn awaits(&self) -> &'static str {
+        match &self.work {
+            Work::Message(_) if self.pending > 0 => "the peer to take it",
+            _ if self.pending > 0 => "the peer's answer",
+            Work::Flush(flush) if flush.is_behind() => "earlier operations",
+            _ => "its turn, or room on the way to the peer",
+        }
+    }
+
+    /// Has it issue nothing more, and so let go of a plain slice.
+    pub fn cancel(&mut self, cause: &Error) {
+        self.error.get_or_insert_with(|| cause.clone());
+    }
+
+    pub fn is_message(&self) -> bool {
+        matches!(self.work, Work::Message(_))
+    }
+
+    /// The bytes that it counts against `PHOTON_MAX_MESSAGE`.
+    pub fn message_bytes(&self) -> usize {
+        if self.is_message() { self.head.len } else { 0 }
+    }
+
     pub fn is_issued(&self) -> bool {
         self.issued
     }
@@ -114,13 +225,17 @@ impl Op {
         self.record == Record::Queued
     }
 
-    /// What it needs to be accepted.
-    pub fn need(&self) -> Need {
-        match &self.work {
-            Work::Message(message) => {
-                Need { cells: message.cells().0, message_bytes: self.head.len }
+    /// The ledger cells without which it cannot end. Where `spare` bytes are kept for ids, a put needs no
+    /// room for more than the shortest payloads.
+    pub fn least_cells(&self, spare: usize) -> u64 {
+        match (&self.work, &self.remote) {
+            (Work::Transfer(transfer, _), Some(id)) if spare > 0 => {
+                let payload = transfer.eager_len().filter(|len| SHORT_HEAD + len <= GENERAL_HEAD);
+                cells(
+                    GENERAL_HEAD + id.as_id().bytes().map_or(0, <[u8]>::len) + payload.unwrap_or(0),
+                )
             }
-            _ => Need { cells: self.cells, message_bytes: 0 },
+            _ => self.cells,
         }
     }
 
@@ -135,7 +250,7 @@ impl Op {
             Work::Transfer(transfer, _) => transfer.eager_len().is_some() || transfer.is_nameless(),
             Work::Atomic(atomic) => atomic.is_nameless(),
             Work::Accumulate(accumulate) => accumulate.is_nameless(),
-            Work::Message(message) => message.is_eager() && message.cells().0 == self.cells,
+            Work::Message(message) => message.is_eager() && self.head.len <= MAX_PAYLOAD,
             Work::Flush(_) => false,
         }
     }
@@ -185,17 +300,43 @@ impl Op {
         }
     }
 
-    /// Numbers and counts it, once it is accepted behind so many `open` operations.
-    pub fn begin(&mut self, sequence: u64, open: usize, completer: Completer, stats: &mut Stats) {
+    /// Numbers it, once it is started behind so many operations that a flush has to wait for.
+    pub fn begin(&mut self, sequence: u64, earlier: usize, completer: Completer) {
         (self.head.sequence, self.head.completer) = (sequence, completer);
-        match &mut self.work {
+        if let Work::Flush(flush) = &mut self.work {
+            flush.wait_for(earlier);
+        }
+    }
+
+    /// Has it end without the record of its remote id, which stays at that position of the backlog.
+    pub fn leave_record(&mut self, position: u64) {
+        (self.record, self.cells) = (Record::Left(position), 0);
+    }
+
+    /// That position and what the record is to say, once it has ended. A failed one has no record.
+    pub fn remainder(&self) -> Option<(u64, Option<Remainder>)> {
+        let Record::Left(position) = self.record else { return None };
+        let (after, is_put) = match &self.work {
+            Work::Transfer(transfer, _) => match transfer.carriage() {
+                Carriage::AfterControl(at) => (Some(at), true),
+                _ => (None, transfer.direction() == Direction::Put),
+            },
+            _ => (None, false),
+        };
+        let remainder = Remainder { handle: self.handle, len: self.head.len, after, is_put };
+        Some((position, self.error.is_none().then_some(remainder)))
+    }
+
+    /// Counts it, once it is accepted.
+    pub fn count(&self, stats: &mut Stats) {
+        match &self.work {
             Work::Transfer(transfer, _) if transfer.direction() == Direction::Put => {
                 stats.post(Stat::Puts, self.head.len);
             }
             Work::Transfer(..) => stats.post(Stat::Gets, self.head.len),
             Work::Atomic(_) | Work::Accumulate(_) => stats.count(Stat::Atomics),
             Work::Message(_) => stats.post(Stat::Messages, self.head.len),
-            Work::Flush(flush) => flush.wait_for(open),
+            Work::Flush(_) => {}
         }
     }
 
@@ -221,7 +362,10 @@ impl Op {
             Work::Transfer(transfer, signal) => (|| {
                 transfer.resolve(id, channel, cx)?;
                 signal.iter_mut().try_for_each(|signal| signal.word().resolve(id, channel, cx))?;
-                match transfer.go_eager(reserved, &mut channel.link, cx.allowance.spare) {
+                let has_record = !matches!(self.record, Record::Left(_));
+                match has_record
+                    && transfer.go_eager(reserved, &mut channel.link, cx.allowance.spare)
+                {
                     true => Ok(()),
                     false => transfer.issue(id, budget, channel, cx),
                 }
@@ -286,16 +430,10 @@ impl Op {
                     .is_some_and(|net| net.can().ordered_writes);
             let notice =
                 Notice { id: id.as_id(), handle: self.handle, len: self.head.len, carriage };
-            let passes = matches!(carriage, Carriage::AfterControl(at) if !channel.link.has_landed(at, &cx.transport));
-            if (self.pending > 0 && !follows)
-                || passes
-                || !channel.link.has_ledger_room(notice.cells())
-            {
+            if (self.pending > 0 && !follows) || !write_record(notice, is_put, 0, channel, cx) {
                 return false;
             }
-            write_notice(notice, is_put, channel);
             self.cells = 0;
-            cx.scheduler.note_activity();
         }
         self.record = Record::Done;
         true
@@ -314,6 +452,8 @@ impl Op {
         self.pending -= 1;
         match (result, &mut self.work) {
             (Err(error), _) => _ = self.error.get_or_insert(error),
+            // A cancelled operation may no longer have its local bytes.
+            _ if self.error.is_some() => {}
             (Ok(old), Work::Atomic(atomic)) if self.issued => {
                 self.value = old;
                 if by_device && !atomic.take_from_device(old) {
@@ -357,9 +497,10 @@ impl Op {
         }
     }
 
-    /// Lets go of its memory, and gives what is to be reported.
+    /// Lets go of its memory, and gives what is to be reported. The place in the posting order is that for
+    /// flushes, so an excused one comes after all.
     pub fn finish(self, channel: &mut Channel) -> (u64, Completer, Outcome) {
-        let Self { head, mut work, remote, value, mut error, .. } = self;
+        let Self { head, mut work, remote, value, mut error, is_excused, .. } = self;
         let mut output = Output::of(value);
         match &mut work {
             Work::Transfer(transfer, _) => output.data = transfer.take_landing(),
@@ -377,7 +518,7 @@ impl Op {
         }
         let result = error.map_or(Ok(output), Err);
         (
-            head.sequence,
+            if is_excused { u64::MAX } else { head.sequence },
             head.completer,
             Outcome { peer: channel.rank(), len: head.len, remote, result },
         )

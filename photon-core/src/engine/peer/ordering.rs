@@ -2,14 +2,13 @@
 //!
 //! An operation waits in `work` until its keys are resolved and its fragments are issued. If it has
 //! a remote id it also waits in `records`, which keeps the posting order. A flush waits for all that
-//! was accepted before it. A fence is a flush that does so in `work`, and so holds back the rest.
+//! was started before it, except for messages that wait for the peer's program. A fence is a flush that does so in `work`, and so holds back the rest.
 
 use std::collections::VecDeque;
 
 use slab::Slab;
 
 use super::op::{Next, Op};
-use crate::counters::Stats;
 use crate::engine::completions::Completer;
 use crate::engine::proto::flush::Kind;
 
@@ -23,6 +22,8 @@ pub struct Ordering {
     sequence: u64,
     /// The operations that have not ended, those of a single fragment included.
     open: usize,
+    /// How many of those flushes do not wait for.
+    excused: usize,
 }
 
 impl Ordering {
@@ -48,6 +49,14 @@ impl Ordering {
         &mut self.ops[id]
     }
 
+    pub fn ops(&self) -> impl Iterator<Item = &Op> {
+        self.ops.iter().map(|(_, op)| op)
+    }
+
+    pub fn ops_mut(&mut self) -> impl Iterator<Item = (usize, &mut Op)> {
+        self.ops.iter_mut()
+    }
+
     /// Gives an operation its place in the posting order.
     #[inline(always)]
     pub fn begin(&mut self) -> u64 {
@@ -60,6 +69,19 @@ impl Ordering {
     #[inline(always)]
     pub fn end(&mut self, sequence: u64) {
         self.open -= 1;
+        self.release_flushes(sequence);
+    }
+
+    /// Has flushes go on without an operation.
+    pub fn excuse(&mut self, id: usize) {
+        if !std::mem::replace(&mut self.ops[id].is_excused, true) {
+            self.excused += 1;
+            self.release_flushes(self.ops[id].sequence());
+        }
+    }
+
+    #[inline(always)]
+    fn release_flushes(&mut self, sequence: u64) {
         for &flush in &self.flushes {
             if self.ops[flush].sequence() > sequence {
                 self.ops[flush].end_earlier();
@@ -67,9 +89,9 @@ impl Ordering {
         }
     }
 
-    pub fn accept(&mut self, mut op: Op, completer: Completer, stats: &mut Stats) {
-        let (id, earlier, flush) = (self.ops.vacant_key(), self.open, op.as_flush());
-        op.begin(self.begin(), earlier, completer, stats);
+    pub fn start(&mut self, mut op: Op, completer: Completer) {
+        let (id, earlier, flush) = (self.ops.vacant_key(), self.open - self.excused, op.as_flush());
+        op.begin(self.begin(), earlier, completer);
         self.flushes.extend(flush.map(|_| id));
         self.fences += usize::from(flush == Some(Kind::Fence));
         self.work.extend(matches!(flush, None | Some(Kind::Fence)).then_some(id));
@@ -116,6 +138,7 @@ impl Ordering {
             Next::Finish => {
                 self.flushes.retain(|&flush| flush != id);
                 self.fences -= usize::from(self.ops[id].as_flush() == Some(Kind::Fence));
+                self.excused -= usize::from(self.ops[id].is_excused);
                 return Some(self.ops.remove(id));
             }
         }

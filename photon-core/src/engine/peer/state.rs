@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::admission::Admission;
+use super::admission::{Admission, Need};
+use super::backlog::{Backlog, Turn, overhead};
 use super::op::{Next, Op};
 use super::ordering::Ordering;
 use super::replies::{Replies, Reply};
@@ -26,6 +27,9 @@ use crate::{Error, ErrorKind, PeerState, Result};
 const FRAGMENTS_PER_CALL: usize = 64;
 /// For how many operations a peer keeps room once a burst is over.
 const KEPT_OPS: usize = 8;
+/// How many posts leave the backlog at a time, and how often they do in one call.
+const BATCH: usize = 32;
+const BATCHES_PER_CALL: usize = 32;
 
 /// Aligned, because one thread may allocate the peers of several endpoints side by side.
 #[repr(align(64))]
@@ -33,7 +37,8 @@ pub struct Peer {
     pub channel: Channel,
     pub admission: Admission,
     pub inbox: Inbox,
-    ordering: Ordering,
+    pub(super) ordering: Ordering,
+    pub(super) backlog: Option<Box<Backlog>>,
     pub replies: Replies,
     pub sending: Sending,
     pub receiving: Receiving,
@@ -48,6 +53,7 @@ impl Peer {
             admission,
             inbox,
             ordering,
+            backlog: None,
             replies,
             sending,
             receiving,
@@ -94,7 +100,12 @@ impl Peer {
     }
 
     pub fn has_open_operations(&self) -> bool {
-        self.ordering.open() > 0
+        self.ordering.open() > 0 || self.has_backlog()
+    }
+
+    #[inline(always)]
+    fn has_backlog(&self) -> bool {
+        self.backlog.as_ref().is_some_and(|backlog| !backlog.is_empty())
     }
 
     /// Whether a flush has anything to wait for.
@@ -108,7 +119,10 @@ impl Peer {
 
     #[inline(always)]
     fn has_queued(&self) -> bool {
-        self.ordering.queued() > 0 || self.owes_replies() || self.has_rendezvous()
+        self.ordering.queued() > 0
+            || self.owes_replies()
+            || self.has_rendezvous()
+            || self.has_backlog()
     }
 
     #[inline(always)]
@@ -121,7 +135,9 @@ impl Peer {
     /// Whether a post that leaves at once passes no other.
     #[inline(always)]
     pub fn has_issued_all(&self) -> bool {
-        self.ordering.next_to_issue().is_none() && self.ordering.next_record().is_none()
+        self.ordering.next_to_issue().is_none()
+            && self.ordering.next_record().is_none()
+            && !self.has_backlog()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -138,14 +154,78 @@ impl Peer {
             && (!self.has_rendezvous() || rendezvous_waits())
     }
 
-    /// Takes an operation on. From here it ends exactly once.
+    /// Whether one more operation may be open, and its event would find room. Messages on offer may wait
+    /// for the peer's program, so they do not count.
+    fn may_start(&self, cx: &mut Context) -> bool {
+        self.ordering.open() < cx.env.limits.queue_depth + self.sending.len()
+            && cx.completions.reserve(self.ordering.open() + 2)
+    }
+
+    /// Whether an operation has to wait in the backlog. Only one that is `posted` does so for lack of room.
+    #[inline(always)]
+    pub fn must_wait(&mut self, op: &Op, posted: bool, cx: &mut Context) -> bool {
+        let cells = op.least_cells(cx.allowance.spare);
+        self.backlog.as_ref().is_some_and(|backlog| backlog.holds_back(op))
+            || (posted
+                && cx.allowance.backlog > 0
+                && !(self.may_start(cx) && (cells == 0 || self.can_write(cells))))
+    }
+
+    /// Whether a posted operation can be accepted, to start at once or if it `waits` later.
+    pub fn admits(&mut self, op: &mut Op, waits: bool, cx: &Context) -> bool {
+        let message_bytes = op.message_bytes() + if waits { overhead(op) } else { 0 };
+        self.has_room(Need { cells: op.least_cells(cx.allowance.spare), message_bytes }, cx)
+    }
+
+    /// Whether it would now admit the last post that it refused.
+    pub fn has_room_again(&mut self, cx: &Context) -> bool {
+        self.has_room(self.admission.refused(), cx)
+    }
+
+    fn has_room(&mut self, need: Need, cx: &Context) -> bool {
+        let remainders = self.backlog.as_ref().map_or(0, |backlog| backlog.remainders());
+        self.admission.admits(need, remainders, &mut self.channel.link, cx)
+    }
+
+    /// Takes an operation on, and starts it. From here it ends exactly once.
     pub fn accept(&mut self, op: Op, completer: Completer, cx: &mut Context) {
-        self.admission.reserve(op.cells(), op.need().message_bytes);
+        self.count(&op, cx);
+        self.start(op, completer);
+    }
+
+    /// Makes room in the backlog for an operation.
+    pub fn make_room(&mut self, op: &Op, cx: &mut Context) -> Result<()> {
+        cx.scheduler.push(Queue::Swollen, self.rank());
+        let reserved = self.backlog.get_or_insert_default().reserve(op, &cx.env);
+        reserved.map_err(|error| error.with_peer(self.rank()))
+    }
+
+    /// Takes an operation on, for which [room was made](Self::make_room).
+    ///
+    /// # Safety
+    /// One that is posted and [brief](super::is_brief) still borrows its plain slice.
+    pub unsafe fn defer(&mut self, mut op: Op, completer: Completer, cx: &mut Context) {
+        self.count(&op, cx);
+        self.admission.reserve(0, overhead(&mut op));
+        let cells = op.least_cells(cx.allowance.spare);
+        // SAFETY: the caller's.
+        unsafe { self.backlog.get_or_insert_default().push(op, completer, cells) };
+    }
+
+    #[inline(always)]
+    fn count(&mut self, op: &Op, cx: &mut Context) {
+        self.admission.reserve(0, op.message_bytes());
         self.begin(cx);
+        op.count(&mut self.channel.stats);
+    }
+
+    #[inline(always)]
+    fn start(&mut self, op: Op, completer: Completer) {
+        self.admission.reserve(op.cells(), 0);
         if op.as_flush().is_some() {
             self.channel.link.note_flush();
         }
-        self.ordering.accept(op, completer, &mut self.channel.stats);
+        self.ordering.start(op, completer);
     }
 
     /// Takes on an operation whose only fragment has just been issued.
@@ -177,6 +257,7 @@ impl Peer {
         let idle = !self.has_open_operations() && self.channel.inflight.len() == 0;
         if idle {
             (self.ordering, self.channel.inflight) = (Ordering::default(), Inflight::default());
+            self.backlog = None;
         }
         idle
     }
@@ -238,7 +319,10 @@ impl Peer {
     /// Refuses further posts. A peer on a network is told so, behind whatever is on its way.
     pub fn say_goodbye(&mut self, cx: &mut Context) {
         if self.channel.gone().is_none() && self.channel.link.has_device() {
-            self.accept(Op::flush(Kind::Bye), Completer::Nobody, cx);
+            match self.backlog.as_mut().filter(|backlog| !backlog.is_empty()) {
+                Some(backlog) => backlog.is_last = true,
+                None => self.accept(Op::flush(Kind::Bye), Completer::Nobody, cx),
+            }
         }
         self.channel.set_clear(false, true);
         self.advance(cx, true);
@@ -254,24 +338,84 @@ impl Peer {
         if self.has_rendezvous() {
             self.advance_rendezvous(cx);
         }
-        // A stage may let an earlier one go on, but only by ending an operation.
-        let mut before = if open || self.channel.gone().is_some() { usize::MAX } else { 0 };
-        while (1..before).contains(&self.ordering.queued()) {
-            before = self.ordering.queued();
-            self.issue_work(cx);
-            self.write_records(cx);
-            self.issue_flushes(cx);
+        if open || self.channel.gone().is_some() {
+            self.run_stages(cx);
+            if self.has_backlog() {
+                self.drain_backlog(cx);
+            }
         }
         if !self.sending.is_idle()
             && (self.ordering.has_flushes() || cx.scheduler.is_raised(Flag::Closed))
         {
             self.sending.urge();
         }
-        let clear = self.ordering.is_clear() && !cx.scheduler.is_raised(Flag::Closed);
+        let clear = self.ordering.is_clear()
+            && !self.has_backlog()
+            && !cx.scheduler.is_raised(Flag::Closed);
         self.channel.set_clear(clear, self.admission.reserved() > 0);
         if self.has_queued() {
             cx.scheduler.mark_busy(self.rank());
         }
+    }
+
+    #[inline(always)]
+    fn run_stages(&mut self, cx: &mut Context) {
+        // A stage may let an earlier one go on, but only by ending an operation.
+        let mut before = usize::MAX;
+        while (1..before).contains(&self.ordering.queued()) {
+            before = self.ordering.queued();
+            self.issue_work(cx);
+            self.write_records(cx);
+            self.issue_flushes(cx);
+        }
+    }
+
+    /// Starts what there is room for. If the peer has gone, that is all.
+    #[inline(never)]
+    fn drain_backlog(&mut self, cx: &mut Context) {
+        let is_gone = self.channel.gone().is_some();
+        for _ in 0..if is_gone { usize::MAX } else { BATCHES_PER_CALL } {
+            let Some(mut backlog) = self.backlog.take() else { return };
+            let taken = (0..BATCH).take_while(|_| self.take_turns(&mut backlog, cx)).count();
+            if backlog.is_empty() && std::mem::take(&mut backlog.is_last) && !is_gone {
+                self.accept(Op::flush(Kind::Bye), Completer::Nobody, cx);
+            }
+            self.backlog = Some(backlog);
+            if taken == 0 {
+                return;
+            }
+            cx.scheduler.note_activity();
+            self.run_stages(cx);
+        }
+    }
+
+    /// Gives each lane of the backlog a turn, and says whether either took it.
+    fn take_turns(&mut self, backlog: &mut Backlog, cx: &mut Context) -> bool {
+        let (is_gone, reserved) = (self.channel.gone().is_some(), self.admission.reserved());
+        let announced = self.ordering.next_record().is_none()
+            && backlog
+                .announce(|id, rest| is_gone || rest.write(id, reserved, &mut self.channel, cx));
+        if !is_gone && !self.may_start(cx) {
+            return announced;
+        }
+        let named = backlog.take_named(|cells| is_gone || self.can_write(cells));
+        let named = named.map(|turn| self.take_turn(turn, cx));
+        backlog.take_other().map(|turn| self.take_turn(turn, cx)).or(named).is_some() || announced
+    }
+
+    fn take_turn(&mut self, turn: Turn, cx: &mut Context) {
+        match turn {
+            Turn::Post(mut op, completer) => {
+                self.admission.unreserve(0, overhead(&mut op));
+                self.start(op, completer);
+            }
+            Turn::Fence => self.accept(Op::flush(Kind::Fence), Completer::Nobody, cx),
+        }
+    }
+
+    /// Has flushes go on without the messages on offer from that number on.
+    pub fn excuse_offers(&mut self, number: u32) {
+        self.sending.messages_from(number).for_each(|id| self.ordering.excuse(id));
     }
 
     #[inline(never)]
@@ -341,7 +485,13 @@ impl Peer {
     fn settle(&mut self, id: usize, step: impl FnOnce(&mut Op) -> Next, cx: &mut Context) {
         let next = step(self.ordering.op(id));
         if let Some(op) = self.ordering.route(id, next) {
-            self.admission.unreserve(op.cells(), op.need().message_bytes);
+            self.admission.unreserve(op.cells(), op.message_bytes());
+            if let Some(((position, remainder), backlog)) =
+                op.remainder().zip(self.backlog.as_mut())
+            {
+                // SAFETY: that backlog has left it the position.
+                unsafe { backlog.end_move(position, remainder) };
+            }
             let (sequence, completer, outcome) = op.finish(&mut self.channel);
             self.report(sequence, completer, outcome, cx);
         }

@@ -74,6 +74,43 @@ pub enum Status {
     Pending(Request),
 }
 
+impl Post<'_> {
+    /// Its kind as users know it, and its peer if it has one.
+    #[inline(always)]
+    pub fn describe(&self) -> (&'static str, Option<usize>) {
+        let name = match self.what {
+            What::Put(..) | What::PutParts(..) => "put",
+            What::Get(..) | What::GetParts(_) => "get",
+            What::Atomic(..) => "atomic",
+            What::Accumulate(..) => "accumulate",
+            What::Send(..) => "send",
+            What::Flush => "flush",
+            What::Fence => "fence",
+            What::Receive(_, pattern) => return ("receive", pattern.peer),
+            What::FlushAll => return ("flush_all", None),
+            What::Collective(_, call, _) => return (call.kind.name(), None),
+        };
+        (name, Some(self.peer))
+    }
+
+    /// The bytes that it moves, where a glance tells.
+    pub(super) fn bytes(&self) -> Option<usize> {
+        let of_section = |&(span, _, shape): &Section<'_>| shape.map_or(span.len, Shape::bytes);
+        match self.what {
+            What::Put(span, _)
+            | What::Get(span, _)
+            | What::Accumulate(span, ..)
+            | What::Send(span, _)
+            | What::Receive(span, _) => Some(span.len),
+            What::PutParts(parts, _) | What::GetParts(parts) => {
+                Some(parts.iter().map(of_section).fold(0, usize::saturating_add))
+            }
+            What::Atomic(_, op, _) => Some(op.size()),
+            _ => None,
+        }
+    }
+}
+
 impl<'a> Mode<'a> {
     pub(super) fn notify(self) -> Notify<'a> {
         if let Self::Posted(notify) = self { notify } else { Notify::NONE }

@@ -19,6 +19,8 @@ use std::cell::RefCell;
 pub use self::call::{Mode, Post, Section, Status, What};
 use super::parts::Engine;
 use crate::Result;
+use crate::host::Mark;
+use crate::notify::Id;
 use crate::sync::rarely;
 
 /// The lock around an engine.
@@ -37,7 +39,7 @@ pub trait Lock {
 /// An engine that the caller holds already.
 impl Lock for RefCell<&mut Engine> {
     fn as_owner<T>(&self, _: bool, work: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
-        self.with(work)
+        self.with(|engine| if engine.is_traced { None } else { work(engine) })
     }
 
     fn with<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
@@ -84,6 +86,34 @@ pub unsafe fn post<T>(
 unsafe fn post_further(lock: &impl Lock, post: &Post<'_>) -> Result<Status> {
     // SAFETY: the caller's.
     lock.with(|engine| unsafe {
+        if engine.is_traced { post_traced(lock, post, engine) } else { climb(lock, post, engine) }
+    })
+}
+
+/// # Safety
+/// As for [`post`].
+#[cold]
+#[inline(never)]
+unsafe fn post_traced(lock: &impl Lock, post: &Post<'_>, engine: &mut Engine) -> Result<Status> {
+    let start = Some(engine.cx.env.host.now());
+    // SAFETY: the caller's.
+    let status = unsafe { climb(lock, post, engine) };
+    let ((name, peer), notify, env) = (post.describe(), post.mode.notify(), &engine.cx.env);
+    let ids =
+        [notify.local, notify.remote].map(|id| id.filter(|id| id.bytes().is_none()).map(Id::value));
+    let (bytes, refused) = (post.bytes(), status.is_err());
+    env.host.trace(Mark { name, start, endpoint: env.index, peer, bytes, ids, refused });
+    status
+}
+
+/// Takes the rungs above the first.
+///
+/// # Safety
+/// As for [`post`].
+#[inline(always)]
+unsafe fn climb(lock: &impl Lock, post: &Post<'_>, engine: &mut Engine) -> Result<Status> {
+    // SAFETY: the caller's.
+    unsafe {
         let peer = engine.peers.get_mut(post.peer);
         let direct = peer.and_then(|peer| direct::post(post, peer, &mut engine.cx));
         direct.map_or_else(
@@ -100,5 +130,5 @@ unsafe fn post_further(lock: &impl Lock, post: &Post<'_>) -> Result<Status> {
             },
             Ok,
         )
-    })
+    }
 }

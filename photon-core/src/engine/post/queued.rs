@@ -12,7 +12,7 @@ use crate::coverage::Path;
 use crate::engine::collectives::Call;
 use crate::engine::completions::{Completer, Completions};
 use crate::engine::parts::Engine;
-use crate::engine::peer::{Op, Peer, Work};
+use crate::engine::peer::{Op, Peer, Work, is_brief};
 use crate::engine::proto::flush::{Flush, Kind, order_mapped_puts};
 use crate::engine::proto::rendezvous::Keeper;
 use crate::engine::receives::{Pattern, Receive};
@@ -98,16 +98,21 @@ unsafe fn submit(mut op: Op, post: &Post<'_>, engine: &mut Engine) -> Result<Sta
         return Err(gone.clone());
     }
     op.look_up(channel, cx)?;
-    if mode.is_posted() && !peer.admission.admits(op.need(), &mut channel.link, cx) {
+    let waits = peer.must_wait(&op, mode.is_posted(), cx);
+    if mode.is_posted() && !peer.admits(&mut op, waits, cx) {
         Path::Refusal.taken();
-        channel.stats.count(Stat::Refusals);
+        peer.channel.stats.count(Stat::Refusals);
         cx.scheduler.push(Queue::Refused, rank);
         // Credit can only come for what has left, and over a network only by a poll.
-        channel.push(cx, true);
+        peer.channel.push(cx, true);
         cx.scheduler.make_due();
         return Err(Error::BUSY);
     }
-    if !matches!(mode, Mode::Blocking) {
+    if waits {
+        peer.make_room(&op, cx)?;
+    }
+    let is_copied_later = waits && mode.is_posted() && is_brief(&mut op);
+    if !(matches!(mode, Mode::Blocking) || is_copied_later) {
         // SAFETY: the caller's.
         unsafe { op.own_slices() }?;
     }
@@ -125,7 +130,11 @@ unsafe fn submit(mut op: Op, post: &Post<'_>, engine: &mut Engine) -> Result<Sta
         _ => completer(mode, rank, &mut cx.completions),
     };
     let urgent = !op.may_coalesce();
-    peer.accept(op, completer, cx);
+    match waits {
+        // SAFETY: the caller's.
+        true => unsafe { peer.defer(op, completer, cx) },
+        false => peer.accept(op, completer, cx),
+    }
     peer.advance(cx, urgent);
     lent.into_iter().for_each(|len| loan::attend(rank, len, engine));
     Ok(status)
@@ -142,7 +151,13 @@ fn flush_peers(ranks: &[usize], rank: usize, mode: Mode, engine: &mut Engine) ->
     let join = cx.completions.join(ranks.len() + 1, rank, completer);
     for &rank in ranks {
         let peer = peers.get_or_add(rank, cx);
-        peer.accept(Op::flush(Kind::Flush), Completer::Join(join), cx);
+        let (op, completer) = (Op::flush(Kind::Flush), Completer::Join(join));
+        match peer.must_wait(&op, false, cx).then(|| peer.make_room(&op, cx)) {
+            None => peer.accept(op, completer, cx),
+            // SAFETY: a flush has no slice.
+            Some(Ok(())) => unsafe { peer.defer(op, completer, cx) },
+            Some(Err(error)) => cx.completions.arrive(join, Some(error)),
+        }
         peer.advance(cx, true);
     }
     cx.completions.arrive(join, None);
@@ -162,7 +177,7 @@ unsafe fn collective(
     if blocks && !engine.cx.scheduler.count_test() {
         engine.progress();
     }
-    let Engine { cx, peers, collectives, .. } = engine;
+    let Engine { cx, peers, collectives, stats, .. } = engine;
     if mode.is_posted() && cx.completions.unheld() >= cx.env.limits.queue_depth {
         return Err(error!(
             Busy,
@@ -171,6 +186,7 @@ unsafe fn collective(
     }
     // SAFETY: the caller's.
     let mut call = Some(unsafe { Call::new(call, group, blocks, &cx.env) }?);
+    stats.count(Stat::Collectives);
     if !blocks {
         cx.scheduler.want_progress_thread();
     }

@@ -122,6 +122,10 @@ impl Accumulate {
         Self { array, op, sequel, done: 0, guess: None, written_until: None }
     }
 
+    pub fn op(&self) -> Arithmetic {
+        self.op
+    }
+
     pub fn array(&mut self) -> &mut Segment {
         &mut self.array
     }

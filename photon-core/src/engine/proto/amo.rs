@@ -36,6 +36,10 @@ impl Atomic {
         self.nameless
     }
 
+    pub fn op(&self) -> Amo {
+        self.op
+    }
+
     pub fn word(&mut self) -> &mut Segment {
         &mut self.word
     }

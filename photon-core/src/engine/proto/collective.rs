@@ -17,8 +17,13 @@ use crate::{Data, Error, ErrorKind};
 /// The most bytes that are ever sent unasked.
 pub const UNASKED: usize = 64 << 10;
 /// The kinds of error that keep their kind on other members.
-const KINDS: [ErrorKind; 4] =
-    [ErrorKind::PeerLost, ErrorKind::PeerLeft, ErrorKind::InvalidArgument, ErrorKind::Exhausted];
+const KINDS: [ErrorKind; 5] = [
+    ErrorKind::PeerLost,
+    ErrorKind::PeerLeft,
+    ErrorKind::InvalidArgument,
+    ErrorKind::Exhausted,
+    ErrorKind::Timeout,
+];
 
 /// What one member sends another.
 pub enum Letter<'a> {
@@ -67,6 +72,18 @@ pub struct Mailbox {
 impl Mailbox {
     pub fn has_letters(&self) -> bool {
         !self.outbox.is_empty()
+    }
+
+    /// Whether a message of that group is awaited.
+    pub fn expects(&self, key: u64) -> bool {
+        self.expected.iter().any(|expectation| expectation.head.key == key)
+    }
+
+    /// Whether a letter of that group, which will be reported, has yet to leave.
+    pub fn holds(&self, key: u64) -> bool {
+        self.outbox
+            .iter()
+            .any(|(head, letter)| head.key == key && !matches!(letter, Letter::Revoke(_)))
     }
 
     /// Whether the control ring's next collective message is the one that the next expectation gets.
@@ -199,16 +216,17 @@ impl Mailbox {
         Some(())
     }
 
-    /// Drops what a revoked group has been sent and expects, and returns how many it has expected.
+    /// Drops what a revoked group has been sent, expects or has yet to send. Returns how many reports that spares.
     pub fn cancel(&mut self, key: u64, receiving: &mut Receiving) -> usize {
         let (dropped, kept) = std::mem::take(&mut self.arrivals)
             .into_iter()
             .partition(|arrival| arrival.0.key == key);
         self.arrivals = kept;
         VecDeque::into_iter(dropped).for_each(|(_, kept)| discard(kept, receiving));
-        let before = self.expected.len();
+        let before = self.expected.len() + self.outbox.len();
         self.expected.retain(|expectation| expectation.head.key != key);
-        before - self.expected.len()
+        self.outbox.retain(|(head, letter)| head.key != key || matches!(letter, Letter::Revoke(_)));
+        before - self.expected.len() - self.outbox.len()
     }
 
     /// Fails what is expected of a peer that has gone.

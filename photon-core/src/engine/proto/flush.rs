@@ -33,6 +33,11 @@ impl Flush {
         self.kind
     }
 
+    /// Whether it waits for earlier operations.
+    pub fn is_behind(&self) -> bool {
+        self.earlier > 0
+    }
+
     pub fn wait_for(&mut self, earlier: usize) {
         self.earlier = earlier;
     }
@@ -44,7 +49,7 @@ impl Flush {
     /// Issues it for operation `op`, and again once the peer has answered.
     pub fn issue(&mut self, op: usize, channel: &mut Channel) -> Try {
         let (unflushed, bye) = (channel.unflushed(), self.kind == Kind::Bye);
-        if self.earlier > 0 {
+        if self.is_behind() {
             return Err(Stop::Blocked);
         } else if self.asked || (unflushed.is_none() && !bye) {
             order_mapped_puts();

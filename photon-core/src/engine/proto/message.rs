@@ -66,15 +66,13 @@ impl Message {
         matches!(source.keeper, Keeper::Holder).then_some(source)
     }
 
-    /// The ledger cells of its first record, and of all.
-    pub fn cells(&self) -> (u64, u64) {
-        match self.body {
-            Body::Eager(..) => (
-                self.envelope.fragment_cells(self.envelope.len.min(MAX_PAYLOAD)),
-                self.envelope.cells(),
-            ),
-            Body::Waiting(_) => (Envelope::OFFER_CELLS, Envelope::OFFER_CELLS),
-        }
+    pub fn tag(&self) -> u64 {
+        self.envelope.tag
+    }
+
+    /// The ledger cells of its records.
+    pub fn cells(&self) -> u64 {
+        if self.is_eager() { self.envelope.cells() } else { Envelope::OFFER_CELLS }
     }
 
     pub fn is_eager(&self) -> bool {

@@ -11,8 +11,8 @@ use crate::engine::proto::message::PUSHED;
 use crate::engine::receives::Receive;
 use crate::memory::Span;
 use crate::ring::cells;
-use crate::wire::Offer;
 use crate::wire::ledger::{Contents, Envelope};
+use crate::wire::{Control, Offer};
 use crate::{Data, Event, Payload, Result, spare};
 
 /// Where a message's bytes go.
@@ -269,8 +269,9 @@ impl Reassembly {
         self.urged > 0
     }
 
-    /// Starts to fetch the offers that were urged, as far as `PHOTON_MAX_MESSAGE` allows.
-    pub fn fetch_ahead(&mut self, channel: &Channel, receiving: &mut Receiving, cx: &Context) {
+    /// Starts to fetch the offers that were urged, as far as `PHOTON_MAX_MESSAGE` allows. The sender is
+    /// told if the rest has to wait for the program, so that its flush does not.
+    pub fn fetch_ahead(&mut self, channel: &mut Channel, receiving: &mut Receiving, cx: &Context) {
         let (peer, ledger) = (channel.rank(), &channel.link.rings.ledger_in);
         let mut held: usize = self.fetched.iter().map(|fetch| fetch.1.len).sum();
         self.scanned = self.scanned.max(ledger.position());
@@ -286,7 +287,11 @@ impl Reassembly {
                 held = held.saturating_add(offer.len);
                 let landing =
                     (held <= cx.env.limits.max_message).then(|| Landing::own(peer, offer.len).ok());
-                let Some(landing) = landing.flatten() else { break };
+                let Some(landing) = landing.flatten() else {
+                    Path::OfferDeferred.taken();
+                    let told = channel.link.is_open() && channel.send(Control::Defer, offer.number);
+                    return self.urged *= u64::from(!told);
+                };
                 Path::FetchedAhead.taken();
                 self.fetch(self.scanned, offer, landing, receiving);
             }

@@ -75,6 +75,10 @@ impl Transfer {
         self.direction
     }
 
+    pub fn sequel(&self) -> Sequel {
+        self.sequel
+    }
+
     pub fn segments(&mut self) -> &mut [Segment] {
         &mut self.segments
     }

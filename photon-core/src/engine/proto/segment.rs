@@ -144,6 +144,10 @@ impl Segment {
         self.len
     }
 
+    pub fn place(&self) -> &RemoteAddress {
+        &self.place
+    }
+
     pub fn handle(&self) -> u64 {
         self.place.key()[0]
     }

@@ -2,8 +2,10 @@
 
 use super::prelude::*;
 
-pub const CASES: &[Case] =
-    &[case!(operations_bytes_paths_refusals_and_sleeps_add_up).once().alone(&[])];
+pub const CASES: &[Case] = &[
+    case!(operations_bytes_paths_refusals_and_sleeps_add_up).once().alone(&[]),
+    case!(collectives_and_their_bytes_are_counted).once(),
+];
 
 fn operations_bytes_paths_refusals_and_sleeps_add_up(r: &mut Rank) {
     let ((_inbox, all), next) = (r.expose(8192), r.next);
@@ -35,4 +37,16 @@ fn operations_bytes_paths_refusals_and_sleeps_add_up(r: &mut Rank) {
     });
     let total = r.endpoint.counters(None);
     assert_eq!((total.puts, total.refusals, total.received), (3 + sent as u64, 1, 4), "{total}");
+}
+
+fn collectives_and_their_bytes_are_counted(r: &mut Rank) {
+    const LEN: usize = 100_000;
+    let before = r.endpoint.counters(None);
+    r.endpoint.barrier(&photon::Group::ALL).unwrap();
+    r.endpoint.broadcast(&photon::Group::ALL, 0, &mut vec![0u8; LEN]).unwrap();
+    let after = r.endpoint.counters(None);
+    assert_eq!((after.collectives - before.collectives, after.messages), (2, before.messages));
+    assert!(after.collective_messages >= before.collective_messages + 2, "{after}");
+    let sent: u64 = r.gather(after.collective_bytes - before.collective_bytes).into_iter().sum();
+    assert_eq!(sent as usize, (r.size - 1) * LEN);
 }

@@ -11,6 +11,8 @@
 //! printed, or if a signal other than a trial's SIGKILL ends it; SIGPIPE is fatal, as it is in C.
 
 #[doc(hidden)]
+pub mod backlogs;
+#[doc(hidden)]
 pub mod deaths;
 #[doc(hidden)]
 pub mod guest;
@@ -28,6 +30,8 @@ mod process;
 pub mod starting;
 #[doc(hidden)]
 pub mod strangers;
+#[doc(hidden)]
+pub mod waits;
 
 use std::fs::File;
 use std::io::Seek;
@@ -68,6 +72,7 @@ macro_rules! trials {
             starting::first_contact_with_a_rank_that_has_ended_names_it[4];
             starting::another_version_fails_init_on_every_rank[2];
             starting::settings_that_disagree_fail_init_on_every_rank[3];
+            starting::jobs_in_one_process_leave_each_other_alone[3] x 2;
             deaths::a_death_mid_stream_ends_each_operation_once[3] x 2;
             deaths::a_death_mid_collective_fails_it_on_all_survivors[3] x 2;
             deaths::a_death_behind_a_full_ledger_wakes_those_that_wait[3];
@@ -82,6 +87,15 @@ macro_rules! trials {
             pressure::eight_ranks_on_two_cpus_keep_moving[8];
             pressure::a_queue_of_8_carries_a_million_puts_once_each[2];
             pressure::no_wake_up_is_lost_and_an_idle_rank_sleeps[2];
+            backlogs::ranks_that_flush_each_other_go_on[2] x 2;
+            backlogs::a_flush_passes_long_messages_that_wait_for_the_program[2];
+            backlogs::a_backlog_is_small_and_is_given_back[2];
+            backlogs::short_messages_count_their_overhead[2];
+            backlogs::refused_memory_is_an_error_of_the_post[2];
+            waits::a_suspended_job_resumes_unharmed[3];
+            waits::calls_to_a_stopped_rank_meet_the_time_limit[2];
+            waits::a_collective_that_meets_the_time_limit_fails_on_all_members[3];
+            waits::a_stopped_member_does_not_keep_a_collective_beyond_the_time_limit[2];
             limits::absurd_requests_are_refused_and_the_library_works_on[2];
             limits::each_limit_can_be_reached_and_not_passed[2];
             guest::signals_files_and_listeners_are_as_a_guest_leaves_them[2];

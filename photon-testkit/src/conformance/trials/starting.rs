@@ -1,6 +1,6 @@
 //! Init, and first contact.
 
-use photon::{Config, Photon};
+use photon::{Bootstrap, Config, Photon};
 
 use super::prelude::*;
 
@@ -87,4 +87,35 @@ pub fn settings_that_disagree_fail_init_on_every_rank(launch: &Launch) {
     let (depth, size) = [("4", "64K"), ("64", "65536"), ("1024", " 64KiB")][launch.me];
     let settings = [("PHOTON_QUEUE_DEPTH", depth), ("PHOTON_LEDGER_SIZE", size)];
     work_out(&mut launch.try_join(&settings).unwrap());
+}
+
+/// Each process is the same rank of two jobs, and rank 0 of a third that is its own.
+pub fn jobs_in_one_process_leave_each_other_alone(launch: &Launch) {
+    let (mut first, mut second) = (launch.join(), launch.join());
+    let alone = Bootstrap::custom(0, 1, |mine, all| {
+        all.copy_from_slice(mine);
+        Ok(())
+    });
+    let third = Photon::init_with(Config::from_env().unwrap(), alone).unwrap();
+    let mut count = [1u32];
+    third.endpoint(0).unwrap().allreduce(&Group::ALL, &mut count, Reduction::Sum).unwrap();
+    assert_eq!(count, [1]);
+
+    let (next, previous) = (first.next, first.previous);
+    let ((inbox, all), (other_inbox, others)) = (first.expose(8), second.expose(8));
+    first.post(|e| e.put_with_completion(next, "first", all[next].at(0), Notify::remote(1)));
+    second.post(|e| e.put_with_completion(next, "second", others[next].at(0), Notify::remote(2)));
+    assert_eq!(second.remote().brief(), (previous, 2, 6));
+    assert_eq!(first.remote().brief(), (previous, 1, 5));
+    assert_holds(&inbox, 0, b"first");
+    assert_holds(&other_inbox, 0, b"second");
+    let foreign = second.endpoint.atomic(next, all[next].at(0), AtomicOp::Add(1)).unwrap_err();
+    assert_says(&foreign, ErrorKind::InvalidKey, "not one that this job made");
+
+    second.barrier();
+    let (leaving, staying) =
+        if launch.round == 0 { (&mut first, &mut second) } else { (&mut second, &mut first) };
+    leaving.photon.finalize().unwrap();
+    third.finalize().unwrap();
+    work_out(staying);
 }

@@ -122,6 +122,13 @@ impl Receiving {
         self.open.is_empty() && self.fins.is_empty()
     }
 
+    /// Whether a transfer is open for the collective of that group.
+    pub fn has_for(&self, key: u64) -> bool {
+        self.open
+            .iter()
+            .any(|transfer| matches!(transfer.taker, Taker::Group(its, _) if its == key))
+    }
+
     /// Whether it has nothing to do until a record comes.
     pub fn only_waits(&self) -> bool {
         self.fins.is_empty() && self.open.iter().all(|transfer| transfer.stage == Stage::Awaiting)

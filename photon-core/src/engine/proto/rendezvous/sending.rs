@@ -106,6 +106,22 @@ impl Sending {
         self.open.is_empty()
     }
 
+    /// How many transfers are open.
+    pub fn len(&self) -> usize {
+        self.open.len()
+    }
+
+    /// Whether a transfer is open for that holder.
+    pub fn has(&self, holder: Holder) -> bool {
+        self.open.iter().any(|transfer| transfer.holder == holder)
+    }
+
+    /// The operations whose messages are on offer, from that number on.
+    pub fn messages_from(&self, number: u32) -> impl Iterator<Item = usize> {
+        let later = self.open.iter().skip_while(move |it| it.number != number);
+        later.filter_map(|it| if let Holder::Op(op) = it.holder { Some(op) } else { None })
+    }
+
     /// Opens a transfer, whose offer the caller publishes. Unless it is `asked` for, it starts at once.
     pub fn offer(
         &mut self,
