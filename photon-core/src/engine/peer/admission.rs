@@ -40,11 +40,16 @@ impl Admission {
         self.held < cx.env.limits.queue_depth
     }
 
+    /// Whether the open messages leave no room for one of so many bytes.
+    pub fn is_full_for(&self, bytes: usize, cx: &Context) -> bool {
+        self.message_bytes > 0
+            && self.message_bytes.saturating_add(bytes) > cx.env.limits.max_message
+    }
+
     /// Whether a post can be accepted, outright or into a backlog that holds so many `remainders`.
     pub fn admits(&mut self, need: Need, remainders: usize, link: &mut Link, cx: &Context) -> bool {
         let (limits, backlog) = (&cx.env.limits, cx.allowance.backlog);
-        let queued = self.message_bytes;
-        let admitted = if queued > 0 && queued + need.message_bytes > limits.max_message {
+        let admitted = if self.is_full_for(need.message_bytes, cx) {
             false
         } else if backlog > 0 {
             self.held + remainders < limits.queue_depth.saturating_add(backlog)

@@ -21,7 +21,7 @@ const POSTS_PER_ROUND: usize = 64;
 pub unsafe fn post(post: &Post<'_>, engine: &mut Engine) -> Option<Status> {
     if post.mode.notify().remote.is_some() {
         // SAFETY: the caller's.
-        return unsafe { fetch_credit(post, engine) };
+        return unsafe { find_room(post, engine) };
     }
     let streams = matches!(post.what, What::Put(..) | What::Atomic(..) | What::Accumulate(..));
     let peer = engine.peers.get(post.peer).filter(|_| streams && post.mode.is_nameless())?;
@@ -46,18 +46,19 @@ pub unsafe fn post(post: &Post<'_>, engine: &mut Engine) -> Option<Status> {
     }
 }
 
-/// Over a network the ledger's credit comes only with a poll. So the first post that may lack room makes one.
+/// The end of a long message is seen only by progress, and over a network so is the ledger's credit. So the first
+/// post that may lack either makes some.
 ///
 /// # Safety
 /// As for [`post`].
-unsafe fn fetch_credit(post: &Post<'_>, engine: &mut Engine) -> Option<Status> {
-    let peer =
-        engine.peers.get(post.peer).filter(|peer| peer.queued().is_multiple_of(POSTS_PER_ROUND))?;
+unsafe fn find_room(post: &Post<'_>, engine: &mut Engine) -> Option<Status> {
+    let (peer, cx) = (engine.peers.get(post.peer)?, &engine.cx);
     let (link, ledger) = (&peer.channel.link, &peer.channel.link.rings.ledger_out);
     let len = if let What::Send(bytes, _) = post.what { bytes.len } else { 0 };
-    let is_short = ledger.room()
-        < cells(len.min(engine.cx.env.layout.ledger_bytes) + MAX_PAYLOAD).min(ledger.capacity());
-    (is_short && link.has_device() && link.is_open()).then_some(())?;
+    let most = cells(len.min(cx.env.layout.ledger_bytes) + MAX_PAYLOAD).min(ledger.capacity());
+    let lacks_credit =
+        link.has_device() && ledger.room() < most && peer.queued().is_multiple_of(POSTS_PER_ROUND);
+    (link.is_open() && (lacks_credit || peer.admission.is_full_for(len, cx))).then_some(())?;
     engine.progress();
     // SAFETY: the caller's.
     unsafe { direct::post(post, engine.peers.get_mut(post.peer)?, &mut engine.cx) }

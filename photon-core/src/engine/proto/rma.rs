@@ -18,7 +18,7 @@ use crate::coverage::Path;
 use crate::engine::channel::{Channel, Stop, Try};
 use crate::engine::context::Context;
 use crate::engine::inflight::{Awaited, Owner};
-use crate::engine::transport::{Link, Net, SLOT_BYTES, Transport};
+use crate::engine::transport::{Link, Net, SLOT_BYTES, Transport, piece};
 use crate::memory::{Span, copy};
 use crate::regions::Accessor;
 use crate::ring::cells;
@@ -320,9 +320,9 @@ fn write_by_device(
     channel: &mut Channel,
     net: &mut Net,
 ) -> Try<Issued> {
-    let Capabilities { ordered_writes, max_transfer, inline, .. } = *net.can();
-    let (peer, to, mut len) =
-        (channel.rank(), rest.rkey.device(rest.offset), rest.len.min(max_transfer));
+    let Capabilities { ordered_writes, max_transfer, inline, costly_posts, .. } = *net.can();
+    let mut len = max_transfer.min(if costly_posts { piece(rest.len) } else { rest.len });
+    let (peer, to) = (channel.rank(), rest.rkey.device(rest.offset));
     let (delivered, mut staged) = (signals || !ordered_writes, None);
     let from = match rest.memory {
         Some(memory) => memory.local(net.env().index, rest.local),

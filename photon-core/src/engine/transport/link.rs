@@ -38,6 +38,12 @@ const BOUNCE_BUDGET: usize = 4 << 20;
 /// some of those pays for one more.
 pub const SEGMENT: usize = 65_024;
 
+/// How many of the bytes that are `left` go into one write to a socket. So many stay in the cache. Longer writes
+/// make BBR take its own pace for the path's limit, and then it sets a timer for each segment.
+pub fn piece(left: usize) -> usize {
+    if left < 5 * SEGMENT { left } else { 4 * SEGMENT }
+}
+
 static UNPOLLED: Watch = Watch::unpolled();
 
 #[expect(clippy::large_enum_variant, reason = "a link is in a box already")]

@@ -11,7 +11,7 @@ mod rings;
 mod shm;
 
 pub use self::board::Job;
-pub use self::link::{Link, SEGMENT};
+pub use self::link::{Link, SEGMENT, piece};
 pub use self::net::{Net, NetworkSetup, News, SLOT_BYTES, Staged, WriteKind, token};
 pub use self::pool::Lease;
 pub use self::ports::Transport;

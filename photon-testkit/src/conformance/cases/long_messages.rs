@@ -7,6 +7,9 @@ use super::prelude::*;
 use super::receives::received;
 
 pub const CASES: &[Case] = &[
+    case!(a_sender_that_never_probes_finds_its_room_again)
+        .once()
+        .alone(&[("PHOTON_MAX_MESSAGE", "600K")]),
     case!(a_plain_slice_can_be_wiped_at_once).once(),
     case!(they_arrive_while_the_sender_makes_no_call).alone(&[]),
     case!(they_keep_their_place_among_short_ones_and_remote_ids).once(),
@@ -139,4 +142,24 @@ fn one_is_delivered_though_its_sender_finalizes(r: &mut Rank) {
     r.barrier();
     (1..=2).for_each(|id| expect(r.event(), r.previous, id, &data));
     assert_eq!(r.remote().id, 3);
+}
+
+fn a_sender_that_never_probes_finds_its_room_again(r: &mut Rank) {
+    let data = pattern(5, 600 << 10);
+    for id in 0..4 {
+        if r.me == 0 {
+            r.spin(|r| {
+                r.endpoint
+                    .send(1, &data, id)
+                    .map_err(|error| assert!(error.is_busy(), "{error}"))
+                    .ok()
+            });
+        } else if r.me == 1 {
+            let Event::Message { id: found, data: bytes, .. } = r.event() else {
+                panic!("no message came")
+            };
+            assert_eq!(found, id);
+            assert_same(&bytes, &data);
+        }
+    }
 }

@@ -9,16 +9,13 @@ use crate::engine::channel::{Channel, Stop, Try};
 use crate::engine::context::Context;
 use crate::engine::inflight::{Awaited, Owner};
 use crate::engine::mail;
-use crate::engine::transport::{Job, Lease, SEGMENT};
+use crate::engine::transport::{Job, Lease, piece};
 use crate::memory::{Memory, Span};
 use crate::wire::{Control, Offer};
 use crate::{Error, Result};
 
 /// How many fragments one call issues.
 const FRAGMENTS_PER_CALL: usize = 64;
-/// The usual write to a socket, and the piece of a loan that is copied for one write, which stays in the cache.
-/// Longer writes make BBR take its own pace for the path's limit, and then it sets a timer for each segment.
-const PIECE: usize = 4 * SEGMENT;
 /// How many of a transfer's writes the device has at a time.
 const OPEN_WRITES: usize = 16;
 /// How many posts in a row may fail before the peer counts as lost.
@@ -434,8 +431,8 @@ impl Outgoing {
                 (ordered_writes || self.writes == 0) && channel.send(Control::Landed, self.number);
             return told.then(|| self.stage = Stage::Over).ok_or(Stop::Blocked);
         }
-        let piece = if left < PIECE + SEGMENT { left } else { PIECE };
-        let mut len = max_transfer.min(if costly_posts { piece } else { left });
+
+        let mut len = max_transfer.min(if costly_posts { piece(left) } else { left });
         let mut from = self.source.start.wrapping_add(self.sent);
         match loan {
             _ if self.writes == OPEN_WRITES => return Err(Stop::Blocked),
@@ -444,7 +441,7 @@ impl Outgoing {
             // A device may keep a source for as long as it likes, so it is never given the slice. The
             // start of the copy stands in for each piece, and so stays in the cache.
             Some(loan) if self.writes == 0 => {
-                len = len.min(piece);
+                len = len.min(piece(left));
                 // SAFETY: both ranges are inside the loan, and the device has let go of that one.
                 unsafe { loan.copy.copy_from_nonoverlapping(loan.slice.add(self.sent), len) };
                 from = loan.copy;
