@@ -226,7 +226,7 @@ impl Photon {
     /// Joins the job that `bootstrap` describes. Every rank calls it.
     pub fn init_with(config: Config, bootstrap: Bootstrap<'_>) -> Result<Self> {
         let config = config.with_backend_from_env();
-        let job = init::start(&config, bootstrap.0(config.patience())?, None)?;
+        let job = init::start(&config, bootstrap, None)?;
         Ok(Self(Arc::new(job)))
     }
 

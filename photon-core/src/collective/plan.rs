@@ -91,7 +91,7 @@ impl Plan {
 
     #[cold]
     fn wrong_length(&self, side: usize, needed: usize, given: usize) -> crate::Error {
-        let (name, kind, members) = (["input", "output"][side], name(self.kind), self.members);
+        let (name, kind, members) = (["input", "output"][side], self.kind.name(), self.members);
         match needed {
             LONGEST.. => error!(
                 InvalidArgument,

@@ -97,6 +97,7 @@ impl Peer {
 
     pub fn queued(&self) -> usize {
         self.ordering.queued()
+            + self.backlog.as_ref().map_or(0, |backlog| backlog.lens().iter().sum())
     }
 
     pub fn has_open_operations(&self) -> bool {
