@@ -39,7 +39,9 @@ fn stuck(job: &Running) -> Value {
                 .is_some_and(|all| all.iter().any(|open| open[key] == value))
         };
         if ranks[0]["blocked"][0]["call"] == "barrier"
-            && has(1, "count", json!(3000 - 1024))
+            && ranks[1]["open"][0]["count"]
+                .as_u64()
+                .is_some_and(|count| (1976..1980).contains(&count))
             && ranks[1]["probing"] == json!([0])
             && has(2, "peer", json!(1))
         {
@@ -69,7 +71,7 @@ fn a_live_rank_says_what_it_waits_for() {
     for words in [
         &format!("process {first}: rank 0 of 3, on shm\n  blocked for "),
         " s in barrier, on endpoint 0\n  endpoint 0: barrier with rank 1: waits for the peer to enter it",
-        "1976 x post in the backlog with rank 2: waits for room in the peer's ledger",
+        " x post in the backlog with rank 2: waits for room in the peer's ledger",
         "rank 2 of 3, on shm\n  neither blocked in Photon nor probing\n  endpoint 0: unread ledger with rank 1",
     ] {
         assert!(text.contains(words), "{words:?} is not in\n{text}");

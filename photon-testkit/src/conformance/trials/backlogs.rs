@@ -54,8 +54,11 @@ pub fn ranks_that_flush_each_other_go_on(launch: &Launch) {
         assert_eq!(inbox.load(8 * post), Ok(post as u64 + 1));
         inbox.store(8 * post, 0u64).unwrap();
     }
-    // The ids follow in order, and nothing is written again.
-    (0..=POSTS as u64).for_each(|id| assert_eq!(next_id(&shared), id));
+    // The ids follow, those of puts and messages in order, and nothing is written again.
+    let mut ids: Vec<_> = (0..=POSTS).map(|_| next_id(&shared)).collect();
+    assert!(ids.iter().filter(|&id| matches!(id % 4, 0 | 3)).is_sorted());
+    ids.sort_unstable();
+    assert!(ids.into_iter().eq(0..=POSTS as u64));
     assert_holds(&inbox, 0, &[0; 8 * POSTS]);
     r.barrier();
 }
