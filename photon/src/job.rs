@@ -245,6 +245,12 @@ impl Photon {
         self.0.states.len()
     }
 
+    /// Whether the job's ranks on this host outnumber the CPUs that they were allowed at init. A loop of
+    /// the program's own that spins on memory should then give up the CPU.
+    pub fn is_oversubscribed(&self) -> bool {
+        self.0.space.system.oversubscribed
+    }
+
     /// The job's network backend, or `"shm"` if it needs none.
     pub fn backend(&self) -> &'static str {
         self.0.backend_name()

@@ -6,7 +6,7 @@ use crate::{MAX_RANKS, Result, error};
 
 /// The ranks that take part in a collective.
 ///
-/// Making one is local, and to a collective, groups of the same ranks are the same group, though `==`
+/// Making one is local, and to a collective, groups of the same ranks and tag are the same group, though `==`
 /// tells [`ALL`](Self::ALL) from a list of every rank. Its members start its collectives in the same
 /// order. Different groups do not wait for each other.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -15,11 +15,13 @@ pub struct Group {
     members: Option<Arc<[usize]>>,
     /// A hash of the members, which names the group on the wire.
     key: u64,
+    /// A hash of its tag, which is 0 without one.
+    salt: u64,
 }
 
 impl Group {
     /// Every rank of the job.
-    pub const ALL: Self = Self { members: None, key: 0 };
+    pub const ALL: Self = Self { members: None, key: 0, salt: 0 };
 
     /// The group of `ranks`, in any order. It fails if there are none, or one is named twice.
     pub fn new(ranks: impl IntoIterator<Item = usize>) -> Result<Self> {
@@ -36,13 +38,20 @@ impl Group {
             (product >> 64) as u64 ^ product as u64
         };
         let key = members.iter().fold(0x243f_6a88_85a3_08d3, mix).max(1);
-        Ok(Self { members: Some(members.into()), key })
+        Ok(Self { members: Some(members.into()), key, salt: 0 })
+    }
+
+    /// The same ranks as another group for each `tag`, so that several threads or libraries can run
+    /// collectives among them side by side. All members give the same tag; without one it is 0.
+    #[must_use]
+    pub fn tagged(self, tag: u64) -> Self {
+        Self { salt: tag.wrapping_mul(0x9e37_79b9_7f4a_7c15), ..self }
     }
 
     /// Its key, and its number of members, in a job of `size` ranks.
     #[inline]
     pub(crate) fn within(&self, size: usize) -> Result<(u64, usize)> {
-        let Some(members) = &self.members else { return Ok((0, size)) };
+        let Some(members) = &self.members else { return Ok((self.salt, size)) };
         match members.last() {
             Some(&last) if last >= size => Err(error!(
                 InvalidArgument,
@@ -50,7 +59,8 @@ impl Group {
                 last as isize,
                 size - 1
             )),
-            _ => Ok((if members.len() == size { 0 } else { self.key }, members.len())),
+            _ if members.len() == size => Ok((self.salt, size)),
+            _ => Ok((self.key ^ self.salt, members.len())),
         }
     }
 

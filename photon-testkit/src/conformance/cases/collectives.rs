@@ -20,6 +20,7 @@ pub const CASES: &[Case] = &[
     case!(a_member_that_runs_ahead_is_refused_and_stalls_nothing)
         .once()
         .alone(&[("PHOTON_QUEUE_DEPTH", "64")]),
+    case!(tagged_groups_of_the_same_ranks_run_in_any_order).once(),
     case!(full_ledgers_hold_up_no_collective).once(),
     case!(mismatched_calls_fail_on_every_member_and_the_group_works_on).once(),
     case!(wrong_arguments_are_refused_without_effect).once(),
@@ -65,6 +66,20 @@ fn every_kind_is_right_at_every_length_root_and_group_size(r: &mut Rank) {
             let gathered = e.gather(group, root, &part(me)).unwrap();
             assert_same(&gathered, if me == root { &all } else { &[] });
         }
+    }
+}
+
+fn tagged_groups_of_the_same_ranks_run_in_any_order(r: &mut Rank) {
+    for turn in 0..3 {
+        let tag = ((turn + r.me) % 3) as u64;
+        let group = if r.me == 0 { Group::ALL } else { Group::new(0..r.size).unwrap() };
+        let posted =
+            r.endpoint.allreduce_with_completion(&group.tagged(tag), &[tag], Reduction::Sum, tag);
+        posted.unwrap();
+    }
+    for _ in 0..3 {
+        let (tag, sum) = ended(r);
+        assert_eq!(sum.unwrap().values::<u64>().unwrap(), [tag * r.size as u64]);
     }
 }
 
