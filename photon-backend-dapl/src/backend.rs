@@ -84,8 +84,8 @@ fn need_a_device() -> Result<()> {
     }
 }
 
-fn open_entry((name, thread_safe): &(String, bool), one_host: bool) -> Result<Arc<Adapter>> {
-    Adapter::open(dat::load()?, (name, *thread_safe), one_host).map_err(|cause| {
+fn open_entry((name, thread_safe): &(String, bool), job: Option<&Context>) -> Result<Arc<Adapter>> {
+    Adapter::open(dat::load()?, (name, *thread_safe), job).map_err(|cause| {
         if cause.is(abi::INSUFFICIENT_RESOURCES) {
             return failure("open the adapter", name, cause);
         }
@@ -216,7 +216,7 @@ pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
     let entries = candidates(entries()?, settings)?;
     need_a_device()?;
     let report = |entry: (String, bool)| {
-        let opened = open_entry(&entry, false);
+        let opened = open_entry(&entry, None);
         let adapter = opened.as_ref().ok();
         Device {
             name: entry.0,
@@ -236,8 +236,7 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
     let entries = candidates(entries()?, &context.settings)?;
     need_a_device()?;
     let mut errors = Vec::new();
-    let opens =
-        |entry| open_entry(entry, context.one_host).map_err(|error| errors.push(error)).ok();
+    let opens = |entry| open_entry(entry, Some(context)).map_err(|error| errors.push(error)).ok();
     let Some(adapter) = entries.iter().find_map(opens) else {
         return Err(match errors.swap_remove(0) {
             only if errors.is_empty() => only,
@@ -307,6 +306,7 @@ impl Backend for Dapl {
             Access::Local => abi::LOCAL_ACCESS,
             Access::Remote if plan.atomics => abi::REMOTE_ACCESS | abi::ATOMIC_ACCESS,
             Access::Remote => abi::REMOTE_ACCESS,
+            Access::ReadOnly => abi::READ_ACCESS,
         };
         // SAFETY: our caller makes the same promise.
         let memory = unsafe { Memory::new(adapter, start.as_ptr(), len, access) };

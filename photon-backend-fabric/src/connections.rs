@@ -15,21 +15,32 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use photon_sys::backend::{caller, wireup_message};
-use photon_sys::spare_descriptor;
+use photon_sys::{occupy_standard_descriptors, spare_descriptor};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::ffi::*;
 use crate::library::Info;
 use crate::object::{Object, Queue, call, status};
 
-/// How often, in attempts to sleep, a port looks whether descriptors have run out.
-const ARMS_PER_CHECK: u32 = 64;
+/// Once in so many rounds of serving, a port looks whether descriptors have run out.
+const ROUNDS_PER_CHECK: u32 = 64;
+
+/// Why a rank of the job rejects a call that it would like to take. It is the rejection's one byte.
+#[derive(Clone, Copy)]
+pub enum Excuse {
+    /// It has no descriptor left.
+    Full = 1,
+    /// The call's socket is one of descriptors 0 to 2, which its program has closed.
+    CallAgain = 2,
+}
 
 /// What happened to the connection to a rank.
 pub enum Change {
     Up(usize, *mut fid_ep),
     /// With the error number, unless the peer closed it.
     Down(usize, Option<c_int>),
+    /// It was not made, and may be dialled again.
+    Refused(usize, Excuse),
 }
 
 /// An event about a connection, with room for the most data that a caller can attach.
@@ -74,7 +85,7 @@ pub struct Connections {
     /// Closed when descriptors run out, so that a caller can be accepted and refused. The listener
     /// would otherwise stay readable, and nobody could sleep.
     spare: Option<OwnedFd>,
-    arms: u32,
+    rounds: u32,
 }
 
 impl Connections {
@@ -110,7 +121,7 @@ impl Connections {
             // SAFETY: an all-zero event is valid.
             event: Box::new(unsafe { zeroed() }),
             spare: spare_descriptor().ok(),
-            arms: 0,
+            rounds: 0,
         };
         connections.listener.bind(&connections.events, 0)?;
         // SAFETY: the listener is open and has its event queue.
@@ -161,15 +172,21 @@ impl Connections {
     }
 
     fn refuse(&self, request: Option<Info>) {
-        if let Some(request) = request {
-            // SAFETY: the request came to this listener, and has not been accepted.
-            unsafe { call!(self.listener, cm.reject(request.top().handle, null(), 0)) };
-        }
+        request.into_iter().for_each(|request| self.reject(request, &[]));
+    }
+
+    fn reject(&self, request: Info, data: &[u8]) {
+        // SAFETY: the request came to this listener, and has not been accepted.
+        unsafe { call!(self.listener, cm.reject(request.top().handle, data.as_ptr(), data.len())) };
     }
 
     /// Answers calls, and appends what became of connections. It also moves data, as reading the
     /// completion queue does.
     pub fn serve(&mut self, changes: &mut Vec<Change>) {
+        self.rounds = self.rounds.wrapping_add(1);
+        if self.rounds.is_multiple_of(ROUNDS_PER_CHECK) && spare_descriptor().is_err() {
+            self.spare = None;
+        }
         // Bounded, however fast strangers call.
         for _ in 0..64 {
             if !self.next(None, changes) {
@@ -202,8 +219,9 @@ impl Connections {
             // SAFETY: the entry asks for no copy of the provider's details.
             && unsafe { call!(self.events, ops.readerr(&mut failure, 0)) } > 0
         {
-            let peer = self.ranks.get(&failure.fid.addr());
-            changes.extend(peer.map(|&peer| Change::Down(peer, Some(failure.err.abs()))));
+            if let Some(&peer) = self.ranks.get(&failure.fid.addr()) {
+                self.take_failure(peer, &failure, changes);
+            }
         } else if len < size_of::<fi_eq_cm_entry>() as isize {
             return false;
         } else if kind == FI_CONNREQ {
@@ -213,8 +231,13 @@ impl Connections {
                 unsafe { Info::adopt(self.queue.domain.library, event.entry.info) }
             {
                 match message.and_then(|message| caller(message, self.job, self.size)) {
+                    None => self.refuse(Some(request)),
+                    Some(_) if has_standard_descriptor(&request) => {
+                        self.reject(request, &[Excuse::CallAgain as u8]);
+                        occupy_standard_descriptors();
+                    }
                     Some(peer) if self.has_spare() => self.answer(peer, request, changes),
-                    _ => self.refuse(Some(request)),
+                    Some(_) => self.reject(request, &[Excuse::Full as u8]),
                 }
             }
         } else if let Some(&peer) = self.ranks.get(&endpoint.addr()) {
@@ -230,6 +253,21 @@ impl Connections {
         }
         self.signalled = true;
         true
+    }
+
+    fn take_failure(&mut self, peer: usize, failure: &fi_eq_err_entry, changes: &mut Vec<Change>) {
+        let is_rejection = failure.err.abs() == libc::ECONNREFUSED && failure.err_data_size == 1;
+        // SAFETY: the provider keeps a rejection's data until the next read.
+        let data = is_rejection.then(|| unsafe { failure.err_data.cast::<u8>().read() });
+        let known = [Excuse::Full, Excuse::CallAgain];
+        let Some(excuse) = known.into_iter().find(|&excuse| data == Some(excuse as u8)) else {
+            return changes.push(Change::Down(peer, Some(failure.err.abs())));
+        };
+        self.ranks.remove(&failure.fid.addr());
+        match self.by_rank.remove(&peer).and_then(|own| own.crossed) {
+            Some(theirs) => self.answer(peer, theirs, changes),
+            None => changes.push(Change::Refused(peer, excuse)),
+        }
     }
 
     fn answer(&mut self, peer: usize, request: Info, changes: &mut Vec<Change>) {
@@ -256,10 +294,6 @@ impl Connections {
 
     /// Serves the connections, and says whether the descriptor may be slept on.
     pub fn arm(&mut self, changes: &mut Vec<Change>) -> bool {
-        self.arms = self.arms.wrapping_add(1);
-        if self.arms.is_multiple_of(ARMS_PER_CHECK) && spare_descriptor().is_err() {
-            self.spare = None;
-        }
         self.serve(changes);
         self.has_spare();
         if !self.queue.domain.may_sleep(&self.events) {
@@ -286,6 +320,22 @@ impl Connections {
             poll(&mut watched, Some(&Timespec::default())) != Ok(0)
         })
     }
+}
+
+/// Whether the provider has accepted a caller's socket as one of descriptors 0 to 2.
+fn has_standard_descriptor(request: &Info) -> bool {
+    let &fi_info { dest_addr, dest_addrlen, .. } = request.top();
+    (0..=libc::STDERR_FILENO).any(|number| {
+        let mut address = [0u8; size_of::<libc::sockaddr_storage>()];
+        let mut len = address.len() as libc::socklen_t;
+        // SAFETY: the call only reads, and takes any number. The request owns the caller's address.
+        unsafe {
+            libc::getpeername(number, address.as_mut_ptr().cast(), &mut len) == 0
+                && !dest_addr.is_null()
+                && address.get(..len as usize)
+                    == Some(std::slice::from_raw_parts(dest_addr.cast(), dest_addrlen))
+        }
+    })
 }
 
 impl Drop for Connections {

@@ -26,7 +26,7 @@ static INTERRUPTION: Mutex<()> = Mutex::new(());
 /// What an allocator's hook leaves for the lock's next holder. The hook may have interrupted the
 /// provider under a lock of its own, which registering would take again.
 enum Chore {
-    Register(Enrolment, NonNull<u8>, usize),
+    Register(Enrolment, NonNull<u8>, usize, Access),
     Release(Enrolment),
 }
 
@@ -114,10 +114,10 @@ impl DomainLock {
 
     fn attend_to(&self, chore: Chore) {
         match chore {
-            Chore::Register(plan, start, len) => {
+            Chore::Register(plan, start, len, access) => {
                 // SAFETY: a provider on sockets touches the memory only in its progress, and a
                 // release that was asked for meanwhile is done before any.
-                let done = unsafe { self.registrar.carry_out(plan, start, len, Access::Remote) };
+                let done = unsafe { self.registrar.carry_out(plan, start, len, access) };
                 if let Err(code) = done {
                     tracing::error!(code, "libfabric cannot register {len} bytes for an allocator");
                 }
@@ -127,7 +127,7 @@ impl DomainLock {
     }
 
     /// # Safety
-    /// The memory stays mapped and writable until the result is released.
+    /// The memory stays as `access` needs it until the result is released.
     pub unsafe fn register(
         &self,
         start: NonNull<u8>,
@@ -136,8 +136,8 @@ impl DomainLock {
     ) -> Result<Enrolment, c_int> {
         if self.registrar.is_predictable() && (access == Access::Local || Self::is_interrupted()) {
             let plan = self.registrar.plan(start);
-            if access == Access::Remote {
-                self.leave(Chore::Register(plan.clone(), start, len));
+            if access != Access::Local {
+                self.leave(Chore::Register(plan.clone(), start, len, access));
             }
             return Ok(plan);
         }

@@ -168,7 +168,7 @@ impl Backend for Fabric {
     ) -> Result<Box<dyn Registration>> {
         // SAFETY: the caller's.
         let mut registration = unsafe { self.enrol(start, len, access) }?;
-        if access == Access::Remote && self.choice.provider.is_software() {
+        if access != Access::Local && self.choice.provider.is_software() {
             registration.patience = Some(self.context.timeout);
         }
         Ok(registration)

@@ -83,7 +83,7 @@ impl Registrar {
     /// Tells the provider of `plan`, and returns it with the provider's own keys.
     ///
     /// # Safety
-    /// The memory stays mapped and writable until the plan and its copies are dropped.
+    /// The memory stays as `access` needs it until the plan and its copies are dropped.
     pub unsafe fn carry_out(
         &self,
         mut plan: Enrolment,
@@ -94,6 +94,8 @@ impl Registrar {
         let rights = match access {
             Access::Local => FI_READ | FI_WRITE,
             Access::Remote => FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE,
+            // `FI_WRITE` is the right to be a write's source.
+            Access::ReadOnly => FI_WRITE | FI_REMOTE_READ,
         };
         let (domain, start) = (&self.domain.domain, start.as_ptr().cast());
         let (key, flags) = (plan.remote.key[0], self.flags);
@@ -116,7 +118,7 @@ impl Registrar {
     }
 
     /// # Safety
-    /// The memory stays mapped and writable until the result is dropped.
+    /// The memory stays as `access` needs it until the result is dropped.
     pub unsafe fn register(
         &self,
         start: NonNull<u8>,

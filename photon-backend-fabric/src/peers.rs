@@ -17,6 +17,8 @@ pub struct Peer {
     /// Whether the provider has ever taken a post for it.
     pub reached: bool,
     pub lost: bool,
+    /// Whether the last attempt to connect lacked a descriptor.
+    pub declined: bool,
 }
 
 // SAFETY: the endpoint belongs to the port that holds this.
@@ -52,7 +54,14 @@ impl Peers {
         if rank >= self.by_rank.len() {
             self.by_rank.resize_with(rank + 1, || None);
         }
-        let peer = Peer { endpoint: null_mut(), number: 0, open: 0, reached: false, lost: false };
+        let peer = Peer {
+            endpoint: null_mut(),
+            number: 0,
+            open: 0,
+            reached: false,
+            lost: false,
+            declined: false,
+        };
         self.by_rank[rank] = Some(Box::new(peer));
         self.known.push(rank);
     }

@@ -210,6 +210,10 @@ impl Traffic {
             // With nothing open to the peer, what is lacking is the connection.
             FI_EAGAIN if idle => self.peers.start_waiting(peer),
             FI_EAGAIN | libc::EINTR => {}
+            libc::EMFILE | libc::ENFILE if !self.peers.entry(peer).reached => {
+                let error = self.choice.library.failure(&format!("connect to rank {peer}"), code);
+                self.decline(peer, error);
+            }
             libc::EINVAL | libc::ENOMEM | libc::ENOSYS | libc::EMSGSIZE | libc::EOPNOTSUPP => {
                 let what = format!("post to rank {peer}");
                 return Refusal::Failed(self.choice.library.failure(&what, code).with_peer(peer));

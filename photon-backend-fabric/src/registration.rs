@@ -126,5 +126,7 @@ fn ask(traffic: &mut Traffic, peer: usize, fence: u64) -> bool {
         return true;
     }
     // Where no connection is up, no transfer is under way.
-    posted.is_ok() || traffic.peers.awaited.iter().any(|&(awaited, _)| awaited == peer)
+    posted.is_ok()
+        || traffic.peers.entry(peer).declined
+        || traffic.peers.awaited.iter().any(|&(awaited, _)| awaited == peer)
 }

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use photon_core::backend::{DeviceEventKind, Directory, LocalPlace, PortEvent};
 use photon_core::{Error, Result, error, make};
+use photon_sys::occupy_standard_descriptors;
 
 use crate::INTERFACE;
 use crate::address::Address;
 use crate::choice::Choice;
-use crate::connections::Change;
+use crate::connections::{Change, Excuse};
 use crate::memory::Enrolment;
 use crate::object::{Batch, Completion};
 use crate::operations::{Operation, Operations, Waiter};
@@ -112,14 +113,19 @@ impl Traffic {
         let Some(name) = self.address_of(peer).map(|address| address.padded_name()) else {
             return Err(error!(InvalidArgument, "rank {peer} has no libfabric address"));
         };
-        if self.peers.get(peer).is_some() {
+        if self.peers.get(peer).is_some_and(|known| !known.declined || known.lost) {
             return Ok(());
         }
+        occupy_standard_descriptors();
         let started = match &mut self.wire.links {
             Links::Connections(connections) => connections.dial(peer, &name).map(|()| {
-                self.peers.entry(peer);
+                self.peers.entry(peer).declined = false;
                 self.peers.start_waiting(peer);
             }),
+            Links::Datagrams(..) if self.peers.get(peer).is_some() => {
+                self.peers.entry(peer).declined = false;
+                Ok(())
+            }
             Links::Datagrams(datagrams, _) => datagrams.insert(&name).map(|number| {
                 let entry = self.peers.entry(peer);
                 (entry.endpoint, entry.number) = (datagrams.endpoint.raw(), number);
@@ -285,7 +291,21 @@ impl Traffic {
                     self.peers.stop_waiting(peer);
                     let entry = self.peers.entry(peer);
                     if !entry.lost {
-                        (entry.endpoint, entry.reached) = (endpoint, true);
+                        (entry.endpoint, entry.reached, entry.declined) = (endpoint, true, false);
+                    }
+                }
+                Change::Refused(peer, Excuse::Full) => {
+                    let error = error!(
+                        Exhausted,
+                        "rank {peer} has reached its limit of open files; raise it with `ulimit -n`"
+                    );
+                    self.decline(peer, error);
+                }
+                Change::Refused(peer, Excuse::CallAgain) => {
+                    self.peers.entry(peer).declined = true;
+                    if let Err(error) = self.connect(peer) {
+                        self.peers.entry(peer).declined = false;
+                        self.decline(peer, error);
                     }
                 }
                 Change::Down(peer, None) => self.lose(peer, "the connection was closed"),
@@ -319,6 +339,15 @@ impl Traffic {
         let (provider, place) = (&self.choice.provider.name, self.choice.place());
         error!(PeerLost, "{verb} rank {peer} at {address}, over {provider} on {place}: {why}")
             .with_peer(peer)
+    }
+
+    /// Tells the core, once, that the first connection to `peer` lacked a descriptor.
+    #[cold]
+    pub fn decline(&mut self, peer: usize, error: Error) {
+        self.peers.stop_waiting(peer);
+        if !std::mem::replace(&mut self.peers.entry(peer).declined, true) {
+            self.news.push(PortEvent::Declined(peer, error));
+        }
     }
 
     /// Posts nothing more to `peer`, and tells the core, once.

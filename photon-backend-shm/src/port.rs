@@ -2,6 +2,9 @@
 //!
 //! Either side connects and sends its arena, and the other answers with its own. If both start at
 //! once, the connection that the lower rank made is kept.
+//!
+//! A link is up for the side that answers as soon as it has. So only that side may decline for lack of
+//! descriptors, which leaves both as they were, and a caller sets one aside for the answer.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::mem::MaybeUninit;
@@ -10,8 +13,9 @@ use std::sync::Arc;
 
 use photon_core::host::{LinkEvent, Pages, SharedPort};
 use photon_core::{Error, ErrorKind, Result, error};
-use photon_sys::{os_error, spare_descriptor};
+use photon_sys::{occupy_standard_descriptors, os_error, spare_descriptor};
 use rustix::event::{Timespec, epoll};
+use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 
 use crate::arena::Arena;
@@ -75,6 +79,8 @@ struct Neighbour {
     /// Absent while a connection has yet to be made.
     socket: Option<Socket>,
     arena: Option<OwnedFd>,
+    /// Keeps a descriptor for the arena, while a call is unanswered.
+    reserved: Option<OwnedFd>,
     /// Present from its wireup message until a read of it fails.
     process: Option<Process>,
     /// Whether this side's arena has been sent.
@@ -91,8 +97,9 @@ pub struct ShmPort {
     names: Arc<[Option<Name>]>,
     neighbours: HashMap<usize, Neighbour>,
     departed: HashSet<usize>,
-    /// Those of them that were given up for want of a descriptor, and are told so if they call.
-    unaffordable: HashSet<usize>,
+    /// The neighbours whose answer waits, because the program has taken the descriptor that was meant for it.
+    /// Their sockets are not watched meanwhile.
+    unheard: Vec<usize>,
     strangers: Vec<Socket>,
     /// The neighbours whose wireup message met a full queue, or waits behind one that did. Answers
     /// come first, since each lets a connection go up.
@@ -117,7 +124,7 @@ impl ShmPort {
         arena: Arc<Arena>,
         names: Arc<[Option<Name>]>,
     ) -> Result<Self> {
-        let (neighbours, departed, unaffordable, strangers, retries) = Default::default();
+        let (neighbours, departed, unheard, strangers, retries) = Default::default();
         let spare = spare_descriptor().map_err(|errno| os_error("listen for neighbours", errno))?;
         Ok(Self {
             rank,
@@ -128,7 +135,7 @@ impl ShmPort {
             names,
             neighbours,
             departed,
-            unaffordable,
+            unheard,
             strangers,
             retries,
             spare: Some(spare),
@@ -164,10 +171,12 @@ impl ShmPort {
         };
         let sent = match &neighbour.socket {
             Some(socket) => hello(socket),
-            None => name
-                .listener(self.index)
-                .and_then(|address| Socket::connect(&address))
-                .and_then(|socket| hello(&socket).map(|()| neighbour.socket = Some(socket))),
+            None => spare_descriptor().and_then(|reserved| {
+                let socket = Socket::connect(&name.listener(self.index)?)?;
+                hello(&socket)?;
+                (neighbour.socket, neighbour.reserved) = (Some(socket), Some(reserved));
+                Ok(())
+            }),
         };
         match sent {
             Ok(()) => neighbour.wireup_sent = true,
@@ -192,6 +201,12 @@ impl ShmPort {
         match self.wire_up(peer) {
             Ok(true) => events.push(LinkEvent::Up(peer)),
             Ok(false) => {}
+            Err(error)
+                if error.kind() == ErrorKind::Exhausted
+                    && self.neighbours.get(&peer).is_some_and(|it| it.socket.is_none()) =>
+            {
+                self.forget(peer, error, events)
+            }
             Err(error) => self.drop_link(peer, error, events),
         }
     }
@@ -199,14 +214,17 @@ impl ShmPort {
     fn drop_link(&mut self, peer: usize, error: Error, events: &mut Vec<LinkEvent>) {
         // The arena stays until `disconnect`, since an `Up` may be ahead of this in the events.
         if let Some(neighbour) = self.neighbours.get_mut(&peer) {
-            neighbour.socket = None;
+            (neighbour.socket, neighbour.reserved) = (None, None);
         }
         if self.departed.insert(peer) {
-            if error.kind() == ErrorKind::Exhausted {
-                self.unaffordable.insert(peer);
-            }
             events.push(LinkEvent::Down(peer, error));
         }
+    }
+
+    /// Ends a call that one side could not afford. Either may call again.
+    fn forget(&mut self, peer: usize, error: Error, events: &mut Vec<LinkEvent>) {
+        self.neighbours.remove(&peer);
+        events.push(LinkEvent::Declined(peer, error));
     }
 
     /// Accepts connections, and hears who they are.
@@ -236,6 +254,7 @@ impl ShmPort {
 
     fn hear_stranger(&mut self, socket: Socket, events: &mut Vec<LinkEvent>) {
         self.restore_spare();
+        occupy_standard_descriptors();
         let (peer, file, name_address) = match socket.receive(self.job) {
             Ok(Some(Message { word: Word::Hello, rank, file, name_address })) => {
                 (rank, file, name_address)
@@ -248,72 +267,82 @@ impl ShmPort {
             }
             _ => return,
         };
-        if self.unaffordable.contains(&peer) {
-            return self.refuse(peer, &socket, events);
-        }
         if self.name(peer).is_none() || peer == self.rank || self.departed.contains(&peer) {
             return;
         }
         let own = self.neighbours.get(&peer).filter(|own| own.socket.is_some());
         if own.is_some_and(|own| own.arena.is_some() || self.rank < peer) {
+            let _ = socket.send(self.job, self.rank, Word::Crossed, None);
             return;
         }
+        // The kernel has dropped the caller's arena.
         if file.is_none() {
-            return self.refuse(peer, &socket, events);
+            let _ = socket.send(self.job, self.rank, Word::Full, None);
+            return;
         }
         let (process, socket) = (process_of(&socket, name_address), Some(socket));
         self.neighbours
-            .insert(peer, Neighbour { socket, arena: file, process, wireup_sent: false });
+            .insert(peer, Neighbour { socket, arena: file, process, ..Neighbour::default() });
         self.wire_up_and_report(peer, events);
     }
 
-    /// The kernel dropped the neighbour's arena, for want of a descriptor.
-    fn refuse(&mut self, peer: usize, socket: &Socket, events: &mut Vec<LinkEvent>) {
-        let _ = socket.send(self.job, self.rank, Word::Full, None);
-        self.drop_link(peer, os_error(&format!("take rank {peer}'s memory"), Errno::MFILE), events);
-    }
-
     fn hear(&mut self, peer: usize, events: &mut Vec<LinkEvent>) {
-        self.restore_spare();
         for _ in 0..256 {
-            let Some(neighbour) = self.neighbours.get_mut(&peer) else { return };
+            let Some(neighbour) = self.neighbours.get(&peer) else { return };
             let Some(socket) = &neighbour.socket else { return };
+            if neighbour.arena.is_none() {
+                return self.hear_answer(peer, events);
+            }
             match socket.receive(self.job) {
                 Ok(None) => return,
-                Ok(Some(Message { word: Word::Hello, file, name_address, .. }))
-                    if neighbour.arena.is_none() =>
-                {
-                    (neighbour.arena, neighbour.process) = (file, process_of(socket, name_address));
-                    if neighbour.arena.is_some() {
-                        events.push(LinkEvent::Up(peer));
-                    } else if let Some(socket) = neighbour.socket.take() {
-                        self.refuse(peer, &socket, events);
-                    }
-                }
-                Ok(Some(Message { word: Word::Full, .. })) => {
-                    let error = error!(
-                        Exhausted,
-                        "rank {peer} has reached its limit of open files; raise it with `ulimit -n`"
-                    );
-                    return self.drop_link(peer, error, events);
-                }
                 Ok(Some(Message { word: Word::Wake, .. })) => events.push(LinkEvent::Wake),
                 Ok(Some(_)) => {}
-                Err(_) if neighbour.arena.is_some() => {
+                Err(_) => {
                     let error = error!(PeerLost, "rank {peer} ended without finalizing");
                     return self.drop_link(peer, error, events);
                 }
-                Err(_) => {
-                    // A lower rank closes this connection in favour of its own, which is waiting.
-                    neighbour.socket = None;
-                    self.accept_callers(events);
-                    if self.neighbours.get(&peer).is_some_and(|now| now.socket.is_none()) {
-                        let error = match self.deaf {
-                            true => os_error(&format!("answer rank {peer}"), Errno::MFILE),
-                            false => unreachable(peer),
-                        };
-                        self.drop_link(peer, error, events);
-                    }
+            }
+        }
+    }
+
+    /// Hears what has become of this side's call.
+    fn hear_answer(&mut self, peer: usize, events: &mut Vec<LinkEvent>) {
+        self.restore_spare();
+        let Some(neighbour) = self.neighbours.get_mut(&peer) else { return };
+        let Some(socket) = &neighbour.socket else { return };
+        neighbour.reserved = None;
+        match socket.receive_file(self.job) {
+            Ok(Some(Message { word: Word::Hello, file: None, .. })) => {
+                let _ = epoll::delete(&self.sockets.poller, socket);
+                self.unheard.push(peer);
+            }
+            Ok(Some(Message { word: Word::Hello, file, name_address, .. })) => {
+                (neighbour.arena, neighbour.process) = (file, process_of(socket, name_address));
+                events.push(LinkEvent::Up(peer));
+            }
+            Ok(Some(Message { word: Word::Full, .. })) => {
+                let error = error!(
+                    Exhausted,
+                    "rank {peer} has reached its limit of open files; raise it with `ulimit -n`"
+                );
+                self.forget(peer, error, events);
+            }
+            Ok(Some(Message { word: Word::Crossed, .. })) => {
+                // The peer's own call is waiting, unless this side has had to decline it.
+                neighbour.socket = None;
+                self.accept_callers(events);
+                if self.neighbours.get(&peer).is_some_and(|now| now.arena.is_none()) {
+                    let error = os_error(&format!("answer rank {peer}"), Errno::MFILE);
+                    self.forget(peer, error, events);
+                }
+            }
+            Ok(_) => neighbour.reserved = spare_descriptor().ok(),
+            Err(_) => {
+                // A call that it made before it went may be waiting, with ids behind it.
+                neighbour.socket = None;
+                self.accept_callers(events);
+                if self.neighbours.get(&peer).is_some_and(|now| now.socket.is_none()) {
+                    self.drop_link(peer, unreachable(peer), events);
                 }
             }
         }
@@ -336,6 +365,12 @@ fn unreachable(peer: usize) -> Error {
 }
 
 impl ShmPort {
+    /// The arena of this rank, or of one that is up.
+    fn file(&self, rank: usize) -> Option<BorrowedFd<'_>> {
+        let theirs = self.neighbours.get(&rank).and_then(|known| known.arena.as_ref());
+        theirs.map(AsFd::as_fd).or_else(|| (rank == self.rank).then(|| self.arena.file()))
+    }
+
     /// Has the kernel copy, and says whether it did. A pair stops trying after one refusal.
     fn copy(&mut self, peer: usize, copy: impl FnOnce(Process, Name) -> Option<bool>) -> bool {
         let Some((name, neighbour)) = self.name(peer).zip(self.neighbours.get_mut(&peer)) else {
@@ -370,16 +405,20 @@ impl SharedPort for ShmPort {
     }
 
     fn map(&self, rank: usize, offset: u64, len: usize) -> Result<Box<dyn Pages>> {
-        let file = match self.neighbours.get(&rank).and_then(|known| known.arena.as_ref()) {
-            Some(arena) => arena.as_fd(),
-            None if rank == self.rank => self.arena.file(),
-            None => return Err(unreachable(rank)),
-        };
+        let file = self.file(rank).ok_or_else(|| unreachable(rank))?;
         Ok(Box::new(Mapping::shared(file, offset, len)?))
     }
 
     fn allocate(&self, len: usize) -> Result<(Box<dyn Pages>, u64)> {
         self.arena.allocate(len)
+    }
+
+    fn is_hole(&self, rank: usize, offset: u64, len: u64) -> bool {
+        // Nobody uses the file's position, which this moves.
+        self.file(rank).is_some_and(|file| match rustix::fs::seek(file, SeekFrom::Data(offset)) {
+            Ok(data) => data - offset >= len,
+            Err(errno) => errno == Errno::NXIO,
+        })
     }
 
     fn may_copy(&self, peer: usize) -> bool {
@@ -418,6 +457,12 @@ impl SharedPort for ShmPort {
                 self.wire_up_and_report(peer, events);
             }
         }
+        for peer in std::mem::take(&mut self.unheard) {
+            let socket = self.neighbours.get(&peer).and_then(|known| known.socket.as_ref());
+            if socket.is_some_and(|socket| self.sockets.watch(socket, peer as u64).is_err()) {
+                self.unheard.push(peer);
+            }
+        }
         if self.deaf {
             self.accept_callers(events);
         }
@@ -432,7 +477,7 @@ impl SharedPort for ShmPort {
                 }
             }
         }
-        self.deaf || !self.retries.is_empty()
+        self.deaf || !self.retries.is_empty() || !self.unheard.is_empty()
     }
 }
 

@@ -4,7 +4,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use photon_sys::os_error;
+use photon_sys::{occupy_standard_descriptors, os_error};
 use rustix::io::{Errno, Result};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -60,6 +60,8 @@ pub enum Word {
     WakeProgressThread = 3,
     /// Wake your program: I could not ring its bell.
     Wake = 4,
+    /// I have called you too, and that call stands.
+    Crossed = 5,
 }
 
 pub struct Message {
@@ -73,7 +75,7 @@ pub struct Message {
 /// What `message` says, the rank that it claims to be from, and its address, if it is one of `job`.
 pub fn parse(message: &[u8], job: u64) -> Option<(Word, usize, u64)> {
     let [theirs, rank, code, address]: [u64; 4] = bytemuck::try_pod_read_unaligned(message).ok()?;
-    let known = [Word::Hello, Word::Full, Word::WakeProgressThread, Word::Wake];
+    let known = [Word::Hello, Word::Full, Word::WakeProgressThread, Word::Wake, Word::Crossed];
     let word = known.into_iter().find(|&word| word as u64 == code && theirs == job)?;
     Some((word, rank as usize, address))
 }
@@ -89,6 +91,7 @@ impl AsFd for Socket {
 
 impl Socket {
     fn open(kind: SocketType) -> Result<Self> {
+        occupy_standard_descriptors();
         net::socket_with(AddressFamily::UNIX, kind, FLAGS, None).map(Uninherited::new).map(Self)
     }
 
@@ -114,6 +117,7 @@ impl Socket {
 
     /// Accepts a connection. Another user's is closed, and gives `ACCESS`.
     pub fn accept(&self) -> Result<Self> {
+        occupy_standard_descriptors();
         Self(Uninherited::new(net::accept_with(self, FLAGS)?)).of_this_user()
     }
 
@@ -158,12 +162,30 @@ impl Socket {
     /// The next message, if one has come. The end of the connection, and anything that is not a
     /// message of this job, is an error.
     pub fn receive(&self, job: u64) -> Result<Option<Message>> {
+        self.read(job, RecvFlags::empty())
+    }
+
+    /// The same for a message that may bring a file. If there is no descriptor for that, the message is given
+    /// without it, and also stays.
+    pub fn receive_file(&self, job: u64) -> Result<Option<Message>> {
+        occupy_standard_descriptors();
+        let message = self.read(job, RecvFlags::PEEK)?;
+        if message.as_ref().is_some_and(|it| it.word != Word::Hello || it.file.is_some()) {
+            let discard = || net::recv(self, &mut [0], RecvFlags::empty());
+            // A peer's closing may be reported first.
+            discard().or_else(|_| discard())?;
+        }
+        Ok(message)
+    }
+
+    fn read(&self, job: u64, flags: RecvFlags) -> Result<Option<Message>> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         // A word to spare shows a message that is too long.
         let mut words = [0u64; 5];
         let mut bytes = [IoSliceMut::new(bytemuck::bytes_of_mut(&mut words))];
-        let mut receive = || net::recvmsg(self, &mut bytes, &mut control, RecvFlags::CMSG_CLOEXEC);
+        let mut receive =
+            || net::recvmsg(self, &mut bytes, &mut control, flags | RecvFlags::CMSG_CLOEXEC);
         // A peer that closed with messages unread is reported before what it had sent.
         let received = match receive() {
             Err(Errno::CONNRESET) => receive(),

@@ -155,7 +155,9 @@ impl Pinned {
         access: Access,
     ) -> Result<Self> {
         let queue = if access == Access::Remote { domain.destination } else { null_mut() };
-        let (held, mut handle, flags) = (domain.lock.lock(), [0; 2], sys::MEM_READWRITE);
+        let flags =
+            if access == Access::ReadOnly { sys::MEM_READ_ONLY } else { sys::MEM_READWRITE };
+        let (held, mut handle) = (domain.lock.lock(), [0; 2]);
         let register = domain.library.mem_register;
         // SAFETY: the handles live, and the caller vouches for the memory.
         let code =

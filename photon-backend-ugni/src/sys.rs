@@ -87,6 +87,7 @@ constants! {
     DLVMODE_PERFORMANCE: u16 = 0;
     CQ_NOBLOCK: u32 = 0;
     MEM_READWRITE: u32 = 0;
+    MEM_READ_ONLY: u32 = 1;
     CDM_MODE_FORK_FULLCOPY: u32 = 2;
     CDM_MODE_ERR_NO_KILL: u32 = 8;
     CDM_MODE_FMA_SHARED: u32 = 0x2_0000;

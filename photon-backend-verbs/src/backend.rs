@@ -11,7 +11,7 @@ use photon_core::backend::{
     Access, Atomics, Attribute, Backend, Capabilities, Device, Immediate, Port, Registration,
 };
 use photon_core::{Error, Result, error, make};
-use photon_sys::backend::Context;
+use photon_sys::backend::{Context, MOST_RETRIES, patient_ack_timeout};
 use photon_sys::lock;
 use photon_sys::settings::{Setting, Settings, lock_limit_text, size_text, wrong};
 use rustix::process::{Resource, getrlimit};
@@ -229,19 +229,26 @@ pub(crate) struct Shared {
     pub path: Path,
     pub depths: Depths,
     pub inline: u32,
-    /// The values of [`TUNABLE`].
-    tunable: [AtomicU32; TUNABLE.len()],
+    /// The values of [`TUNABLE`]: for links over a wire, and for those within this port.
+    tunable: [[AtomicU32; TUNABLE.len()]; 2],
 }
 
 impl Shared {
     #[inline]
     pub fn signal_interval(&self) -> u32 {
-        self.tunable[0].load(Relaxed)
+        self.tunable[0][0].load(Relaxed)
     }
 
-    pub fn timers(&self) -> Timers {
-        let [_, ack_timeout, retry_count, rnr_timer] =
-            self.tunable.each_ref().map(|value| value.load(Relaxed) as u8);
+    /// Whether packets to `peer` never leave this port, and so are lost only if it has gone.
+    pub fn is_looped(&self, peer: &Address) -> bool {
+        (peer.gid, peer.lid) == (self.path.own.gid, self.path.own.lid)
+    }
+
+    pub fn timers(&self, peer: &Address) -> Timers {
+        let [_, ack_timeout, retry_count, rnr_timer] = self.tunable
+            [usize::from(self.is_looped(peer))]
+        .each_ref()
+        .map(|value| value.load(Relaxed) as u8);
         Timers { ack_timeout, retry_count, rnr_timer }
     }
 }
@@ -327,14 +334,19 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
         secret: context.job as u32,
     };
     let depths = Depths::new(&device, context)?;
-    let retries = settings.count(&RETRY_COUNT)?;
-    let unaided = options::ack_timeout(context.timeout, context.one_host, retries);
-    let tunable = [
-        settings.count(&SIGNAL_INTERVAL)?,
-        settings.number(&ACK_TIMEOUT)?.unwrap_or(unaided),
-        retries,
-        settings.count(&RNR_TIMER)?,
-    ];
+    let tune = |retries: u64| -> Result<_> {
+        let retries = settings.number(&RETRY_COUNT)?.unwrap_or(retries);
+        // Soft-RoCE outlasts any timeout with the most retries, so it need not wait longer for each.
+        let unaided = match retries == MOST_RETRIES && !port.software {
+            true => patient_ack_timeout(context.timeout, retries),
+            false => options::ack_timeout(context.timeout, context.one_host, retries),
+        };
+        let ack_timeout = settings.number(&ACK_TIMEOUT)?.unwrap_or(unaided);
+        let values =
+            [settings.count(&SIGNAL_INTERVAL)?, ack_timeout, retries, settings.count(&RNR_TIMER)?];
+        Ok(values.map(|value| AtomicU32::new(value as u32)))
+    };
+    let tunable = [tune(MOST_RETRIES)?, tune(MOST_RETRIES - 1)?];
 
     let mut fixed = vec![make::fixed("device", &name)];
     fixed.extend(describe(&device, &port, Some(gid), mtu));
@@ -371,7 +383,6 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
         make::fixed("read_depth", path.initiator_depth),
     ]);
     tracing::info!("verbs uses {name}, GID {gid}");
-    let tunable = tunable.map(|value| AtomicU32::new(value as u32));
     let shared =
         Arc::new(Shared { domain, name, context: context.clone(), path, depths, inline, tunable });
     Ok(Box::new(Verbs { shared, capabilities, fixed, not_ready, counters: Mutex::default() }))
@@ -417,9 +428,7 @@ impl Backend for Verbs {
         access: Access,
     ) -> Result<Box<dyn Registration>> {
         // SAFETY: our caller makes the same promise.
-        match unsafe {
-            Memory::new(&self.shared.domain, start.as_ptr(), len, access == Access::Remote)
-        } {
+        match unsafe { Memory::new(&self.shared.domain, start.as_ptr(), len, access) } {
             Ok(memory) => Ok(Box::new(memory)),
             Err(error) => Err(failure(
                 &format!("register {}", size_text(len as u64)),
@@ -431,7 +440,7 @@ impl Backend for Verbs {
 
     fn attributes(&self) -> Vec<Attribute> {
         let mut attributes = self.fixed.clone();
-        let tunable = TUNABLE.iter().zip(&self.shared.tunable);
+        let tunable = TUNABLE.iter().zip(&self.shared.tunable[0]);
         attributes
             .extend(tunable.map(|((name, _), value)| make::settable(name, value.load(Relaxed))));
         attributes.extend(Counters::totals(&lock(&self.counters)));
@@ -444,7 +453,7 @@ impl Backend for Verbs {
             return Err(error!(Setting, "the attribute {name} of verbs cannot be set"));
         };
         let number = TUNABLE[place].1.read_attribute(TUNABLE[place].0, value)?;
-        self.shared.tunable[place].store(number as u32, Relaxed);
+        self.shared.tunable.iter().for_each(|values| values[place].store(number as u32, Relaxed));
         Ok(())
     }
 }

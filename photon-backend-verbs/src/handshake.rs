@@ -2,7 +2,7 @@
 //!
 //! There is one kind of datagram and no client or server, so it does not matter who starts, and
 //! a datagram may be lost or repeated. Each side joins its queue pair to the one that a [`Hello`]
-//! names, and may send once it hears that the other has joined too.
+//! names, and may send once it hears that the other has joined too. A port that closes says so in the same way.
 
 use std::fmt;
 use std::net::Ipv6Addr;
@@ -43,6 +43,7 @@ pub(crate) struct Hello {
     queue_pair: [u8; 4],
     joined: u8,
     wants_answer: u8,
+    closed: u8,
 }
 
 /// How far one side has come.
@@ -64,7 +65,17 @@ impl Hello {
             queue_pair: queue_pair.to_le_bytes(),
             joined: u8::from(stage != Stage::Created),
             wants_answer: u8::from(stage != Stage::Up),
+            closed: 0,
         }
+    }
+
+    /// The last datagram of a port.
+    pub fn farewell(job: u64, rank: usize) -> Self {
+        Self { closed: 1, ..Self::new(job, rank, 0, Stage::Up) }
+    }
+
+    pub fn is_farewell(&self) -> bool {
+        self.closed != 0
     }
 
     /// The sender, if it is one of the `size` ranks of `job`.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use photon_sys::backend::time_of_tries;
 use photon_sys::settings::{Kind, Setting};
 
 const fn number(
@@ -69,10 +70,9 @@ pub(crate) const ACK_TIMEOUT: Setting = number(
     31,
     "A packet is sent again after 4.096 microseconds times 2 to this power",
 );
-// Seven, the most that the field holds, means for ever on Soft-RoCE.
 pub(crate) const RETRY_COUNT: Setting = number(
     "PHOTON_VERBS_RETRY_COUNT",
-    "6",
+    "",
     0,
     7,
     "How often a packet is sent again before its peer is lost",
@@ -113,8 +113,7 @@ pub const SETTINGS: &[Setting] = &[
 /// death must be known. It stops at about a second, since every lost last packet costs that much.
 pub(crate) fn ack_timeout(timeout: Duration, one_host: bool, retries: u64) -> u64 {
     let limit = if one_host { timeout.min(Duration::from_secs(2)) } else { timeout };
-    let all_tries = |power: &u64| Duration::from_nanos((4096 << power) * (retries + 1));
-    (8..=18).rev().find(|power| all_tries(power) <= limit / 2).unwrap_or(8)
+    (8..=18).rev().find(|&power| time_of_tries(power, retries) <= limit / 2).unwrap_or(8)
 }
 
 #[cfg(test)]
@@ -126,6 +125,13 @@ mod tests {
         let power = |millis, one_host| ack_timeout(Duration::from_millis(millis), one_host, 6);
         assert_eq!([power(30_000, false), power(30_000, true)], [18, 15]);
         assert_eq!([power(5_000, false), power(1, false)], [16, 8]);
+    }
+
+    #[test]
+    fn on_a_wire_a_cards_retries_outlast_the_timeout() {
+        let power =
+            |seconds| photon_sys::backend::patient_ack_timeout(Duration::from_secs(seconds), 7);
+        assert_eq!([2, 30, 60, 3600].map(power), [16, 20, 21, 22]);
     }
 
     #[test]

@@ -250,11 +250,20 @@ impl c::Registry for Held {
     fn find(&self, _: usize) -> Result<Arc<Memory>> {
         Ok(self.memory.clone())
     }
+
+    fn is_read_only(&self) -> bool {
+        self.memory.is_read_only()
+    }
 }
 
 impl c::Registry for Descriptor {
     fn find(&self, len: usize) -> Result<Arc<Memory>> {
         Ok(Held::new(library()?, self, len as u64)?.memory)
+    }
+
+    #[inline(always)]
+    fn is_read_only(&self) -> bool {
+        c::is_read_only(self.key[0])
     }
 }
 

@@ -86,6 +86,8 @@ pub enum LinkEvent {
     Up(usize),
     /// This rank has gone, or cannot be reached.
     Down(usize, Error),
+    /// The link was not made, because one side had no descriptor for it. It may be tried again.
+    Declined(usize, Error),
     /// A neighbour asks that the program be woken, having failed to do so itself.
     Wake,
 }
@@ -107,6 +109,11 @@ pub trait SharedPort: Send {
     /// Maps part of the arena of this rank, or of one that is up. The offset is a multiple of
     /// [`crate::layout::PAGE`].
     fn map(&self, rank: usize, offset: u64, len: usize) -> Result<Box<dyn Pages>>;
+
+    /// Whether `len` bytes of that rank's arena are known to have no pages: they were freed, or never used.
+    fn is_hole(&self, _rank: usize, _offset: u64, _len: u64) -> bool {
+        false
+    }
 
     /// New zeroed pages in this rank's arena, and their offset.
     fn allocate(&self, len: usize) -> Result<(Box<dyn Pages>, u64)>;

@@ -40,7 +40,7 @@ impl Registrar {
     /// Registers `len` bytes at `start`, which `owner` keeps alive.
     ///
     /// # Safety
-    /// The bytes are readable and writable for as long as the result lives.
+    /// The bytes are readable for as long as the result lives, and writable if the access allows that.
     pub unsafe fn register(
         &self,
         start: NonNull<u8>,
@@ -111,6 +111,12 @@ impl Memory {
         self.len
     }
 
+    /// Whether nobody may write it.
+    #[inline(always)]
+    pub fn is_read_only(&self) -> bool {
+        self.access == Access::ReadOnly
+    }
+
     /// Notes that it is at this offset of the rank's arena, if it is there, where neighbours map it.
     #[must_use]
     pub fn in_arena(self, arena_offset: Option<u64>) -> Self {
@@ -149,10 +155,13 @@ impl Memory {
     }
 }
 
-/// Knows where some bytes are registered. It is asked only if an operation has to hold them.
+/// Knows where some bytes are registered.
 pub trait Registry: Sync {
-    /// The memory around `len` of them, or why there is none.
+    /// The memory around `len` of them, or why there is none. This is asked only if an operation has to hold them.
     fn find(&self, len: usize) -> Result<Arc<Memory>>;
+
+    /// Whether that memory is read-only. This is asked of every destination.
+    fn is_read_only(&self) -> bool;
 }
 
 #[derive(Clone, Copy)]
@@ -219,6 +228,12 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// Its address and its length.
+    #[inline(always)]
+    pub(crate) fn range(&self) -> (u64, usize) {
+        (self.start.addr() as u64, self.len)
+    }
+
     /// Up to `len` of its first bytes, and the rest.
     #[inline(always)]
     pub(crate) fn split_at(self, len: usize) -> (Self, Self) {
@@ -270,6 +285,22 @@ impl<'a> Span<'a> {
         !matches!(self.keeper, Keeper::Borrow)
     }
 
+    /// Whether it lies in a read-only region.
+    #[inline(always)]
+    pub(crate) fn is_read_only(&self) -> bool {
+        match self.keeper {
+            Keeper::Borrow => false,
+            Keeper::Memory(memory) => memory.is_read_only(),
+            Keeper::Registry(registry) => registry.is_read_only(),
+        }
+    }
+
+    /// Itself, if it may be written.
+    #[inline(always)]
+    pub fn writable(self) -> Result<Self> {
+        if self.is_read_only() && self.len > 0 { Err(read_only(self.start)) } else { Ok(self) }
+    }
+
     /// The `len` bytes at `offset`.
     #[inline(always)]
     pub fn part(self, offset: usize, len: usize) -> Result<Self> {
@@ -287,6 +318,22 @@ fn outside(offset: usize, len: usize, size: usize) -> crate::Error {
         OutOfBounds,
         "{len} bytes at offset {offset} do not fit the {size} bytes of local memory"
     )
+}
+
+#[cold]
+#[inline(never)]
+fn read_only(start: *mut u8) -> crate::Error {
+    error!(InvalidArgument, "cannot write at {start:p}: this rank's region there is read-only")
+}
+
+/// Whether two ranges, each an address and a length, share a byte.
+#[inline(always)]
+pub(crate) fn overlap(
+    (first, first_len): (u64, usize),
+    (second, second_len): (u64, usize),
+) -> bool {
+    (second.wrapping_sub(first) < first_len as u64 && second_len > 0)
+        || (first.wrapping_sub(second) < second_len as u64 && first_len > 0)
 }
 
 /// The most bytes that are copied without a call.

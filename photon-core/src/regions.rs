@@ -1,7 +1,7 @@
 //! The table of the regions that this rank exposes.
 //!
-//! A key is two words. The first is a *handle*: a slot of the table, and above it a generation that
-//! is never used twice. The second is the owner's *identity*: the job's number and the rank.
+//! A key is two words. The first is a *handle*: a slot of the table, above it a generation that
+//! is never used twice, and a top bit for read-only memory. The second is the owner's *identity*: the job's number and the rank.
 //! Neighbours map the table and read it directly; ranks on the network ask through the control
 //! ring.
 
@@ -20,6 +20,14 @@ use crate::{MAX_REGIONS, RemoteRegion, Result, error};
 
 /// A key's first word, modulo this, is a slot that no other live region has, and never 0.
 pub const SLOTS: usize = MAX_REGIONS + 1;
+
+const READ_ONLY: u64 = 1 << 63;
+
+/// Whether the region of a handle may only be read.
+#[inline(always)]
+pub fn is_read_only(handle: u64) -> bool {
+    handle & READ_ONLY != 0
+}
 
 /// The size of a table, with the rank's lock for accumulates behind its slots. Only the pages that
 /// were used are ever touched.
@@ -151,7 +159,8 @@ impl Regions {
         };
         slots.memories[index - 1] = Arc::downgrade(memory);
         slots.generation += 1;
-        let handle = slots.generation * SLOTS as u64 + index as u64;
+        let rights = if memory.is_read_only() { READ_ONLY } else { 0 };
+        let handle = rights | (slots.generation * SLOTS as u64 + index as u64);
         let (address, len) = (memory.start().as_ptr() as u64, memory.size() as u64);
         let slot = self.table.slot(handle);
         fence(Release);

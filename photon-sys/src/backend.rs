@@ -30,6 +30,20 @@ pub struct Context {
     pub settings: Settings,
 }
 
+/// The most retries of a packet that InfiniBand's transport can be asked for. On Soft-RoCE it means for ever.
+pub const MOST_RETRIES: u64 = 7;
+
+/// The time for so many retries and the first try, if each waits 4.096 µs times 2 to this `power`.
+pub fn time_of_tries(power: u64, retries: u64) -> Duration {
+    Duration::from_nanos((4096 << power) * (retries + 1))
+}
+
+/// The least such power with which the tries outlast `timeout`, so that the device does not give a peer up
+/// before Photon does. It stops at 17 s a try, since every lost last packet costs that much.
+pub fn patient_ack_timeout(timeout: Duration, retries: u64) -> u64 {
+    (8..22).find(|&power| time_of_tries(power, retries) >= timeout).unwrap_or(22)
+}
+
 /// What a caller says first on a connection: the job's number, then its rank.
 pub fn wireup_message(job: u64, rank: usize) -> Vec<u8> {
     [job, rank as u64].map(u64::to_le_bytes).concat()

@@ -1,9 +1,10 @@
-//! Descriptors that wake a sleeper, and what to do when descriptors run out.
+//! Descriptors that wake a sleeper, those that Photon must not take, and what to do when they run out.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use photon_core::{Error, error};
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
 use rustix::process::{Resource, getrlimit};
 
@@ -34,8 +35,21 @@ impl AsFd for EventFd {
     }
 }
 
+/// Opens `/dev/null` as each of descriptors 0 to 2 that the program has closed, for good. This comes before
+/// Photon or a library opens one, which the program's `printf` would otherwise write into.
+pub fn occupy_standard_descriptors() {
+    // SAFETY: the call only reads, and takes any number.
+    let is_closed = |&number: &i32| unsafe { libc::fcntl(number, libc::F_GETFD) } == -1;
+    for _ in (0..=libc::STDERR_FILENO).filter(is_closed) {
+        let null = rustix::fs::open(c"/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
+        // Another thread may have taken the number meanwhile.
+        std::mem::forget(null.ok().filter(|null| null.as_raw_fd() <= libc::STDERR_FILENO));
+    }
+}
+
 /// A descriptor that only takes up a number: to keep one in reserve, or to see whether any is left.
 pub fn spare_descriptor() -> Result<OwnedFd> {
+    occupy_standard_descriptors();
     eventfd(0, EventfdFlags::CLOEXEC)
 }
 

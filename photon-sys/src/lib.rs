@@ -10,6 +10,7 @@ mod descriptor;
 pub mod environment;
 mod fences;
 mod fork;
+mod memory_map;
 mod poller;
 pub mod send_queue;
 pub mod settings;
@@ -18,9 +19,10 @@ pub mod signals;
 use std::ffi::{CStr, c_char};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use descriptor::{EventFd, os_error, spare_descriptor};
+pub use descriptor::{EventFd, occupy_standard_descriptors, os_error, spare_descriptor};
 pub use fences::{heavy_fence, register_fences};
 pub use fork::ForkGuard;
+pub use memory_map::MemoryMap;
 pub use poller::{Poller, Watch};
 
 /// Locks a mutex whose contents stay sound if a holder panics.

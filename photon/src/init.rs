@@ -35,6 +35,7 @@ pub fn start(
     bootstrap: crate::Bootstrap<'_>,
     given: Option<Opener<'_>>,
 ) -> Result<Job> {
+    photon_sys::occupy_standard_descriptors();
     crate::log::follow(&config.settings);
     let job = bootstrap.0(config.patience()).and_then(|joined| meet(config, joined, given));
     job.map_err(|error| crate::log::failed_init(&config.settings, error))

@@ -25,6 +25,9 @@ use crate::local::{Destination, Source, select};
 /// it withdraws its key; an open operation that uses it as a source or a destination keeps the
 /// memory itself alive.
 ///
+/// A region over read-only memory serves as a source. Whatever would write it fails, and so does
+/// [`atomic`](Self::atomic).
+///
 /// Those copies are plain loads and stores. One that overlaps a write by a peer or another thread
 /// gets a mix of old and new bytes, and to tools such as ThreadSanitizer it is a data race. Order
 /// such accesses by ids or by [`atomic`](Self::atomic).
@@ -74,8 +77,10 @@ impl Region {
     /// As for `Photon::register`.
     pub(crate) unsafe fn adopt(space: &Arc<Space>, start: NonNull<u8>, len: usize) -> Result<Self> {
         space.check_not_inherited()?;
+        let is_writable = space.system.memory_map.is_writable(start.as_ptr(), len)?;
+        let access = if is_writable { Access::Remote } else { Access::ReadOnly };
         // SAFETY: the caller's.
-        let memory = unsafe { space.registrar.register(start, len, Access::Remote, Box::new(())) };
+        let memory = unsafe { space.registrar.register(start, len, access, Box::new(())) };
         Self::expose(space, memory?)
     }
 
@@ -124,13 +129,13 @@ impl Region {
     /// Some of its bytes, to get into.
     #[inline]
     pub fn destination(&self, bytes: Range<usize>) -> Result<Destination<'_>> {
-        select(self.span(), bytes, 1).map(Destination)
+        select(self.span(), bytes, 1)?.writable().map(Destination)
     }
 
     /// Copies `values` in, at any alignment.
     #[inline]
     pub fn write<T: Pod>(&self, offset: usize, values: &[T]) -> Result<()> {
-        let to = self.span().part(offset, size_of_val(values))?;
+        let to = self.span().part(offset, size_of_val(values))?.writable()?;
         // SAFETY: the range is inside the region, and plain data has no padding.
         unsafe { copy_shared(values.as_ptr().cast(), to.start(), to.size()) };
         Ok(())
@@ -165,7 +170,7 @@ impl Region {
     /// own rank.
     #[inline]
     pub fn atomic(&self, offset: usize) -> Result<&AtomicU64> {
-        let word = self.aligned::<u64>(offset, 1)?;
+        let word = aligned::<u64>(self.span().writable()?, offset, 1)?;
         // SAFETY: the word is aligned, and lives as long as the region.
         Ok(unsafe { AtomicU64::from_ptr(word) })
     }
@@ -177,7 +182,7 @@ impl Region {
     #[inline]
     pub unsafe fn as_slice<T: Pod>(&self, offset: usize, count: usize) -> Result<&[T]> {
         // SAFETY: the values are aligned and inside the region; the rest is the caller's.
-        Ok(unsafe { std::slice::from_raw_parts(self.aligned(offset, count)?, count) })
+        Ok(unsafe { std::slice::from_raw_parts(aligned(self.span(), offset, count)?, count) })
     }
 
     /// `count` values at the aligned `offset`, to change in place.
@@ -187,23 +192,20 @@ impl Region {
     #[inline]
     #[expect(clippy::mut_from_ref, reason = "a region is shared memory; the caller divides it")]
     pub unsafe fn as_mut_slice<T: Pod>(&self, offset: usize, count: usize) -> Result<&mut [T]> {
+        let start = aligned(self.span().writable()?, offset, count)?;
         // SAFETY: as above.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.aligned(offset, count)?, count) })
+        Ok(unsafe { std::slice::from_raw_parts_mut(start, count) })
     }
+}
 
-    #[inline]
-    fn aligned<T>(&self, offset: usize, count: usize) -> Result<*mut T> {
-        let start =
-            self.span().part(offset, count.saturating_mul(size_of::<T>()))?.start().cast::<T>();
-        if !start.is_aligned() {
-            let wanted = align_of::<T>();
-            return Err(error!(
-                InvalidArgument,
-                "offset {offset} is not aligned to {wanted} bytes"
-            ));
-        }
-        Ok(start)
+#[inline]
+fn aligned<T>(all: Span<'_>, offset: usize, count: usize) -> Result<*mut T> {
+    let start = all.part(offset, count.saturating_mul(size_of::<T>()))?.start().cast::<T>();
+    if !start.is_aligned() {
+        let wanted = align_of::<T>();
+        return Err(error!(InvalidArgument, "offset {offset} is not aligned to {wanted} bytes"));
     }
+    Ok(start)
 }
 
 /// Copies bytes that others may use meanwhile. The compiler has to make the copy here and once: it

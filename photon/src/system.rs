@@ -8,7 +8,7 @@ use photon_backend_shm::Mapping;
 use photon_core::Result;
 use photon_core::host::{Host, Mark, Pages, Scope};
 use photon_core::sync::LightFence;
-use photon_sys::{EventFd, heavy_fence, os_error};
+use photon_sys::{EventFd, MemoryMap, heavy_fence, os_error};
 
 use crate::blocked::BlockedCalls;
 use crate::timeline::Timeline;
@@ -34,6 +34,7 @@ pub struct System {
     paces: Box<[AtomicU8]>,
     pub blocked: BlockedCalls,
     pub timeline: Option<Timeline>,
+    pub memory_map: MemoryMap,
 }
 
 /// The progress thread looks every tick.
@@ -65,6 +66,7 @@ impl System {
             paces,
             blocked,
             timeline,
+            memory_map: MemoryMap::open()?,
         })
     }
 

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use bytemuck::{Pod, Zeroable};
 use photon_core::backend::{DeviceKey, Registration, RemotePlace};
+use photon_sys::backend::{Context, MOST_RETRIES, patient_ack_timeout};
 use photon_sys::environment::with_defaults;
 use photon_sys::{c_text, signals};
 
@@ -78,14 +79,28 @@ unsafe extern "C" fn close(adapter: Handle) -> Status {
     load().map_or(0, |dat| unsafe { (dat.ia_close)(adapter, abi::CLOSE_ABRUPT) })
 }
 
+/// The provider's timer for a job's timeout, but no shorter than its own default. It asks for the most retries.
+fn ack_timer(job: &Context) -> &'static CStr {
+    match patient_ack_timeout(job.timeout, MOST_RETRIES) {
+        ..=20 => c"DAPL_ACK_TIMER=20",
+        21 => c"DAPL_ACK_TIMER=21",
+        _ => c"DAPL_ACK_TIMER=22",
+    }
+}
+
 impl Adapter {
-    /// Opens an entry of `dat.conf`. For `one_host`, a provider that uses sockets keeps to loopback.
+    /// Opens an entry of `dat.conf`. For a `job` on one host, a provider that uses sockets keeps to
+    /// loopback. For any other, its retries outlast the timeout.
     pub fn open(
         dat: &'static Functions,
         (name, thread_safe): (&str, bool),
-        one_host: bool,
+        job: Option<&Context>,
     ) -> Outcome<Arc<Self>> {
-        let defaults: &[_] = if one_host { &[QUIET_PROVIDER, LOOPBACK] } else { &[QUIET_PROVIDER] };
+        let defaults: &[_] = match job {
+            None => &[QUIET_PROVIDER],
+            Some(job) if job.one_host => &[QUIET_PROVIDER, LOOPBACK],
+            Some(job) => &[QUIET_PROVIDER, ack_timer(job)],
+        };
         let c_name = CString::new(name).unwrap_or_default();
         let (mut errors, mut limits, mut provider) =
             (null_mut(), AdapterFacts::zeroed(), ProviderFacts::zeroed());
@@ -174,7 +189,7 @@ pub(crate) struct Memory {
 
 impl Memory {
     /// # Safety
-    /// The memory stays mapped and writable until the region is dropped.
+    /// The memory stays as `access` needs it until the region is dropped.
     pub unsafe fn new(
         adapter: &Arc<Adapter>,
         start: *mut u8,

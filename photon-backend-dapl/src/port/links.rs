@@ -76,6 +76,7 @@ impl DaplPort {
             State::Closed { reason, .. } => return Err(reason.clone()),
             State::Calling(_) | State::Up => return Ok(()),
         }
+        photon_sys::occupy_standard_descriptors();
         let (context, to) =
             (&self.shared.context, (&address.socket, u16::from_le_bytes(address.qualifier)));
         let endpoint = Endpoint::outgoing(

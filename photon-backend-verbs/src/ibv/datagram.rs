@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use ibverbs_sys::*;
+use photon_core::backend::Access;
 
 use super::queues::provider;
 use super::{CompletionQueue, Domain, Memory, Owned, Path, QueuePair, check};
@@ -62,7 +63,7 @@ impl Datagrams {
             (0..2 * depth).map(|_| UnsafeCell::new(Buffer::zeroed())).collect();
         let (len, start) = (size_of_val(&buffers[..]), buffers.as_mut_ptr().cast());
         // SAFETY: the buffers never move, and are dropped after the region.
-        let memory = unsafe { Memory::new(&completions.domain, start, len, false) }?;
+        let memory = unsafe { Memory::new(&completions.domain, start, len, Access::Local) }?;
         let pair = QueuePair::datagram(completions, depth)?;
         let mut datagrams =
             Self { pair, memory, buffers, unused: Vec::new(), depth, ids, path: *path };
@@ -81,6 +82,11 @@ impl Datagrams {
 
     pub fn number(&self) -> u32 {
         self.pair.number()
+    }
+
+    /// Whether every send has left.
+    pub fn is_idle(&self) -> bool {
+        self.unused.len() == self.depth as usize
     }
 
     fn entry(&self, buffer: u32, skip: usize) -> ibv_sge {

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ibverbs_sys::*;
-use photon_core::backend::{DeviceKey, Registration, RemotePlace};
+use photon_core::backend::{Access, DeviceKey, Registration, RemotePlace};
 
 use super::{Owned, check};
 use crate::choice::{Gid, Protocol};
@@ -196,15 +196,18 @@ pub(crate) struct Memory {
 
 impl Memory {
     /// # Safety
-    /// The memory stays mapped and writable until the region is dropped.
+    /// The memory stays as `access` needs it until the region is dropped.
     pub unsafe fn new(
         domain: &Arc<Domain>,
         start: *mut u8,
         len: usize,
-        exposed: bool,
+        access: Access,
     ) -> io::Result<Self> {
-        let access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0
-            | if exposed { domain.remote_access() } else { 0 };
+        let access = match access {
+            Access::Local => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0,
+            Access::Remote => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 | domain.remote_access(),
+            Access::ReadOnly => ibv_access_flags::IBV_ACCESS_REMOTE_READ.0,
+        };
         // SAFETY: the caller vouches for the memory, and a new region's keys are set.
         unsafe {
             let raw = Owned::new(

@@ -141,6 +141,17 @@ impl VerbsPort {
         }
     }
 
+    /// Tells a peer across a wire that this port closes, since its device would go on trying until the timeout.
+    pub(super) fn send_farewell(&mut self, peer: usize) {
+        let Some(link) = self.links[peer].as_ref().filter(|link| link.is_up()) else { return };
+        let (shared, route) = (&self.shared, link.route.as_ref());
+        if let Some(route) = route.filter(|_| !shared.is_looped(&self.address_of(peer))) {
+            let _ = self
+                .datagrams
+                .send(route, Hello::farewell(shared.context.job, shared.context.rank));
+        }
+    }
+
     #[cold]
     pub(super) fn take_datagram(&mut self, completion: &ibv_wc) {
         match self.datagrams.complete(completion) {
@@ -154,8 +165,11 @@ impl VerbsPort {
     }
 
     fn hear(&mut self, peer: usize, hello: Hello) {
-        let (address, path, timers) =
-            (self.address_of(peer), self.shared.path, self.shared.timers());
+        if hello.is_farewell() {
+            return self.lose(peer, error!(PeerLost, "rank {peer} has closed its port"));
+        }
+        let (address, path) = (self.address_of(peer), self.shared.path);
+        let timers = self.shared.timers(&address);
         let link = match self.link(peer) {
             Ok(link) => link,
             Err(error) => return self.lose(peer, error),

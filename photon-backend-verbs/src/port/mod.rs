@@ -30,6 +30,9 @@ const BATCH: usize = 32;
 /// How long a dropped port waits for its last writes.
 const LINGER: Duration = Duration::from_millis(250);
 
+/// How often it then says that it closes, in case a datagram is lost.
+const FAREWELLS: usize = 3;
+
 // A request's id is its peer above its sequence number. The other ids lie beyond all ranks.
 const DATAGRAM_IDS: u64 = 1 << 62;
 const RECEIVE_ID: u64 = u64::MAX;
@@ -364,6 +367,15 @@ impl Drop for VerbsPort {
             events.clear();
             self.poll(&mut events);
             std::thread::sleep(Duration::from_micros(50));
+        }
+        let start = Moment::now();
+        for peer in 0..self.links.len() {
+            (0..FAREWELLS).for_each(|_| self.send_farewell(peer));
+            while !self.datagrams.is_idle() && start.elapsed() < LINGER {
+                events.clear();
+                self.poll(&mut events);
+                std::thread::yield_now();
+            }
         }
     }
 }

@@ -44,6 +44,8 @@ enum { LONGEST_ID = 40, LEDGER_ENTRIES = 512 };
     X(a_key_outlasts_its_release_by_another_thread)    \
     X(puts_retire_while_the_target_never_probes)       \
     X(a_later_id_follows_a_retired_bare_put)           \
+    X(read_only_memory_is_only_a_source)               \
+    X(overlapping_transfers_read_before_they_write)    \
     X(absurd_requests_are_refused)                     \
     X(datagrams_and_the_forwarder_are_refused)
 

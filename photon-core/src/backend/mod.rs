@@ -104,6 +104,8 @@ pub enum Access {
     Local,
     /// Peers too: reads, writes with and without an immediate, and atomics.
     Remote,
+    /// Anybody, but only to read it: it is the source of this process's writes and of peers' reads.
+    ReadOnly,
 }
 
 /// The core's name for a posted operation, handed back in [`PortEvent::Done`]. Any value is legal.
@@ -240,6 +242,9 @@ pub enum PortEvent {
     /// The connection to this rank broke or cannot be made. The core then calls
     /// [`Port::disconnect`].
     Lost(usize, Error),
+    /// The first connection to this rank was not made, because one side had no descriptor for it. No post
+    /// was taken, and the core calls [`Port::connect`] again when it has another.
+    Declined(usize, Error),
     /// The device has news. One port of the backend reports it.
     Device(DeviceEvent),
 }
@@ -266,7 +271,7 @@ pub trait Port: Send {
     /// Hands over the addresses, once, before anything below is called.
     fn start(&mut self, directory: Directory) -> Result<()>;
 
-    /// Starts connecting to `peer`, which may be this rank. It is called once, before the first
+    /// Starts connecting to `peer`, which may be this rank. It is called before the first
     /// post, whether or not the peer has connected already or is doing so now. The other side
     /// accepts inside `poll` or `slow_progress`, and takes writes without having called this.
     fn connect(&mut self, peer: usize) -> Result<()>;
@@ -369,7 +374,7 @@ pub trait Backend: Send + Sync {
     /// it while ports are in use, even from an allocator's hook inside a port's own call.
     ///
     /// # Safety
-    /// The memory stays mapped and writable until the registration is dropped.
+    /// The memory stays mapped until the registration is dropped, and writable if the access allows that.
     unsafe fn register(
         &self,
         start: NonNull<u8>,

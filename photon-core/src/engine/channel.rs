@@ -122,6 +122,11 @@ impl Channel {
         self.set_clear(false, true);
     }
 
+    /// Takes back that a peer has gone with which nothing was ever exchanged.
+    pub fn set_present(&mut self) {
+        (self.gone, self.starved) = (None, false);
+    }
+
     pub fn part(&mut self) {
         self.parted = true;
     }

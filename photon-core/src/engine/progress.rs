@@ -234,6 +234,7 @@ impl Engine {
                 }
                 (rank, Some(error))
             }
+            News::Declined(rank, error) => return self.peers.suspend(rank, error, &mut self.cx),
             News::Device(event) => {
                 tracing::info!(?event.kind, event.description, "a device event");
                 if self.alerts.len() < MAX_DEVICE_EVENTS + self.contacted().len() {
@@ -288,6 +289,7 @@ impl Engine {
                     self.meet(rank).unwrap_or_else(|error| self.lose(rank, error))
                 }
                 LinkEvent::Down(rank, error) => self.lose(rank, error),
+                LinkEvent::Declined(rank, error) => self.peers.suspend(rank, error, &mut self.cx),
                 LinkEvent::Wake => {}
             }
         }
@@ -343,7 +345,7 @@ impl Engine {
         }
     }
 
-    /// Gives back the memory of bursts that are over. Returns when to call it again, by the host's clock.
+    /// Gives back the memory of bursts that are over, and unmaps released regions. Returns when to call it again, by the host's clock.
     pub fn shrink(&mut self) -> Option<Duration> {
         self.cx.completions.shrink();
         self.cx.scheduler.retain(Queue::Swollen, |rank| {
@@ -352,6 +354,7 @@ impl Engine {
         let now = self.cx.env.host.now();
         if self.next_trim.is_none_or(|due| now >= due) {
             let mut kept = self.cx.transport.trim() | self.collectives.trim() | self.spares.trim();
+            kept |= self.cx.rkeys.sweep();
             self.peers.for_each(|peer| kept |= peer.channel.link.trim());
             self.next_trim = kept.then_some(now + TRIM_EVERY);
         }

@@ -10,13 +10,16 @@ use std::sync::atomic::Ordering::Acquire;
 use super::errors::outside;
 use crate::backend::RemotePlace;
 use crate::host::Pages;
-use crate::regions::{Entry, Table};
+use crate::layout::PAGE;
+use crate::regions::{Entry, Table, is_read_only};
 use crate::ring::CELL;
 use crate::wire::{MAX_PAYLOAD, ledger};
 use crate::{RemoteAddress, Result};
 
 const KNOWN: usize = 16 << 10;
 const RECENT: usize = 256;
+/// A sweep looks at every entry, so it waits until this many bytes for each have been mapped since the last.
+const BYTES_PER_LOOK: usize = 4096;
 /// A put to mapped memory is eager only while its record is sure to lie in two cache lines.
 const EAGER_IF_MAPPED: usize = 3 * CELL - 8 - ledger::SHORT_HEAD;
 
@@ -143,11 +146,14 @@ impl Deref for Mapped {
 }
 
 /// Two levels: a map that forgets its oldest entry, and copies of recent entries by hash.
-/// Invariant: whatever is in `recent` is in `known`.
+/// Invariant: whatever is in `recent` is in `known`, and may be written. So no fast path has to ask.
 pub struct RkeyCache {
     recent: Box<[Rkey; RECENT]>,
     known: HashMap<[u64; 2], Arc<Mapped>>,
     ages: VecDeque<[u64; 2]>,
+    /// Whether any entry may have a mapping, and the bytes that were mapped since the last sweep.
+    has_mappings: bool,
+    unswept: usize,
 }
 
 impl Default for RkeyCache {
@@ -155,7 +161,13 @@ impl Default for RkeyCache {
         // Not by way of the stack, which may be small.
         let recent = vec![Rkey::NONE; RECENT].into_boxed_slice().try_into();
         let recent = recent.unwrap_or_else(|_| unreachable!("the length is RECENT"));
-        Self { recent, known: HashMap::new(), ages: VecDeque::new() }
+        Self {
+            recent,
+            known: HashMap::new(),
+            ages: VecDeque::new(),
+            has_mappings: false,
+            unswept: 0,
+        }
     }
 }
 
@@ -176,10 +188,32 @@ impl RkeyCache {
         Some((rkey, rkey.offset(place, len)?))
     }
 
+    /// The same for bytes that are only read.
+    #[inline(always)]
+    pub fn hit_to_read(
+        &self,
+        peer: usize,
+        place: &RemoteAddress,
+        len: usize,
+    ) -> Option<(&Rkey, u64)> {
+        self.hit(peer, place, len).or_else(|| self.read_only(peer, place, len))
+    }
+
+    #[inline(never)]
+    fn read_only(&self, peer: usize, place: &RemoteAddress, len: usize) -> Option<(&Rkey, u64)> {
+        is_read_only(place.key()[0]).then_some(())?;
+        let known = self.known.get(&place.key()).filter(|it| it.peer == peer && it.is_live())?;
+        Some((known, known.offset(place, len)?))
+    }
+
+    fn promote(&mut self, rkey: &Rkey) {
+        if !is_read_only(rkey.handle()) {
+            self.recent[bucket(rkey.key)] = *rkey;
+        }
+    }
+
     pub fn get(&mut self, key: [u64; 2]) -> Option<Arc<Mapped>> {
-        let known = self.known.get(&key)?;
-        self.recent[bucket(key)] = known.rkey;
-        Some(known.clone())
+        self.known.get(&key).cloned().inspect(|known| self.promote(known))
     }
 
     pub fn insert(&mut self, rkey: Mapped) -> Arc<Mapped> {
@@ -187,7 +221,8 @@ impl RkeyCache {
         if self.known.insert(key, known.clone()).is_none() {
             self.ages.push_back(key);
         }
-        self.recent[bucket(key)] = known.rkey;
+        self.promote(&known);
+        self.has_mappings |= known.mapped.is_some();
         if self.ages.len() > KNOWN
             && let Some(oldest) = self.ages.pop_front()
         {
@@ -203,6 +238,33 @@ impl RkeyCache {
             self.recent[bucket(key)] = Rkey::NONE;
             self.ages.retain(|&other| other != key);
         }
+    }
+
+    /// Comes before `len` more bytes are mapped, so that those of released regions do not pile up.
+    pub fn make_room(&mut self, len: usize) {
+        self.unswept = self.unswept.saturating_add(len.max(PAGE));
+        if self.unswept >= self.known.len() * BYTES_PER_LOOK {
+            self.sweep();
+        }
+    }
+
+    /// Unmaps the regions that have been released, and says whether any mapping is left.
+    pub fn sweep(&mut self) -> bool {
+        self.unswept = 0;
+        if std::mem::take(&mut self.has_mappings) {
+            self.known.retain(|&key, known| {
+                let is_live = known.is_live();
+                if !is_live {
+                    self.recent[bucket(key)] = Rkey::NONE;
+                }
+                self.has_mappings |= is_live && known.mapped.is_some();
+                is_live
+            });
+            if self.known.len() < self.ages.len() {
+                self.ages.retain(|key| self.known.contains_key(key));
+            }
+        }
+        self.has_mappings
     }
 
     /// Forgets the regions of `peer`, or of all, and so unmaps them.

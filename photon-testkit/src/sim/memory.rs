@@ -81,7 +81,7 @@ impl Areas {
         let offset = place.address.wrapping_sub(first.address);
         if area.rank != port.0 || first.key != place.key {
             Err(Denied::Breach("a remote key is not one of that rank and port"))
-        } else if area.access != Access::Remote {
+        } else if area.access == Access::Local {
             Err(Denied::Breach("a remote key names memory that is registered for local access"))
         } else if !area.holds(offset, len) {
             Err(Denied::Breach("a transfer leaves the remote registration"))

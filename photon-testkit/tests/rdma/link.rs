@@ -51,6 +51,37 @@ fn five_percent_loss_only_slows_the_job() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
+fn an_outage_that_is_shorter_than_the_timeout_loses_and_doubles_nothing() {
+    pair(across, |rank| {
+        let (other, word) = (rank.other, rank.theirs.at(REGION - 8));
+        assert_eq!(rank.endpoint.atomic(other, word, AtomicOp::Add(1)), Ok(0));
+        rank.barrier.wait();
+        // Rank 0's requests arrive and their answers do not, for longer than any finite count of retries.
+        let outage = (other == 1).then(|| {
+            run("tc qdisc add dev vb root netem loss 100%");
+            std::thread::spawn(|| run("sleep 2; tc qdisc del dev vb root"))
+        });
+        rank.barrier.wait();
+        assert_eq!(rank.endpoint.atomic(other, word, AtomicOp::Add(1)), Ok(1));
+        outage.map(|outage| outage.join().unwrap());
+        rank.stream(8, 1024);
+        assert_eq!(rank.region.load(REGION - 8), Ok(2u64));
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_port_that_closes_tells_its_peers_across_the_wire() {
+    let side = |rank, device| context(rank, 2, &[("PHOTON_VERBS_DEVICE", device)]);
+    let mut rig = Rig::of([side(0, "rxe1"), side(1, "rxe2")]);
+    rig.introduce(0, 1);
+    rig.0.pop();
+    rig.run_until(|sides| !sides[0].lost.is_empty());
+    assert!(rig.0[0].lost[0].1.to_string().contains("closed its port"), "{:?}", rig.0[0].lost);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
 fn a_downed_port_is_an_event_and_ends_what_is_open() {
     pair(
         |config, rank| across(config, rank).timeout(Duration::from_secs(4)),

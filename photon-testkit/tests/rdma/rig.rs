@@ -111,7 +111,7 @@ impl Side {
                 PortEvent::Device(news) => self.news.push(news),
                 PortEvent::Immediate(code) => self.immediates.push(code),
                 PortEvent::Done(token, outcome) => self.ended.push((token, outcome)),
-                PortEvent::Lost(peer, error) => {
+                PortEvent::Lost(peer, error) | PortEvent::Declined(peer, error) => {
                     self.lost.push((peer, error));
                     self.port.disconnect(peer);
                 }

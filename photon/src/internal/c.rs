@@ -12,7 +12,7 @@ pub use photon_core::make::{ending, payload, place_in};
 use photon_core::memory::Span;
 pub use photon_core::memory::{Memory, Registry};
 pub use photon_core::number::{Custom, Element, MAX_ELEMENT, NumberType, Operands, Operator};
-pub use photon_core::regions::SLOTS;
+pub use photon_core::regions::{SLOTS, is_read_only};
 pub use photon_core::shape::{Direction, Shape, check_apart, check_parts};
 pub use photon_core::spare::capacity_for;
 pub use photon_core::wire::{MAX_ID, MAX_PAYLOAD, room_for_id};

@@ -299,7 +299,7 @@ extern "C" fn GNI_MemRegister(
 ) -> i32 {
     let _inside = enter(nic);
     let fits = |cq: &Cq| std::ptr::eq(nic, cq.nic) && cq.queue.lock().take_role(Role::Destination);
-    if start == 0 || len == 0 || flags != 0 || vmdh != u32::MAX || !cq.is_none_or(fits) {
+    if start == 0 || len == 0 || flags > 1 || vmdh != u32::MAX || !cq.is_none_or(fits) {
         return INVALID_PARAM;
     }
     if len > PINNABLE.get() {
@@ -307,7 +307,11 @@ extern "C" fn GNI_MemRegister(
     }
     *handle = [fastrand::u64(..), fastrand::u64(..)];
     let events = cq.map(|cq| cq.queue.clone());
-    nic.memory.0.lock().unwrap().insert(*handle, Region { start, len, events });
+    nic.memory
+        .0
+        .lock()
+        .unwrap()
+        .insert(*handle, Region { start, len, read_only: flags == 1, events });
     SUCCESS
 }
 

@@ -25,6 +25,7 @@ pub type Request = [u64; 7];
 pub struct Region {
     pub start: u64,
     pub len: u64,
+    pub read_only: bool,
     pub events: Option<Arc<Queue>>,
 }
 
@@ -45,6 +46,15 @@ impl Memory {
         (region.start <= address && end <= region.start + region.len).then(|| action(region))
     }
 
+    /// The same, if the range may be written.
+    fn change<T>(
+        &self,
+        place: ([u64; 2], u64, u64),
+        action: impl FnOnce(&Region) -> T,
+    ) -> Option<T> {
+        self.with(place, |region| (!region.read_only).then(|| action(region)))?
+    }
+
     fn load(&self, place: ([u64; 2], u64, u64)) -> Option<Vec<u8>> {
         // SAFETY: the range is registered.
         self.with(place, |_| unsafe {
@@ -55,7 +65,7 @@ impl Memory {
     /// Places the second half first, and then raises any event.
     fn store(&self, place: ([u64; 2], u64, u64), bytes: &[u8], event: Option<u64>) -> Option<()> {
         let cut = ((place.1 + place.2 / 2) & !7).saturating_sub(place.1) as usize;
-        self.with(place, |region| {
+        self.change(place, |region| {
             for (offset, half) in [(cut, &bytes[cut..]), (0, &bytes[..cut])] {
                 // SAFETY: the range is registered, and as long as `bytes`.
                 unsafe { (place.1 as *mut u8).add(offset).copy_from(half.as_ptr(), half.len()) };
@@ -77,7 +87,7 @@ impl Memory {
             GET => self.load(place),
             // Atomic against this NIC through the lock, but not against a CPU.
             // SAFETY: the word is registered, and its alignment was checked at the post.
-            _ => self.with(place, |_| unsafe {
+            _ => self.change(place, |_| unsafe {
                 let old = (address as *const u64).read_volatile();
                 let swapped = if old == first { second } else { old };
                 let new = if action == FETCH_ADD { old.wrapping_add(first) } else { swapped };

@@ -298,10 +298,11 @@ impl Run {
         cx: &mut Context,
     ) -> Option<&'a mut Peer> {
         let rank = self.group.rank(member);
-        if peers.get(rank).is_none()
+        if peers.is_untouched(rank)
             && let Err(error) = peers.contact(rank, cx)
         {
             self.take_trouble(Report::Failed(error), plan, peers, cx);
+            return peers.get_mut(rank).filter(|peer| !peer.channel.link.is_dormant());
         }
         peers.get_mut(rank)
     }

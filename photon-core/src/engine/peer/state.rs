@@ -67,6 +67,7 @@ impl Peer {
 
     pub fn state(&self) -> PeerState {
         match self.channel.gone() {
+            None if self.channel.link.is_dormant() => PeerState::Untouched,
             None => PeerState::Active,
             Some(error) if error.kind() == ErrorKind::PeerLeft => PeerState::Left,
             Some(_) => PeerState::Lost,

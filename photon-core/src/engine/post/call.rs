@@ -3,7 +3,7 @@
 use crate::collective::{Collective, Group};
 use crate::engine::completions::Request;
 use crate::engine::receives::Pattern;
-use crate::memory::Span;
+use crate::memory::{Span, overlap};
 use crate::number::{NumberType, Reduction};
 use crate::shape::Shape;
 use crate::{Amo, AtomicOp, Notify, RemoteAddress};
@@ -72,6 +72,27 @@ pub enum Status {
     Done(u64),
     /// It has to be tested.
     Pending(Request),
+}
+
+impl What<'_> {
+    /// Whether it could read bytes that it writes, if its target is this rank.
+    #[inline(never)]
+    pub(super) fn may_overlap(&self) -> bool {
+        let of_section = |&(span, place, shape): &Section<'_>| {
+            let [here, there] =
+                shape.map_or([span.len; 2], |it| [it.local_extent(), it.remote_extent()]);
+            overlap((span.range().0, here), (place.address(), there))
+        };
+        match *self {
+            Self::Put(span, place) | Self::Get(span, place) | Self::Accumulate(span, place, _) => {
+                of_section(&(span, place, None))
+            }
+            Self::PutParts(parts, _) | Self::GetParts(parts) => {
+                parts.len() > 1 || parts.iter().any(of_section)
+            }
+            _ => false,
+        }
+    }
 }
 
 impl Post<'_> {

@@ -42,6 +42,9 @@ struct Direct<'a> {
 pub unsafe fn post(post: &Post<'_>, peer: &mut Peer, cx: &mut Context) -> Option<Status> {
     let (local, remote) = post.mode.notify().values()?;
     (peer.channel.is_clear() && (local.is_none() || peer.admission.can_hold(cx))).then_some(())?;
+    if post.peer == cx.env.rank && post.what.may_overlap() {
+        return None;
+    }
     let direct = Direct { mode: &post.mode, local, remote, peer, cx };
     match &post.what {
         What::Put(from, to) | What::PutParts([(from, to, None)], None) => direct.put(from, to),
@@ -176,6 +179,7 @@ impl Direct<'_> {
         let (len, is_put) = (shape.bytes(), direction == Direction::Put);
         let (rkey, offset) = self.cx.rkeys.hit(self.peer.rank(), place, shape.remote_extent())?;
         (shape.local_extent() <= local.len
+            && (is_put || !local.is_read_only())
             && (self.mode.may_use(*local) || (is_put && len <= MAX_SLICE)))
             .then_some(())?;
         let (sides, notice) = (
@@ -222,8 +226,8 @@ impl Direct<'_> {
 
     fn get(self, to: &Span<'_>, from: &RemoteAddress) -> Option<Status> {
         let (len, blocks) = (to.len, matches!(self.mode, Mode::Blocking));
-        let hit = self.cx.rkeys.hit(self.peer.rank(), from, len);
-        let (rkey, offset) = hit.filter(|_| self.mode.may_use(*to))?;
+        let hit = self.cx.rkeys.hit_to_read(self.peer.rank(), from, len);
+        let (rkey, offset) = hit.filter(|_| self.mode.may_use(*to) && !to.is_read_only())?;
         let notice = placed(self.remote, rkey.handle(), len, self.peer)?;
         let all = Extent { local: to.start, memory: None, len, rkey, offset };
         if rma::read_by_cpu(all, &mut self.peer.channel.link, &mut self.cx.transport) {

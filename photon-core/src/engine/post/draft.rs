@@ -10,11 +10,12 @@ use crate::engine::errors::outside;
 use crate::engine::peer::Work;
 use crate::engine::proto::accumulate::{self, Accumulate, Arithmetic};
 use crate::engine::proto::amo::Atomic;
-use crate::engine::proto::message::Message;
+use crate::engine::proto::message::{EAGER, Message};
 use crate::engine::proto::rma::{NAMELESS_BYTES, Sequel, Transfer};
 use crate::engine::proto::segment::{Local, Segment};
-use crate::memory::{Memory, Span};
+use crate::memory::{Memory, Span, overlap};
 use crate::notify::Id;
+use crate::regions::is_read_only;
 use crate::shape::{Direction, Shape};
 use crate::wire::ledger::Envelope;
 use crate::{Amo, AtomicOp, MAX_SLICE, RemoteAddress, Result, error};
@@ -56,6 +57,10 @@ impl Draft<'_> {
             let span = shape.map_or(Ok(span), |shape| span.part(0, shape.local_extent()))?;
             let (local, bytes) = (self.local(span)?, shape.map_or(span.len, Shape::bytes));
             self.check_place(&place, shape.map_or(span.len, Shape::remote_extent))?;
+            match direction {
+                Direction::Put => self.check_writable(&place, bytes)?,
+                Direction::Get => _ = span.writable()?,
+            }
             segments.push(match shape {
                 Some(shape) => Segment::in_parts(local, shape, place),
                 None => Segment::new(local, bytes, place),
@@ -96,6 +101,7 @@ impl Draft<'_> {
     pub fn atomic(&self, word: RemoteAddress, op: Amo, to: Option<Span<'_>>) -> Result<Atomic> {
         let (rank, address, size) = (self.rank, word.address(), op.size());
         self.check_place(&word, size)?;
+        self.check_writable(&word, size)?;
         if !address.is_multiple_of(size as u64) {
             return Err(error!(
                 InvalidArgument,
@@ -104,17 +110,24 @@ impl Draft<'_> {
             .with_peer(rank));
         }
         let nowhere = Ok(Local::Lent(std::ptr::null_mut()));
-        let local = to.map_or(nowhere, |to| Local::of(to.part(0, size)?))?;
+        let local = to.map_or(nowhere, |to| Local::of(to.part(0, size)?.writable()?))?;
         let nameless = self.mode.is_posted() && self.mode.is_nameless() && to.is_none();
         Ok(Atomic::new(Segment::new(local, size, word), op, nameless))
     }
 
     pub fn accumulate(&self, from: Span<'_>, to: RemoteAddress, op: Arithmetic) -> Result<Work> {
         self.check_place(&to, from.len)?;
+        self.check_writable(&to, from.len)?;
         accumulate::check(op, to.address(), from.len)
             .map_err(|error| error.with_peer(self.rank))?;
         self.check_plain(if from.is_registered() { 0 } else { from.len }, "accumulate")?;
-        let array = Segment::new(self.local(from)?, from.len, to);
+        let mut local = self.local(from)?;
+        if self.rank == self.env.rank && overlap(from.range(), (to.address(), from.len)) {
+            local = Local::Lent(from.start());
+            // SAFETY: the span is borrowed.
+            unsafe { local.own(from.len, false) }?;
+        }
+        let array = Segment::new(local, from.len, to);
         Ok(Work::Accumulate(Accumulate::new(array, op, self.is_nameless(from.len))))
     }
 
@@ -127,14 +140,28 @@ impl Draft<'_> {
             ));
         }
         let envelope = Envelope { id: self.mode.notify().remote.map_or(0, Id::value), tag, len };
-        // Another instance's memory is as good as a plain slice.
-        let local = self.local(from).unwrap_or(Local::Lent(from.start()));
+        // Another instance's memory is as good as a plain slice. So is the source of an eager message to
+        // this rank, whose first fragment could land on its second.
+        let in_place = self.rank != self.env.rank || len > EAGER;
+        let local = self.local(from).ok().filter(|_| in_place).unwrap_or(Local::Lent(from.start()));
         Ok(Work::Message(Message::new(envelope, local)))
     }
 
     fn local(&self, span: Span<'_>) -> Result<Local> {
         Ok(held(span, self.env)?
             .map_or(Local::Lent(span.start()), |memory| Local::Held(span.start(), memory)))
+    }
+
+    fn check_writable(&self, place: &RemoteAddress, len: usize) -> Result<()> {
+        let (rank, address) = (self.rank, place.address());
+        if len == 0 || !is_read_only(place.key()[0]) {
+            return Ok(());
+        }
+        Err(error!(
+            InvalidArgument,
+            "cannot write or run an atomic at {address:#x}: rank {rank}'s region there is read-only"
+        )
+        .with_peer(rank))
     }
 
     fn check_place(&self, place: &RemoteAddress, len: usize) -> Result<()> {

@@ -52,7 +52,7 @@ pub unsafe fn post(post: Post<'_>, peers: &mut Peers, cx: &mut Context) -> Optio
             Path::InlineMappedPut.taken();
             (Stat::Puts, from.len, 0)
         }
-        (What::Get(to, from), None) if mode.may_use(to) => {
+        (What::Get(to, from), None) if mode.may_use(to) && !to.is_read_only() => {
             // SAFETY: the range is inside the mapping, and the span may be written.
             unsafe { copy_short(mapped(channel, (rank, &from), to.len, cx)?, to.start, to.len) };
             fence(Acquire);

@@ -221,7 +221,7 @@ fn receive(to: Span<'_>, pattern: Pattern, id: u64, engine: &mut Engine) -> Resu
     {
         return Err(gone.clone());
     }
-    let memory = held(to, &cx.env)?;
+    let memory = held(to.writable()?, &cx.env)?;
     cx.receives.post(Receive { pattern, id, to: to.start(), len: to.len, memory });
     Ok(Status::Done(0))
 }

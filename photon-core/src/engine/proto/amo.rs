@@ -127,10 +127,12 @@ pub unsafe fn store(to: *mut u8, size: usize, old: u64) {
     }
 }
 
-/// Where an old value goes: null for nowhere. Gives nothing if the span is too short.
+/// Where an old value goes: null for nowhere. Gives nothing if the span is too short, or read-only.
 #[inline(always)]
 pub fn result_place(result: Option<Span<'_>>, op: Amo) -> Option<*mut u8> {
-    result.map_or(Some(std::ptr::null_mut()), |to| (to.len >= op.size()).then_some(to.start))
+    result.map_or(Some(std::ptr::null_mut()), |to| {
+        (to.len >= op.size() && !to.is_read_only()).then_some(to.start)
+    })
 }
 
 /// Runs it with this CPU, and [stores](store) the old value in `result`.

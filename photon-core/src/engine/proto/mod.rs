@@ -6,6 +6,7 @@ pub mod collective;
 pub mod eager;
 pub mod flush;
 pub mod message;
+pub mod overlap;
 pub mod packed;
 pub mod reassembly;
 pub mod rendezvous;

@@ -9,7 +9,7 @@ use crate::engine::context::Context;
 use crate::engine::errors::{garbage, no_memory};
 use crate::engine::proto::message::PUSHED;
 use crate::engine::receives::Receive;
-use crate::memory::Span;
+use crate::memory::{Span, overlap};
 use crate::ring::cells;
 use crate::wire::ledger::{Contents, Envelope};
 use crate::wire::{Control, Offer};
@@ -216,7 +216,14 @@ impl Reassembly {
                 return Ok(Verdict::Pass(None));
             }
             let posted = cx.receives.len();
-            self.fetch(position, offer, Landing::of(peer, &envelope, cx)?, receiving);
+            // This rank's own message must have been read whole before it lands on its source.
+            let covers =
+                |it: &Receive| overlap((it.to.addr() as u64, it.len), (offer.address, offer.len));
+            let landing = match peer == cx.env.rank && cx.receives.iter().any(covers) {
+                true => Landing::own(peer, envelope.len),
+                false => Landing::of(peer, &envelope, cx),
+            };
+            self.fetch(position, offer, landing?, receiving);
             self.has_claimed = cx.receives.len() < posted;
             self.fetched.rotate_right(1);
             receiving.advance(false, channel, cx);

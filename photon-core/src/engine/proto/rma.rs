@@ -9,8 +9,8 @@ use std::sync::atomic::fence;
 
 use smallvec::SmallVec;
 
-use super::packed;
 use super::segment::{Extent, Local, Segment};
+use super::{overlap, packed};
 use crate::Data;
 use crate::backend::{Capabilities, LocalPlace, Port, Read, Report, Write};
 use crate::counters::Stat;
@@ -129,6 +129,14 @@ impl Transfer {
         channel: &mut Channel,
         cx: &mut Context,
     ) -> Try {
+        if channel.rank() == cx.env.rank
+            && !self.has_begun()
+            && overlap::is_possible(&self.segments)
+        {
+            self.segment = self.segments.len();
+            cx.scheduler.note_activity();
+            return Ok(overlap::transfer(&self.segments, self.direction, cx)?);
+        }
         while let Some(segment) = self.segments.get(self.segment) {
             let all = segment.live_rest(0, channel)?;
             *budget = budget.checked_sub(1).ok_or(Stop::Blocked)?;

@@ -52,6 +52,8 @@ enum Medium {
     Pending,
     Shm(ShmLink),
     Net(NetLink),
+    /// The first contact was declined, and nothing is tried until the next.
+    Dormant(Option<NetLink>),
     /// Nothing more is sent. The inbound rings' memory stays, since they may hold ids.
     Closed {
         _inbound: Option<Box<dyn Any>>,
@@ -104,12 +106,42 @@ impl Link {
 
     /// Opens a pending link to a neighbour whose arena has become available.
     pub fn map(&mut self, transport: &mut Transport) -> Result<()> {
-        if let (Medium::Pending, Some(port)) = (&self.medium, &transport.shm) {
+        if let (Medium::Pending | Medium::Dormant(None), Some(port)) =
+            (&self.medium, &transport.shm)
+        {
             let (medium, rings) = ShmLink::open(self.peer, &**port, &transport.env)?;
             (self.watch, self.pass) = (medium.their_watch(), medium.pass(&transport.env));
             transport.neighbours += 1;
             (self.medium, self.rings) = (Medium::Shm(medium), rings);
         }
+        Ok(())
+    }
+
+    /// Stops trying to open, and says whether it was trying.
+    pub fn suspend(&mut self) -> bool {
+        let is_trying = !self.is_open() && matches!(self.medium, Medium::Pending | Medium::Net(_));
+        if is_trying {
+            self.medium = match std::mem::replace(&mut self.medium, Medium::Pending) {
+                Medium::Net(link) => Medium::Dormant(Some(link)),
+                _ => Medium::Dormant(None),
+            };
+        }
+        is_trying
+    }
+
+    #[inline(always)]
+    pub fn is_dormant(&self) -> bool {
+        matches!(self.medium, Medium::Dormant(_))
+    }
+
+    /// Has a dormant link try again. After an error it is still dormant.
+    pub fn resume(&mut self, transport: &mut Transport) -> Result<()> {
+        let Medium::Dormant(link) = &mut self.medium else { return Ok(()) };
+        match (link.as_mut().zip(transport.net.as_mut()), &mut transport.shm) {
+            (Some((link, net)), _) => link.reconnect(self.peer, net)?,
+            (None, port) => port.iter_mut().try_for_each(|port| port.connect(self.peer))?,
+        }
+        self.medium = link.take().map_or(Medium::Pending, Medium::Net);
         Ok(())
     }
 
@@ -126,7 +158,10 @@ impl Link {
     }
 
     fn net(&mut self) -> Option<&mut NetLink> {
-        if let Medium::Net(net) = &mut self.medium { Some(net) } else { None }
+        match &mut self.medium {
+            Medium::Net(net) | Medium::Dormant(Some(net)) => Some(net),
+            _ => None,
+        }
     }
 
     /// Whether records can be written.
@@ -421,7 +456,7 @@ impl Link {
     /// The `pages` of a neighbour's offer in this process, until the next call.
     pub fn map_source(&mut self, pages: [u64; 2], transport: &Transport) -> Option<*mut u8> {
         let peer = self.peer;
-        self.shm()?.map_source(peer, pages, transport.shm.as_deref()?)
+        self.shm()?.map_source(peer, pages, transport.shm.as_deref()?, &transport.env)
     }
 
     /// Unmaps those that were not used since the last call, and says whether any are left.
@@ -466,7 +501,7 @@ impl Link {
         rkeys: &mut RkeyCache,
     ) -> Option<Result<Arc<Mapped>>> {
         let peer = self.peer;
-        Some(self.shm()?.look_up((peer, key), transport.shm.as_deref()?, rkeys))
+        Some(self.shm()?.look_up((peer, key), transport.shm.as_deref()?, &transport.env, rkeys))
     }
 
     /// Whether the peer's rings can be polled.
@@ -553,7 +588,7 @@ impl Link {
         let inbound: Option<Box<dyn Any>> =
             match std::mem::replace(&mut self.medium, Medium::Pending) {
                 Medium::Closed { _inbound } => _inbound,
-                Medium::Net(link) => {
+                Medium::Net(link) | Medium::Dormant(Some(link)) => {
                     transport.net.iter_mut().for_each(|net| net.port_mut().disconnect(self.peer));
                     Some(Box::new(link.into_memory(transport.net.as_mut())))
                 }

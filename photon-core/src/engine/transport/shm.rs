@@ -225,10 +225,16 @@ impl ShmLink {
         peer: usize,
         pages: [u64; 2],
         port: &dyn SharedPort,
+        env: &Env,
     ) -> Option<*mut u8> {
         let mapping = match self.sources.iter().rposition(|source| source.0 == pages) {
             Some(index) => self.sources.remove(index).1,
-            None => port.map(peer, pages[0], pages[1] as usize).ok()?,
+            None => {
+                self.sources.retain(|([offset, len], ..)| !port.is_hole(peer, *offset, *len));
+                // It will trim them.
+                env.host.wake_progress_thread(env.index);
+                port.map(peer, pages[0], pages[1] as usize).ok()?
+            }
         };
         let start = mapping.start().as_ptr();
         self.sources.drain(..self.sources.len().saturating_sub(SOURCES - 1));
@@ -247,13 +253,17 @@ impl ShmLink {
         &self,
         (peer, key): (usize, [u64; 2]),
         port: &dyn SharedPort,
+        env: &Env,
         rkeys: &mut RkeyCache,
     ) -> Result<Arc<Mapped>> {
         let entry = Table::of(&*self.table).find(key[0]).ok_or_else(|| stale(peer))?;
         let mut pages = None;
         if let Some(offset) = entry.arena_offset {
+            rkeys.make_room(entry.len as usize);
+            // It sweeps from now on.
+            env.host.wake_progress_thread(env.index);
             let map = || port.map(peer, offset, entry.len as usize);
-            // Released regions are unmapped only here, so they may be what fills the address space.
+            // The other regions may be what fills the address space.
             let retry = |_| {
                 rkeys.forget(None);
                 map()

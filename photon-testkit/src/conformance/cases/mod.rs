@@ -18,9 +18,11 @@ mod long_messages;
 mod mapped;
 mod messages;
 mod one_sided;
+mod overlap;
 mod pgas;
 mod probing;
 mod put;
+mod read_only;
 mod receives;
 mod reductions;
 mod shapes;
@@ -46,6 +48,8 @@ pub const ALL: &[&[Case]] = &[
     pgas::CASES,
     shapes::CASES,
     mapped::CASES,
+    overlap::CASES,
+    read_only::CASES,
     collectives::CASES,
     collective_forms::CASES,
     reductions::CASES,

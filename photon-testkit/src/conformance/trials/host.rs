@@ -113,6 +113,43 @@ pub fn limits_on_file_size_and_address_space_are_named(launch: &Launch) {
     }
 }
 
+/// Each rank puts into regions that it and its neighbour allocate and free, and takes messages out of them.
+pub fn freed_regions_do_not_stay_mapped(launch: &Launch) {
+    const LEN: usize = 8 << 20;
+    let r = &mut launch.join();
+    // Those of the arenas alone, since the allocator maps as it likes.
+    let mapped = || {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let bytes = |line: &str| {
+            let mut ends = line.split(['-', ' ']).map(|end| usize::from_str_radix(end, 16));
+            let start = ends.next().unwrap().unwrap();
+            ends.next().unwrap().unwrap() - start
+        };
+        maps.lines().filter(|line| line.contains("memfd:photon")).map(bytes).sum::<usize>()
+    };
+    wire_up_all(r);
+    r.endpoint.notify(r.me, Notify::NONE).unwrap();
+    let before = mapped();
+    for _ in 0..20 {
+        let (region, next) = (r.photon.alloc(LEN).unwrap(), r.next);
+        for (peer, theirs) in r.photon.exchange(&region).unwrap().into_iter().enumerate() {
+            r.endpoint.put(peer, "x", theirs.at(LEN - 1)).unwrap();
+        }
+        r.post(|e| e.send_with_completion(next, region.source(0..200_000).unwrap(), 1, 2));
+        r.take(|event| matches!(event, Event::Message { .. }));
+        assert_eq!(r.local().id, 2);
+        // Its own, two as targets, and one as a source.
+        assert!(mapped() <= before + 4 * LEN, "{} MiB more", (mapped() - before) >> 20);
+        r.barrier();
+    }
+    // The last go with no further call.
+    r.spin(|_| {
+        std::thread::sleep(Duration::from_millis(20));
+        (mapped() <= before).then_some(())
+    });
+    r.barrier();
+}
+
 /// Rank 1 gets one descriptor more each time, until the job starts.
 pub fn init_names_the_descriptor_limit_wherever_it_strikes(launch: &Launch) {
     let held = process::descriptors();

@@ -12,7 +12,7 @@ use rustix::process::Resource;
 use super::prelude::*;
 
 /// What a rank with one endpoint holds on shared memory before it has contacted anybody.
-pub(super) const SHARED_MEMORY_DESCRIPTORS: usize = 10;
+pub(super) const SHARED_MEMORY_DESCRIPTORS: usize = 11;
 
 /// The descriptors that the manual gives for each active peer.
 fn descriptors_per_peer(photon: &Photon) -> usize {
@@ -101,8 +101,10 @@ pub fn running_out_of_descriptors_is_an_error_that_names_the_limit(launch: &Laun
     let (start, before) = (Instant::now(), process::cpu_time());
     match (r.me, needs_some) {
         (0, true) => assert_names_the_descriptor_limit(&add(r, 1).unwrap_err()),
-        (2, true) if backend == "shm" => assert_names_the_descriptor_limit(&add(r, 0).unwrap_err()),
-        // Over a network, a rank without a descriptor cannot say so.
+        (2, true) if backend != "dapl" => {
+            assert_names_the_descriptor_limit(&add(r, 0).unwrap_err())
+        }
+        // There, a rank without a descriptor cannot say so.
         (2, true) => assert_names(&add(r, 0).unwrap_err(), ErrorKind::PeerLost, 0),
         (0 | 2, false) => _ = add(r, usize::from(r.me == 0)).unwrap(),
         _ => {}

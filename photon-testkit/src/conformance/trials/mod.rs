@@ -15,6 +15,8 @@ pub mod backlogs;
 #[doc(hidden)]
 pub mod deaths;
 #[doc(hidden)]
+pub mod descriptors;
+#[doc(hidden)]
 pub mod guest;
 #[doc(hidden)]
 pub mod host;
@@ -63,6 +65,8 @@ macro_rules! trials {
         $crate::trials!($(#$attribute)? $name, $target, without descriptors
             limits::descriptors_follow_the_formula_up_to_the_limit[8, 32, 128] x 2;
             limits::running_out_of_descriptors_is_an_error_that_names_the_limit[4];
+            descriptors::a_pair_works_after_a_moment_without_descriptors[4] x 3;
+            descriptors::closed_standard_descriptors_are_never_kept[3] x 2;
             strangers::stray_bytes_on_a_ranks_sockets_do_no_harm[2];
         );
     };
@@ -142,6 +146,7 @@ macro_rules! shared_memory_trials {
             host::with_ptrace_a_get_reads_the_own_memory_of_a_stopped_rank[2] after with_ptrace;
             host::a_small_dev_shm_does_not_matter[16] after with_a_small_dev_shm;
             host::limits_on_file_size_and_address_space_are_named[2];
+            host::freed_regions_do_not_stay_mapped[2];
             host::init_names_the_descriptor_limit_wherever_it_strikes[2];
             strangers::another_user_cannot_attach[3] after with_other_users;
             strangers::stray_bytes_in_a_ledger_change_nothing_outside_a_region[3];

@@ -132,6 +132,9 @@ impl Sending {
         let mut offer = Offer { number, len, ..Offer::default() };
         let loan = self.loan.as_mut().filter(|loan| loan.copy == source.start);
         let slice = loan.map(|loan| (loan.number = Some(number), loan.slice).1);
+        if !source.streamed {
+            offer.address = slice.unwrap_or(source.start).expose_provenance() as u64;
+        }
         if let Some(board) = channel.link.outbound_board().filter(|_| !source.streamed) {
             let in_arena = match &source.keeper {
                 Keeper::Holder => None,
@@ -144,7 +147,6 @@ impl Sending {
                 }),
             };
             (offer.pages, offer.offset) = in_arena.unwrap_or_default();
-            offer.address = slice.unwrap_or(source.start).expose_provenance() as u64;
             offer.lent = slice.inspect(|_| board.lend(number)).is_some();
         }
         let stage = if asked { Stage::Offered } else { Stage::Streaming };

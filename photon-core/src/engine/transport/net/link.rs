@@ -78,6 +78,12 @@ impl NetLink {
         new
     }
 
+    /// Starts to connect again, after the port has declined.
+    pub fn reconnect(&mut self, peer: usize, net: &mut Net) -> Result<()> {
+        self.silence = 0;
+        net.port_mut().connect(peer)
+    }
+
     pub fn registered_bytes(&self) -> usize {
         self.area.size()
     }

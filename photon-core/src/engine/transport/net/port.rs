@@ -33,6 +33,7 @@ pub enum News {
     /// The fragment with this number has.
     Fragment(usize, u32, Result<()>),
     Lost(usize, Error),
+    Declined(usize, Error),
     Device(DeviceEvent),
 }
 
@@ -169,6 +170,7 @@ impl Net {
                 None => News::Fragment((token >> 32) as usize, token as u32, result),
             },
             PortEvent::Lost(rank, error) => News::Lost(rank, error),
+            PortEvent::Declined(rank, error) => News::Declined(rank, error),
             PortEvent::Device(event) => News::Device(event),
         })
     }
