@@ -2,6 +2,9 @@
 
 use photon_core::{Error, Result, error};
 
+use crate::nesting::Nesting;
+use crate::pmi::descriptor::Descriptor;
+
 /// Slurm numbers its own steps (batch, extern, interactive) from here up.
 const FIRST_SPECIAL_STEP: usize = 0xffff_fff0;
 
@@ -25,22 +28,18 @@ pub(crate) struct Claim {
 
 type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// The value of a variable that is set and not blank.
-pub(crate) fn variable(name: &str) -> Option<String> {
-    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
-    (!value.is_empty()).then_some(value)
-}
-
 impl Launcher {
-    pub(crate) fn detect() -> Self {
-        Self::read(&variable)
+    /// The nearest one.
+    pub(crate) fn detect(nesting: &Nesting) -> Self {
+        Self::read(&|name| nesting.variable(name), Descriptor::inherited().is_some())
     }
 
-    fn read(env: Environment) -> Self {
+    fn read(env: Environment, has_link: bool) -> Self {
+        let pmix = env("PMIX_NAMESPACE").is_some() && env("PMIX_RANK").is_some();
         // PMI comes first: Open MPI sets PMIx's variables for itself when it finds no launcher.
-        if env("PMI_FD").is_some() {
+        if env("PMI_FD").is_some() && (has_link || !pmix) {
             Self::Pmi
-        } else if env("PMIX_NAMESPACE").is_some() && env("PMIX_RANK").is_some() {
+        } else if pmix {
             Self::Pmix
         } else {
             Claim::read(env).map_or(Self::Absent, Self::Mute)
@@ -90,8 +89,8 @@ impl Claim {
 }
 
 /// Refuses an MPI that did not understand the launcher, and so believes that it runs alone.
-pub(crate) fn check_mpi_world(world_size: usize) -> Result<()> {
-    match Claim::read(&variable) {
+pub(crate) fn check_mpi_world(nesting: &Nesting, world_size: usize) -> Result<()> {
+    match Claim::read(&|name| nesting.variable(name)) {
         Some(Claim { variable, value, .. }) if world_size == 1 => Err(error!(
             Bootstrap,
             "MPI_COMM_WORLD has 1 rank, but the launcher started several ({variable}={value}): \
@@ -107,10 +106,11 @@ mod tests {
     use super::*;
 
     fn read(variables: &str) -> Launcher {
-        Launcher::read(&|name| {
+        let env = |name: &str| {
             let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
             pairs.find(|pair| pair.0 == name).map(|pair| pair.1.to_owned())
-        })
+        };
+        Launcher::read(&env, variables.contains("PMI_FD=5"))
     }
 
     #[test]
@@ -144,9 +144,10 @@ mod tests {
     }
 
     #[test]
-    fn pmi_goes_before_pmix_and_both_before_slurm() {
+    fn an_open_link_goes_before_pmix_and_both_before_slurm() {
         let pmix = "SLURM_STEP_NUM_TASKS=8 PMIX_NAMESPACE=job PMIX_RANK=0";
         assert_eq!(read(pmix), Launcher::Pmix);
         assert_eq!(read(&format!("{pmix} PMI_FD=5")), Launcher::Pmi);
+        assert_eq!(read(&format!("{pmix} PMI_FD=6")), Launcher::Pmix);
     }
 }

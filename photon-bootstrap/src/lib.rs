@@ -2,23 +2,29 @@
 //!
 //! This crate is internal: its interface changes without notice. Programs use `photon-rdma`.
 
+mod ancestry;
 mod collective;
 mod functions;
 mod launcher;
+mod nesting;
+mod place;
 mod pmi;
 mod pmix;
 mod session;
 
 use std::time::Duration;
 
-use photon_core::{Error, MAX_RANKS, Result, error};
+use photon_core::{Error, ErrorKind, MAX_RANKS, Result, error};
 
 #[cfg(feature = "mpi")]
-pub use collective::linked::{from_mpi, from_mpi_raw};
+pub use collective::linked::{from_mpi, from_mpi_raw, mpi_members};
 pub use functions::from_functions;
 use launcher::Launcher;
 #[cfg(feature = "mpi")]
 pub use mpi;
+use nesting::Nesting;
+use place::Place;
+pub use place::WRAPPED;
 #[doc(hidden)]
 pub use pmi::{exchange_once, line};
 
@@ -51,23 +57,54 @@ const MARK_BYTES: usize = 8;
 /// If the program has initialised MPI, the link to the launcher is MPI's, so the ranks talk
 /// through a duplicate of `MPI_COMM_WORLD` instead. `timeout` bounds each wait for other ranks.
 pub fn from_launcher(timeout: Duration) -> Result<Box<dyn Bootstrap>> {
-    let through_mpi = || collective::loaded::join_world(timeout);
-    let bootstrap = match Launcher::detect() {
-        Launcher::Absent => Box::new(Alone),
-        Launcher::Pmi => through_mpi().unwrap_or_else(|| session::join::<pmi::Client>(timeout))?,
-        Launcher::Pmix => {
-            through_mpi().unwrap_or_else(|| session::join::<pmix::Client>(timeout))?
-        }
-        Launcher::Mute(claim) => through_mpi().unwrap_or_else(|| Err(claim.unreachable()))?,
+    let nesting = Nesting::find();
+    let launcher = Launcher::detect(&nesting);
+    let place = || place::check_parents(&nesting).and_then(|()| Place::take(&launcher));
+    let through_mpi = match launcher {
+        Launcher::Absent => None,
+        _ => place::check_fork().map(|()| collective::loaded::join_world(timeout))?,
     };
+    let bootstrap = through_mpi.unwrap_or_else(|| match &launcher {
+        Launcher::Absent => Ok(Box::new(Alone)),
+        Launcher::Pmi => session::join::<pmi::Client>(place()?, timeout),
+        Launcher::Pmix => session::join::<pmix::Client>(place()?, timeout),
+        Launcher::Mute(claim) => place().and(Err(claim.unreachable())),
+    })?;
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
     tracing::debug!(bootstrap = bootstrap.name(), rank, size, "joined the job");
     Ok(bootstrap)
 }
 
-/// Whether a launcher started this process as a rank.
+/// Whether a launcher started this process as a rank, which a rank's helper is not.
 pub fn launcher_present() -> bool {
-    !matches!(Launcher::detect(), Launcher::Absent)
+    launcher_rank().is_some()
+}
+
+/// The rank that a launcher's variables give this process, for when it cannot join the job.
+pub fn launcher_rank() -> Option<usize> {
+    let nesting = Nesting::find();
+    let names: &[&str] = match Launcher::detect(&nesting) {
+        Launcher::Absent => return None,
+        Launcher::Pmi => &["PMI_RANK"],
+        Launcher::Pmix => &["PMIX_RANK"],
+        Launcher::Mute(_) => {
+            &["PMI_ID", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID", "SLURM_PROCID"]
+        }
+    };
+    let is_helper = place::check_parents(&nesting).is_err_and(|e| e.kind() == ErrorKind::Bootstrap);
+    let rank = names.iter().find_map(|name| nesting.variable(name)?.parse().ok());
+    (!is_helper).then_some(rank.unwrap_or(0))
+}
+
+/// The size of the job that the nearest launcher states in its variables, if it does.
+pub fn launcher_size() -> Option<usize> {
+    let nesting = Nesting::find();
+    let names: &[&str] = match Launcher::detect(&nesting) {
+        Launcher::Absent => return Some(1),
+        Launcher::Pmi => &["PMI_SIZE"],
+        _ => &["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"],
+    };
+    names.iter().find_map(|name| nesting.variable(name)?.parse().ok())
 }
 
 /// A job of one rank.
@@ -89,6 +126,12 @@ impl Bootstrap for Alone {
     fn allgather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
         Ok(vec![mine.to_vec()])
     }
+}
+
+/// The same on every host and in every build.
+fn digest(bytes: &[u8]) -> [u8; MARK_BYTES] {
+    let mix = |sum: u64, &byte: &u8| sum.wrapping_mul(0x100_0000_01b3).wrapping_add(byte.into());
+    bytes.iter().fold(1, mix).to_le_bytes()
 }
 
 fn check_place(rank: usize, size: usize) -> Result<()> {

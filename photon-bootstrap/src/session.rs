@@ -15,7 +15,8 @@ use photon_core::{Result, error};
 use photon_sys::{ForkGuard, lock};
 
 use crate::Bootstrap;
-use crate::{MARK_BYTES, check_block, out_of_step};
+use crate::place::Place;
+use crate::{MARK_BYTES, check_block, digest, out_of_step};
 
 /// One launcher protocol.
 pub(crate) trait Client: Send + Sized + 'static {
@@ -45,7 +46,7 @@ pub(crate) struct Session<C> {
     in_step: bool,
 }
 
-pub(crate) fn join<C: Client>(timeout: Duration) -> Result<Box<dyn Bootstrap>> {
+pub(crate) fn join<C: Client>(place: Place, timeout: Duration) -> Result<Box<dyn Bootstrap>> {
     let mut slot = lock(C::session());
     let session = match &mut *slot {
         Some(session) => session,
@@ -62,7 +63,14 @@ pub(crate) fn join<C: Client>(timeout: Duration) -> Result<Box<dyn Bootstrap>> {
         }
     };
     let (rank, size) = session.client.place();
-    Ok(Box::new(Member::<C> { rank, size, timeout, mark: None, client: PhantomData }))
+    Ok(Box::new(Member::<C> {
+        rank,
+        size,
+        timeout,
+        mark: None,
+        _place: place,
+        client: PhantomData,
+    }))
 }
 
 /// After a broken exchange there is no goodbye, so that the launcher ends the ranks left waiting.
@@ -83,12 +91,8 @@ struct Member<C> {
     /// A digest of rank 0's first block, in which init has a random number. That first exchange is
     /// not marked, so that any release can read another's version from it.
     mark: Option<[u8; MARK_BYTES]>,
+    _place: Place,
     client: PhantomData<C>,
-}
-
-fn digest(block: &[u8]) -> [u8; MARK_BYTES] {
-    let mix = |sum: u64, &byte: &u8| sum.wrapping_mul(0x100_0000_01b3).wrapping_add(byte.into());
-    block.iter().fold(1, mix).to_le_bytes()
 }
 
 fn unmark(rank: usize, mut block: Vec<u8>, mark: &[u8]) -> Result<Vec<u8>> {

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use photon_bootstrap::mpi::raw::AsRaw;
 use photon_bootstrap::mpi::topology::Color;
 use photon_bootstrap::mpi::traits::{Communicator, CommunicatorCollectives};
-use photon_bootstrap::{from_mpi, from_mpi_raw, mpi};
+use photon_bootstrap::{from_mpi, from_mpi_raw, mpi, mpi_members};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -27,6 +28,13 @@ fn main() {
     let mut whole = unsafe { from_mpi_raw(std::ptr::null(), TIMEOUT) }.unwrap();
     let parity = world.split_by_color(Color::with_value(world.rank() % 2)).unwrap();
     let mut half = from_mpi(&parity, TIMEOUT).unwrap();
+    // SAFETY: null, and a pointer to a handle.
+    let members_of = |comm: *const mpi::ffi::MPI_Comm| unsafe { mpi_members(comm.cast()) };
+    let (all, some) = (members_of(std::ptr::null()), members_of(&parity.as_raw()));
+    let members = Vec::from_iter((world.rank() % 2..world.size()).step_by(2));
+    assert_eq!(all.unwrap(), ([rank, size], None));
+    assert_eq!(some.unwrap(), ([rank / 2, members.len()], Some(members)));
+    assert_eq!(photon_bootstrap::launcher_size(), Some(size));
     drop(parity);
     assert_eq!((whole.rank(), whole.size(), half.rank()), (rank, size, rank / 2));
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use mpi::ffi;
 use mpi::traits::Communicator;
-use photon_core::{Result, error};
+use photon_core::{Error, Result, error};
 
-use super::loaded::{Family, family};
+use super::loaded::{Family, family, mpi_is_running};
 use super::{Calls, check, holds, join};
 use crate::Bootstrap;
 
@@ -24,7 +24,53 @@ pub fn from_mpi(comm: &impl Communicator, timeout: Duration) -> Result<Box<dyn B
 /// # Safety
 /// `comm` is null, or points to a live handle of the MPI that this crate is linked to.
 pub unsafe fn from_mpi_raw(comm: *const c_void, timeout: Duration) -> Result<Box<dyn Bootstrap>> {
+    // SAFETY: the caller's promise; `examine` passes only an intracommunicator of a running MPI.
+    unsafe { examine(comm).and_then(|(calls, comm)| join(calls, comm, timeout)) }
+}
+
+/// This process's rank in `comm` and its size, and its members' ranks in `MPI_COMM_WORLD` unless it
+/// is the whole world in order. It asks no other rank.
+///
+/// # Safety
+/// As for [`from_mpi_raw`].
+pub unsafe fn mpi_members(comm: *const c_void) -> Result<([usize; 2], Option<Vec<c_int>>)> {
+    // SAFETY: the caller's promise. The groups are ours, and each list has `size` entries.
+    unsafe {
+        let (calls, comm) = examine(comm)?;
+        let (mut rank, mut size, mut world_size) = (0, 0, 0);
+        check("MPI_Comm_rank", ffi::MPI_Comm_rank(comm, &mut rank))?;
+        check("MPI_Comm_size", ffi::MPI_Comm_size(comm, &mut size))?;
+        check("MPI_Comm_size", ffi::MPI_Comm_size(calls.world, &mut world_size))?;
+        let [mut group, mut world] = [ffi::RSMPI_GROUP_NULL; 2];
+        check("MPI_Comm_group", ffi::MPI_Comm_group(comm, &mut group))?;
+        check("MPI_Comm_group", ffi::MPI_Comm_group(calls.world, &mut world))?;
+        let (ranks, mut members) = (Vec::from_iter(0..size), vec![0; size as usize]);
+        let code = ffi::MPI_Group_translate_ranks(
+            group,
+            size,
+            ranks.as_ptr(),
+            world,
+            members.as_mut_ptr(),
+        );
+        ffi::MPI_Group_free(&mut group);
+        ffi::MPI_Group_free(&mut world);
+        check("MPI_Group_translate_ranks", code)?;
+        let is_world = size == world_size && members == ranks;
+        Ok(([rank as usize, size as usize], (!is_world).then_some(members)))
+    }
+}
+
+type Linked = Calls<ffi::MPI_Comm, ffi::MPI_Datatype, ffi::MPI_Request, ffi::MPI_Status>;
+
+/// The communicator, if this thread can make a job of it.
+///
+/// # Safety
+/// As for [`from_mpi_raw`].
+unsafe fn examine(comm: *const c_void) -> Result<(Linked, ffi::MPI_Comm)> {
     if !holds(ffi::MPI_Initialized) || holds(ffi::MPI_Finalized) {
+        if mpi_is_running() {
+            return Err(another_mpi("an MPI of its own"));
+        }
         return Err(error!(
             Bootstrap,
             "MPI is not running: initialise Photon between MPI_Init and MPI_Finalize"
@@ -46,6 +92,7 @@ pub unsafe fn from_mpi_raw(comm: *const c_void, timeout: Duration) -> Result<Box
             world: ffi::RSMPI_COMM_WORLD,
             byte: ffi::RSMPI_UINT8_T,
         };
+        calls.check_thread()?;
         let comm = comm.cast::<ffi::MPI_Comm>().as_ref().copied().unwrap_or(calls.world);
         if comm == ffi::RSMPI_COMM_NULL {
             return Err(error!(InvalidArgument, "the communicator is MPI_COMM_NULL"));
@@ -58,13 +105,13 @@ pub unsafe fn from_mpi_raw(comm: *const c_void, timeout: Duration) -> Result<Box
                 "an intercommunicator is not one job: join its sides with MPI_Intercomm_merge"
             ));
         }
-        join(calls, comm, timeout)
+        Ok((calls, comm))
     }
 }
 
 /// With two MPIs in one process, calls reach the program's, which would crash on our handles.
 fn check_family() -> Result<()> {
-    let (theirs, handle) = match family() {
+    let (theirs, handle) = match family(ffi::MPI_Get_library_version) {
         Some(Family::OpenMpi) => ("Open MPI", size_of::<*const c_void>()),
         Some(Family::Mpich) => ("MPICH", size_of::<c_int>()),
         None => return Ok(()),
@@ -72,9 +119,13 @@ fn check_family() -> Result<()> {
     if handle == size_of::<ffi::MPI_Comm>() {
         return Ok(());
     }
-    Err(error!(
+    Err(another_mpi(theirs))
+}
+
+fn another_mpi(theirs: &str) -> Error {
+    error!(
         Bootstrap,
         "the program uses {theirs}, but Photon was built with another MPI. Build it again, from \
          clean, with MPICC set to the program's mpicc"
-    ))
+    )
 }

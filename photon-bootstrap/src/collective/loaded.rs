@@ -3,11 +3,13 @@
 //! A running MPI owns the link to the launcher, in a protocol version of its choice, and a barrier
 //! of ours that timed out would leave that link out of step. Going through MPI leaves it alone.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{OsString, c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::time::Duration;
 
-use libloading::os::unix::Library;
+use libloading::os::unix::{Library, RTLD_LAZY};
 use photon_core::Result;
+use photon_sys::c_text;
 
 use super::{Calls, Query, holds, join};
 use crate::Bootstrap;
@@ -22,18 +24,48 @@ const VERSION_LEN: usize = 8192;
 /// Larger than any `MPI_Status`.
 type Status = [u64; 8];
 
+/// `MPI_Get_library_version`.
+type Version = unsafe extern "C" fn(*mut c_char, *mut c_int) -> c_int;
+
 /// # Safety
 /// `T` is the type of the function `name`, or a pointer to the variable.
-unsafe fn symbol<T: Copy>(name: &str) -> Option<T> {
+unsafe fn symbol<T: Copy>(mpi: &Library, name: &str) -> Option<T> {
     // SAFETY: the caller's promise.
-    unsafe { Library::this().get(name.as_bytes()).ok().map(|found| *found) }
+    unsafe { mpi.get(name.as_bytes()).ok().map(|found| *found) }
 }
 
-/// Whether the process is between `MPI_Init` and `MPI_Finalize`.
+/// The paths of the process's shared objects.
+fn objects() -> Vec<OsString> {
+    unsafe extern "C" fn note(
+        object: *mut libc::dl_phdr_info,
+        _: usize,
+        all: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader describes an object, and `all` is the vector below.
+        unsafe { (*all.cast::<Vec<OsString>>()).push(c_text((*object).dlpi_name).into()) };
+        0
+    }
+    let mut all = Vec::<OsString>::new();
+    // SAFETY: the callback has ended when this returns.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut all).cast()) };
+    all
+}
+
+/// The symbols of an MPI that is between `MPI_Init` and `MPI_Finalize`. One that was loaded with
+/// `RTLD_LOCAL`, as Python loads its modules, shows only through a handle of its own.
+fn running() -> Option<Library> {
+    // SAFETY: it loads nothing, so no initialiser runs.
+    let reopen = |path| unsafe { Library::open(Some(path), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
+    let local = objects().into_iter().filter(|path| !path.is_empty()).filter_map(reopen);
+    std::iter::once(Library::this()).chain(local).find(|mpi| {
+        // SAFETY: the standard fixes the type of both.
+        let ask = |name| unsafe { symbol::<Query>(mpi, name) }.is_some_and(holds);
+        ask("MPI_Initialized") && !ask("MPI_Finalized")
+    })
+}
+
 pub(crate) fn mpi_is_running() -> bool {
-    // SAFETY: the standard fixes the type of both.
-    let ask = |name| unsafe { symbol::<Query>(name) }.is_some_and(holds);
-    ask("MPI_Initialized") && !ask("MPI_Finalized")
+    running().is_some()
 }
 
 /// The binary interfaces that are known.
@@ -45,12 +77,10 @@ pub(super) enum Family {
     Mpich,
 }
 
-/// The family of the MPI that the process's calls reach.
-pub(super) fn family() -> Option<Family> {
-    type Version = unsafe extern "C" fn(*mut c_char, *mut c_int) -> c_int;
+pub(super) fn family(ask: Version) -> Option<Family> {
     let mut version = vec![0u8; VERSION_LEN];
-    // SAFETY: the standard fixes the type, and allows the call at any time.
-    unsafe { symbol::<Version>("MPI_Get_library_version")?(version.as_mut_ptr().cast(), &mut 0) };
+    // SAFETY: there is room for any version, and the standard allows the call at any time.
+    unsafe { ask(version.as_mut_ptr().cast(), &mut 0) };
     let version = String::from_utf8_lossy(&version);
     if version.starts_with("Open MPI") {
         return Some(Family::OpenMpi);
@@ -60,14 +90,16 @@ pub(super) fn family() -> Option<Family> {
 
 /// Joins `MPI_COMM_WORLD` if an MPI of a known family is running.
 pub(crate) fn join_world(timeout: Duration) -> Option<Result<Box<dyn Bootstrap>>> {
+    // It is never closed, since the job keeps its functions.
+    let mpi = &*ManuallyDrop::new(running()?);
     // SAFETY: MPI is running, and the family fixes its handles.
     unsafe {
-        match mpi_is_running().then(family)?? {
+        match family(symbol(mpi, "MPI_Get_library_version")?)? {
             Family::OpenMpi => {
-                let world: *mut c_void = symbol("ompi_mpi_comm_world")?;
-                join_with(world, symbol("ompi_mpi_byte")?, timeout)
+                let world: *mut c_void = symbol(mpi, "ompi_mpi_comm_world")?;
+                join_with(mpi, world, symbol(mpi, "ompi_mpi_byte")?, timeout)
             }
-            Family::Mpich => join_with(MPICH_COMM_WORLD, MPICH_BYTE, timeout),
+            Family::Mpich => join_with(mpi, MPICH_COMM_WORLD, MPICH_BYTE, timeout),
         }
     }
 }
@@ -75,6 +107,7 @@ pub(crate) fn join_world(timeout: Duration) -> Option<Result<Box<dyn Bootstrap>>
 /// # Safety
 /// MPI is running, all its handles have the type `H`, and these two are what they are named.
 unsafe fn join_with<H: Copy + 'static>(
+    mpi: &Library,
     world: H,
     byte: H,
     timeout: Duration,
@@ -82,15 +115,15 @@ unsafe fn join_with<H: Copy + 'static>(
     // SAFETY: the caller's promise, and the standard's prototypes.
     unsafe {
         let calls = Calls::<H, H, H, Status> {
-            finalized: symbol("MPI_Finalized")?,
-            is_thread_main: symbol("MPI_Is_thread_main")?,
-            query_thread: symbol("MPI_Query_thread")?,
-            comm_rank: symbol("MPI_Comm_rank")?,
-            comm_size: symbol("MPI_Comm_size")?,
-            comm_idup: symbol("MPI_Comm_idup")?,
-            comm_free: symbol("MPI_Comm_free")?,
-            iallgather: symbol("MPI_Iallgather")?,
-            test: symbol("MPI_Test")?,
+            finalized: symbol(mpi, "MPI_Finalized")?,
+            is_thread_main: symbol(mpi, "MPI_Is_thread_main")?,
+            query_thread: symbol(mpi, "MPI_Query_thread")?,
+            comm_rank: symbol(mpi, "MPI_Comm_rank")?,
+            comm_size: symbol(mpi, "MPI_Comm_size")?,
+            comm_idup: symbol(mpi, "MPI_Comm_idup")?,
+            comm_free: symbol(mpi, "MPI_Comm_free")?,
+            iallgather: symbol(mpi, "MPI_Iallgather")?,
+            test: symbol(mpi, "MPI_Test")?,
             world,
             byte,
         };

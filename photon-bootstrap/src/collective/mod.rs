@@ -13,7 +13,10 @@ use photon_core::{Result, error};
 use photon_sys::clock::Moment;
 
 use crate::Bootstrap;
-use crate::{functions, launcher, never_arrived, out_of_step};
+use crate::launcher::{self, Launcher};
+use crate::nesting::Nesting;
+use crate::place::{self, Place};
+use crate::{functions, never_arrived, out_of_step};
 
 /// A wait yields for this long, and then sleeps for [`NAP`] between tests.
 const EAGER: Duration = Duration::from_millis(2);
@@ -74,6 +77,7 @@ struct Duplicate<C, D, R, S> {
     size: usize,
     timeout: Duration,
     maker: ThreadId,
+    _place: Option<Place>,
 }
 
 // SAFETY: handles belong to the process, and each use checks that its thread may call MPI.
@@ -90,6 +94,7 @@ unsafe fn join<C: Copy + 'static, D: Copy + 'static, R: 'static, S: 'static>(
     comm: C,
     timeout: Duration,
 ) -> Result<Box<dyn Bootstrap>> {
+    place::check_fork()?;
     calls.check_thread()?;
     let (mut world_size, mut rank, mut size) = (0, 0, 0);
     // SAFETY: the handles are valid, by the caller's promise.
@@ -98,9 +103,12 @@ unsafe fn join<C: Copy + 'static, D: Copy + 'static, R: 'static, S: 'static>(
         check("MPI_Comm_size", (calls.comm_size)(comm, &mut size))?;
         check("MPI_Comm_rank", (calls.comm_rank)(comm, &mut rank))?;
     }
-    launcher::check_mpi_world(world_size as usize)?;
+    let nesting = Nesting::find();
+    launcher::check_mpi_world(&nesting, world_size as usize)?;
+    // MPI has joined already. This only keeps the rank's helpers out.
+    let _place = Place::take(&Launcher::detect(&nesting)).ok();
     let (rank, size, maker) = (rank as usize, size as usize, thread::current().id());
-    let mut own = Duplicate { calls, comm: None, rank, size, timeout, maker };
+    let mut own = Duplicate { calls, comm: None, rank, size, timeout, maker, _place };
     let mut copy = ManuallyDrop::new(Box::new(comm));
     // SAFETY: `copy` is freed only once the request has ended.
     own.run("MPI_Comm_idup", |request| unsafe {

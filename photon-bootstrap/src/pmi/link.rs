@@ -1,36 +1,23 @@
-//! The socket that `PMI_FD` names.
+//! Requests to the launcher, and its replies.
 
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::RawFd;
 use std::time::Duration;
 
 use photon_core::{Error, Result, error};
 use photon_sys::clock::Deadline;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::{FileType, fstat};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
+use super::descriptor::Descriptor;
 use super::line::{Line, Lines};
+use crate::place::APART;
 
-/// The descriptor is borrowed: an MPI that starts later uses it too, and closes it in
-/// `MPI_Finalize`. So its flags stay as they are, and each use checks that it is still the same.
 pub(super) struct Link {
-    descriptor: RawFd,
-    inode: u64,
+    descriptor: Descriptor,
     lines: Lines,
     /// The limit on each wait for the launcher.
     pub(super) timeout: Duration,
-}
-
-fn borrow(descriptor: RawFd) -> BorrowedFd<'static> {
-    // SAFETY: the launcher opened it for PMI clients such as this one, and it is not negative.
-    // Whether it is still open is checked, by `fstat`, before anything else is done with it.
-    unsafe { BorrowedFd::borrow_raw(descriptor) }
-}
-
-fn socket_inode(descriptor: RawFd) -> Option<u64> {
-    let stat = (descriptor >= 0).then(|| fstat(borrow(descriptor)))?.ok()?;
-    (FileType::from_raw_mode(stat.st_mode) == FileType::Socket).then_some(stat.st_ino)
 }
 
 fn lost(cause: impl std::fmt::Display) -> Error {
@@ -43,15 +30,14 @@ fn lost(cause: impl std::fmt::Display) -> Error {
 
 impl Link {
     pub(super) fn open(descriptor: RawFd, timeout: Duration) -> Result<Self> {
-        let inode = socket_inode(descriptor).ok_or_else(|| {
+        let descriptor = Descriptor::new(descriptor).ok_or_else(|| {
             error!(
                 Bootstrap,
                 "PMI_FD={descriptor} is not an open socket: MPI_Finalize, or a program between the \
-                 launcher and this one, has closed it. To run as a job of one rank, unset PMI_FD, \
-                 PMI_RANK and PMI_SIZE"
+                 launcher and this one, has closed it. A program that a rank starts is no rank: {APART}"
             )
         })?;
-        Ok(Self { descriptor, inode, lines: Lines::default(), timeout })
+        Ok(Self { descriptor, lines: Lines::default(), timeout })
     }
 
     /// Sends `request`, and returns the successful reply named `reply`.
@@ -62,7 +48,7 @@ impl Link {
     }
 
     pub(super) fn send(&mut self, request: &str) -> Result<()> {
-        if socket_inode(self.descriptor) != Some(self.inode) {
+        if !self.descriptor.is_open() {
             return Err(error!(
                 Bootstrap,
                 "the link to the launcher (PMI_FD) was closed, as MPI_Finalize does. Initialise \
@@ -72,7 +58,7 @@ impl Link {
         let (line, deadline) = (format!("{request}\n"), Deadline::after(self.timeout));
         let mut rest = line.as_bytes();
         while !rest.is_empty() {
-            match send(borrow(self.descriptor), rest, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
+            match send(self.descriptor, rest, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
                 Ok(sent) => rest = &rest[sent..],
                 Err(Errno::AGAIN | Errno::INTR) if self.wait(PollFlags::OUT, deadline)? => {}
                 Err(Errno::AGAIN | Errno::INTR) => return Err(self.silent()),
@@ -92,7 +78,7 @@ impl Link {
             if !self.wait(PollFlags::IN, deadline)? {
                 return Ok(None);
             }
-            match recv(borrow(self.descriptor), &mut buffer, RecvFlags::DONTWAIT) {
+            match recv(self.descriptor, &mut buffer, RecvFlags::DONTWAIT) {
                 Ok((0, _)) => return Err(lost("the other end closed it")),
                 Ok((len, _)) => self.lines.push(&buffer[..len]),
                 Err(Errno::AGAIN | Errno::INTR) => {}
@@ -106,10 +92,7 @@ impl Link {
         loop {
             let sleep = deadline.next_sleep();
             let limit = Timespec::try_from(sleep.unwrap_or_default()).unwrap_or_default();
-            match poll(
-                &mut [PollFd::from_borrowed_fd(borrow(self.descriptor), flags)],
-                Some(&limit),
-            ) {
+            match poll(&mut [PollFd::new(&self.descriptor, flags)], Some(&limit)) {
                 Ok(0) if sleep.is_none() => return Ok(false),
                 Ok(0) | Err(Errno::INTR) => {}
                 Ok(_) => return Ok(true),
@@ -119,7 +102,7 @@ impl Link {
     }
 
     fn silent(&self) -> Error {
-        let Self { descriptor, timeout, .. } = self;
+        let (descriptor, timeout) = (self.descriptor.number, self.timeout);
         error!(
             Timeout,
             "timed out after {timeout:?} waiting for the launcher on PMI_FD={descriptor}"

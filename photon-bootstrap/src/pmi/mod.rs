@@ -1,5 +1,6 @@
 //! PMI-1 on the wire, which MPICH's `mpiexec`, `srun --mpi=pmi2` and `photon run` serve.
 
+pub(crate) mod descriptor;
 pub mod line;
 mod link;
 
@@ -9,7 +10,7 @@ use std::time::Duration;
 use photon_core::{Error, Result, error};
 
 use crate::collective::loaded::mpi_is_running;
-use crate::{check_place, launcher, never_arrived, session};
+use crate::{check_place, nesting, never_arrived, session};
 use line::{Line, PHOTON_RUN};
 use link::{Link, expect};
 
@@ -29,7 +30,7 @@ pub(crate) struct Client {
 }
 
 fn number<T: std::str::FromStr>(name: &str) -> Result<T> {
-    let value = launcher::variable(name).unwrap_or_default();
+    let value = nesting::variable(name).unwrap_or_default();
     value.parse().map_err(|_| {
         error!(Bootstrap, "{name} is \"{value}\", but a PMI launcher sets it to a number")
     })

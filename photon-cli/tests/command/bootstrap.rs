@@ -2,11 +2,12 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::Write;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LOCAL, RTLD_NOW};
 use photon_core::Result;
 
 use crate::support::{Outcome, PHOTON, command, finish, installed, photon};
@@ -63,6 +64,19 @@ fn step(step: &str) -> Result<()> {
         "leave" if second => std::process::exit(0),
         "stall" | "leave" => {}
         "dawdle" => std::thread::sleep(Duration::from_millis(300) * u32::from(second)),
+        "suspend" => suspend(second)?,
+        "helpers" => start_helpers()?,
+        "early-helper" => run_helper(Command::new("env"), "refused"),
+        "wrap" => {
+            std::process::exit(again(Command::new("env"), "join").status().unwrap().code().unwrap())
+        }
+        "exec" => panic!("{}", again(Command::new("env"), "join").exec()),
+        "two-jobs" => mix_two_jobs(second)?,
+        "refused" => {
+            let error = photon_bootstrap::from_launcher(patient).err().unwrap().to_string();
+            assert!(error.contains("is no rank") && error.contains("photon run -n 1"), "{error}");
+            println!("refused");
+        }
         "storm" => start_a_storm_of_signals(),
         // SAFETY: the child only exits, by way of the handlers that are under test.
         "fork" => unsafe {
@@ -73,11 +87,85 @@ fn step(step: &str) -> Result<()> {
         },
         // SAFETY: `MPI_Init` takes two pointers, which may be null, and `MPI_Finalize` ignores them.
         call => unsafe {
-            let mpi = Library::open(std::env::var_os("MPI"), RTLD_NOW | RTLD_GLOBAL).unwrap();
+            let scope = if std::env::var_os("LOCAL").is_some() { RTLD_LOCAL } else { RTLD_GLOBAL };
+            let mpi = Library::open(std::env::var_os("MPI"), RTLD_NOW | scope).unwrap();
             type Call = unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int;
             assert_eq!(mpi.get::<Call>(call.as_bytes()).unwrap()(null_mut(), null_mut()), 0);
             mpi.into_raw();
         },
+    }
+    Ok(())
+}
+
+/// This program once more, started by `wrapper`, with another plan.
+fn again(mut wrapper: Command, plan: &str) -> Command {
+    wrapper.arg(std::env::current_exe().unwrap()).args(AS_RANK.split(' ')).env("PLAN", plan);
+    wrapper
+}
+
+fn run_helper(wrapper: Command, plan: &str) {
+    let output = again(wrapper, plan).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains("refused\n"), "{output:?}");
+}
+
+/// Starts a child, a grandchild, an orphan and a job of two, both during a job and after it.
+fn start_helpers() -> Result<()> {
+    let shell = |script| {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", script]);
+        shell
+    };
+    let mut job = Some(photon_bootstrap::from_launcher(Duration::from_secs(60))?);
+    if let Ok(link) = std::env::var("PMI_FD") {
+        assert!(
+            !Command::new("test")
+                .args(["-S", &format!("/dev/fd/{link}")])
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+    for _ in 0..2 {
+        run_helper(Command::new("env"), "refused");
+        run_helper(shell(r#""$0" "$@"; true"#), "refused");
+        run_helper(
+            shell(r#"(while [ -e /proc/$$/cwd ]; do sleep 0.01; done; exec "$0" "$@") &"#),
+            "refused",
+        );
+        let mut launcher = Command::new(PHOTON);
+        launcher.args(["run", "-n", "2"]);
+        assert_joined(finish(&mut again(launcher, "join")), "pmi 2", 2);
+        job.take().map(|mut job| job.allgather(b"on")).transpose()?;
+    }
+    Ok(())
+}
+
+/// The second rank stops both for longer than the timeout, while the first waits for it.
+fn suspend(second: bool) -> Result<()> {
+    let mut job = photon_bootstrap::from_launcher(Duration::from_secs(2))?;
+    let ids = job.allgather(std::process::id().to_string().as_bytes())?;
+    if second {
+        let script = "sleep 0.1; kill -STOP $0 $1; sleep 2.2; kill -CONT $0 $1; sleep 0.1";
+        let ids = ids.iter().map(|id| str::from_utf8(id).unwrap());
+        assert!(Command::new("sh").args(["-c", script]).args(ids).status().unwrap().success());
+    }
+    assert_eq!(job.allgather(b"on")?, [b"on"; 2]);
+    println!("joined {} {}", job.name(), job.size());
+    Ok(())
+}
+
+/// The ranks take the exchanges of two jobs in different orders, and then in the same.
+fn mix_two_jobs(second: bool) -> Result<()> {
+    let start = |name: &[u8]| {
+        let mut job = photon_bootstrap::from_launcher(Duration::from_secs(60))?;
+        job.allgather(name).map(|_| job)
+    };
+    let mut jobs = [start(b"one")?, start(b"two")?];
+    let error = jobs[usize::from(second)].allgather(b"mixed").unwrap_err().to_string();
+    assert!(error.contains("another Photon job"), "{error}");
+    for job in &mut jobs {
+        assert_eq!(job.allgather(b"on")?, [b"on"; 2]);
+        println!("joined {} {}", job.name(), job.size());
     }
     Ok(())
 }
@@ -230,5 +318,87 @@ fn the_other_mpis_launcher_is_explained() {
         launcher.env("OMPI_MCA_ess_singleton_isolated", "1");
         let outcome = follow(&mut launcher, "MPI_Init join", mpi);
         assert!(outcome.err.contains("does not match the MPI library"), "{outcome:#?}");
+    }
+}
+
+#[test]
+fn a_ranks_helpers_are_refused_and_the_job_goes_on() {
+    for (launcher, how) in [(own(2), "pmi 2"), (hydra(2), "pmi 2"), (mpirun(2), "pmix 2")] {
+        let Some(mut launcher) = launcher else { continue };
+        assert_joined(follow(&mut launcher, "early-helper helpers join", ""), how, 2);
+    }
+    for (launcher, mpi) in [(hydra(2), MPICH), (mpirun(2), OPEN_MPI)] {
+        let Some(mut launcher) = launcher else { continue };
+        let plan = "MPI_Init early-helper helpers join MPI_Finalize";
+        assert_joined(follow(&mut launcher, plan, mpi), "mpi 2", 2);
+    }
+}
+
+#[test]
+fn a_rank_may_hand_its_place_to_another_program() {
+    assert_joined(follow(&mut own(2).unwrap(), "join exec", ""), "pmi 2", 4);
+    follow(&mut own(2).unwrap(), "wrap", "").fails(9, "PHOTON_WRAPPED=yes");
+    assert_joined(follow(own(2).unwrap().env("PHOTON_WRAPPED", " Yes"), "wrap", ""), "pmi 2", 2);
+}
+
+fn nested(outer: Option<Command>, inner: Option<Command>) -> Option<Command> {
+    let (mut outer, inner) = (outer?, inner?);
+    outer.arg(inner.get_program()).args(inner.get_args());
+    Some(outer)
+}
+
+#[test]
+fn the_nearest_launcher_wins() {
+    type Launcher = fn(usize) -> Option<Command>;
+    let all: [(Launcher, &str); 3] = [(own, "pmi 2"), (hydra, "pmi 2"), (mpirun, "pmix 2")];
+    for (outer, outers) in all {
+        // Open MPI refuses to run inside itself.
+        for (inner, how) in all.into_iter().filter(|&(_, how)| [how, outers] != ["pmix 2"; 2]) {
+            let Some(mut launcher) = nested(outer(1), inner(2)) else { continue };
+            launcher.args(["sh", "-c", r#""$0" "$@"; exit"#]);
+            assert_joined(follow(&mut launcher, "join", ""), how, 2);
+        }
+    }
+}
+
+#[test]
+fn an_outer_launcher_does_not_stand_in_for_what_the_nearest_lacks() {
+    let Some(mut launcher) = nested(mpirun(1), hydra(2)) else { return };
+    let outcome = follow(launcher.arg("-pmi-port"), "join", "");
+    assert!(outcome.err.contains("leave out -pmi-port"), "{outcome:#?}");
+
+    // The outer job's size says nothing about an MPI of one rank.
+    let outer = command("env", "PMI_FD=99 PMI_RANK=1 PMI_SIZE=2");
+    let Some(mut launcher) = nested(Some(outer), mpirun(1)) else { return };
+    assert_joined(follow(&mut launcher, "MPI_Init join MPI_Finalize", OPEN_MPI), "mpi 1", 1);
+}
+
+#[test]
+fn an_mpi_that_was_loaded_locally_is_found() {
+    for (launcher, option, mpi) in [(hydra(2), "-pmi-port", MPICH), (mpirun(2), "-q", OPEN_MPI)] {
+        let Some(mut launcher) = launcher else { continue };
+        launcher.arg(option).env("LOCAL", "1");
+        assert_joined(follow(&mut launcher, "MPI_Init join MPI_Finalize", mpi), "mpi 2", 2);
+    }
+}
+
+#[test]
+fn a_suspension_does_not_count_against_an_exchange() {
+    let plain = [(own(2), "pmi 2"), (hydra(2), "pmi 2"), (mpirun(2), "pmix 2")];
+    let with_mpi = (hydra(2), "MPI_Init join suspend MPI_Finalize", "mpi 2");
+    std::thread::scope(|scope| {
+        let plain = plain.into_iter().map(|(launcher, how)| (launcher, "join suspend", how));
+        for (launcher, plan, how) in plain.chain([with_mpi]) {
+            let Some(mut launcher) = launcher else { continue };
+            scope.spawn(move || assert_joined(follow(&mut launcher, plan, MPICH), how, 4));
+        }
+    });
+}
+
+#[test]
+fn jobs_that_share_a_launcher_never_get_each_others_bytes() {
+    for (launcher, how) in [(own(2), "pmi 2"), (hydra(2), "pmi 2"), (mpirun(2), "pmix 2")] {
+        let Some(mut launcher) = launcher else { continue };
+        assert_joined(follow(&mut launcher, "two-jobs", ""), how, 4);
     }
 }
