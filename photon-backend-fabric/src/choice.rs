@@ -11,6 +11,7 @@ use crate::ffi::*;
 use crate::interface::{self, Merit};
 use crate::library::{Info, Library, Query};
 use crate::provider::Provider;
+use crate::subnets::AGREED;
 use crate::{INTERFACE, LIBRARY, PORTS, PROVIDER};
 
 /// A provider on one device.
@@ -123,7 +124,7 @@ fn best<'a>(devices: &'a [Choice], settings: &Settings, one_host: bool) -> Optio
         let loopback = devices.iter().filter(|d| d.ip.is_some_and(|ip| ip.is_loopback()));
         return loopback.min_by_key(|device| device.ip);
     }
-    let hint = settings.hint(&INTERFACE);
+    let hint = settings.hint(&AGREED).filter(|_| software).or(settings.hint(&INTERFACE));
     // Of equals `max_by_key` takes the last, and libfabric lists its favourite first.
     fit.into_iter().rev().max_by_key(|device| (hint.is_some_and(|h| is(h, device)), device.merit()))
 }

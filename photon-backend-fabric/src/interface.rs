@@ -5,23 +5,26 @@ use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use serde::{Deserialize, Serialize};
 
 /// How likely an interface is to reach other hosts, and quickly. The greatest is the best.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Merit {
-    reach: Reach,
-    megabits: u32,
-    default_route: bool,
-    ipv4: bool,
+    pub reach: Reach,
+    pub megabits: u32,
+    pub default_route: bool,
+    pub ipv4: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Reach {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Reach {
     /// Loopback, or a link-local IPv6 address, whose scope means nothing on another host.
     #[default]
     Never,
     /// No carrier.
     Down,
+    /// An address in 169.254/16, which an interface takes when it gets no other.
+    LinkLocal,
     /// A bridge, a dummy or a tunnel.
     Doubtful,
     /// Some other virtual interface: a veth, a VLAN, a bond.
@@ -42,6 +45,7 @@ impl Merit {
         let card = !["", "N/A", "tun", "tap"].contains(&bus.as_str()) && driver != "bonding";
         let reach = match driver.as_str() {
             _ if !running => Reach::Down,
+            _ if matches!(ip, IpAddr::V4(ip) if ip.is_link_local()) => Reach::LinkLocal,
             _ if card || default_route => Reach::Likely,
             "bridge" | "dummy" | "tun" | "ifb" | "openvswitch" => Reach::Doubtful,
             _ => Reach::Possible,
@@ -103,13 +107,25 @@ fn inspect(name: &str) -> Option<(bool, String, String)> {
 /// Whether `wanted`, which is a name, an address or a subnet, means `ip` on the interface `name`.
 pub fn matches(wanted: &str, name: &str, ip: Option<IpAddr>) -> bool {
     let (address, bits) = wanted.split_once('/').unwrap_or((wanted, ""));
-    let (difference, width) = match (address.trim().parse(), ip) {
-        (Ok(IpAddr::V4(a)), Some(IpAddr::V4(b))) => (u128::from(a.to_bits() ^ b.to_bits()), 32),
-        (Ok(IpAddr::V6(a)), Some(IpAddr::V6(b))) => (a.to_bits() ^ b.to_bits(), 128),
-        _ => return wanted.eq_ignore_ascii_case(name),
+    let (Ok(address), Some(ip)) = (address.trim().parse(), ip) else {
+        return wanted.eq_ignore_ascii_case(name);
     };
-    let bits: u32 = if bits.is_empty() { width } else { bits.trim().parse().unwrap_or(u32::MAX) };
-    bits <= width && difference.checked_shr(width - bits).unwrap_or(0) == 0
+    let width = if ip.is_ipv4() { 32 } else { 128 };
+    within(
+        ip,
+        address,
+        if bits.is_empty() { width } else { bits.trim().parse().unwrap_or(u8::MAX) },
+    )
+}
+
+/// Whether `ip` starts with the same `bits` as `network`.
+pub fn within(ip: IpAddr, network: IpAddr, bits: u8) -> bool {
+    let (difference, width) = match (network, ip) {
+        (IpAddr::V4(a), IpAddr::V4(b)) => (u128::from(a.to_bits() ^ b.to_bits()), 32),
+        (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits(), 128),
+        _ => return false,
+    };
+    bits <= width && difference.checked_shr((width - bits).into()).unwrap_or(0) == 0
 }
 
 #[cfg(test)]

@@ -22,6 +22,7 @@ mod posting;
 mod provider;
 mod registration;
 mod signals;
+pub mod subnets;
 mod traffic;
 mod transfer;
 mod wire;

@@ -114,7 +114,13 @@ impl Port for FabricPort {
     }
 
     fn describe(&self, peer: usize) -> Option<String> {
-        self.with(|traffic| Some(traffic.address_of(peer)?.text()))
+        self.with(|traffic| {
+            let address = traffic.address_of(peer)?.text();
+            Some(match traffic.remedy(peer) {
+                Some(remedy) => format!("{address} ({remedy})"),
+                None => address,
+            })
+        })
     }
 
     fn start(&mut self, directory: Directory) -> Result<()> {

@@ -260,8 +260,7 @@ impl Traffic {
     #[inline(never)]
     fn lose_overdue(&mut self) {
         while let Some((peer, waited)) = self.overdue() {
-            let hint = format!("check the firewall, or choose the network with {}", INTERFACE.name);
-            self.lose(peer, &format!("no answer in {waited:.1?}; {hint}"));
+            self.lose(peer, &format!("no answer in {waited:.1?}"));
         }
     }
 
@@ -333,12 +332,25 @@ impl Traffic {
         quiet && self.news.is_empty() && self.held.is_empty()
     }
 
+    /// What to try about a peer on another host that was never reached.
+    pub fn remedy(&mut self, peer: usize) -> Option<String> {
+        let reached = self.peers.get(peer).is_some_and(|peer| peer.reached);
+        let name = INTERFACE.name;
+        (!reached && !self.choice.ip.is_some_and(|ip| ip.is_loopback())).then(|| {
+            format!("if it is running, check the firewall, or choose the network with {name}")
+        })
+    }
+
     pub fn loss(&mut self, peer: usize, why: &str) -> Error {
         let verb = if self.peers.entry(peer).reached { "lost" } else { "cannot reach" };
         let address = self.address_of(peer).map(|address| address.text()).unwrap_or_default();
+        let remedy = self.remedy(peer).map(|remedy| format!("; {remedy}")).unwrap_or_default();
         let (provider, place) = (&self.choice.provider.name, self.choice.place());
-        error!(PeerLost, "{verb} rank {peer} at {address}, over {provider} on {place}: {why}")
-            .with_peer(peer)
+        error!(
+            PeerLost,
+            "{verb} rank {peer} at {address}, over {provider} on {place}: {why}{remedy}"
+        )
+        .with_peer(peer)
     }
 
     /// Tells the core, once, that the first connection to `peer` lacked a descriptor.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use photon_backend_fabric::subnets;
 use photon_backend_shm::{Arena, Mapping, Name, ShmPort, Sockets};
 use photon_bootstrap::Bootstrap;
 use photon_core::backend::{Atomics, Backend, Capabilities, Directory, Port};
@@ -202,10 +203,15 @@ impl Network {
     ) -> Result<Self> {
         let backend = match (given, NETWORKS.iter().find(|network| network.name == name)) {
             (Some(open), _) => open(context),
-            (None, Some(named)) => (named.open)(context),
-            (None, None) => {
-                let usable: Vec<u32> = round(bootstrap, Ok(backends::usable(&context.settings)))?;
-                (backends::best(usable.iter().fold(!0, |all, one| all & one)).open)(context)
+            (None, Some(named)) if context.one_host || name != "fabric" => (named.open)(context),
+            (None, named) => {
+                let mut context = context.clone();
+                let usable = named.map_or_else(|| backends::usable(&context.settings), |_| 0);
+                let all = round(bootstrap, Ok((usable, subnets::candidates(&context.settings))))?;
+                let (usable, candidates): (Vec<u32>, Vec<_>) = all.into_iter().unzip();
+                subnets::agree(&candidates, context.rank, &mut context.settings);
+                let best = backends::best(usable.iter().fold(!0, |all, one| all & one));
+                (named.unwrap_or(best).open)(&context)
             }
         };
         let opened = backend.and_then(|backend| {

@@ -219,7 +219,11 @@ impl Port for DaplPort {
     }
 
     fn describe(&self, peer: usize) -> Option<String> {
-        Some(self.address_of(peer)?.socket.ip().to_string())
+        let address = self.address_of(peer)?.socket.ip();
+        Some(match self.links.get(peer)?.as_ref().map(|link| &link.state) {
+            Some(State::Up) => address.to_string(),
+            _ => format!("{address} (as PHOTON_DAPL_ADAPTER chooses)"),
+        })
     }
 
     fn start(&mut self, directory: Directory) -> Result<()> {

@@ -61,7 +61,7 @@ impl Drop for Host {
     }
 }
 
-fn hosts() -> Result<[Host; 2], String> {
+fn hosts(changes: &str) -> Result<[Host; 2], String> {
     photon_backend_fabric::survey(&Default::default()).map_err(|why| why.to_string())?;
     let mut unshare = Command::new("unshare");
     unshare.args(["--user", "--map-root-user"]);
@@ -77,7 +77,10 @@ fn hosts() -> Result<[Host; 2], String> {
     let pair = format!("ip link add wire type veth peer name wire netns {}", hosts[1].0.id());
     run(hosts[0].command("sh"), &pair)?;
     for (host, number) in hosts.iter().zip(1..) {
-        let script = format!("ip addr add 10.9.0.{number}/24 dev wire; ip link set wire up");
+        let script = format!(
+            "ip addr add 10.9.0.{number}/24 dev wire; ip link set wire up
+            N={number}; {changes}"
+        );
         run(host.command("sh"), &script)?;
     }
     // The kernel takes a moment to notice the carrier.
@@ -127,13 +130,18 @@ fn relay(mut ranks: Vec<UnixStream>) -> std::io::Result<()> {
 
 /// Runs `body` in one process per rank, each on the host that `placement` gives it.
 pub fn on_hosts(placement: &[usize], body: impl FnOnce(Rank) -> Result<()>) {
+    on_changed_hosts("", placement, body);
+}
+
+/// The same, after each host has run the script `changes`, in which `$N` is 1 or 2.
+pub fn on_changed_hosts(changes: &str, placement: &[usize], body: impl FnOnce(Rank) -> Result<()>) {
     if let Ok(rank) = std::env::var(RANK) {
         // SAFETY: it only starts a timer.
         unsafe { libc::alarm(TIME_LIMIT) };
         body(Rank { rank: rank.parse().unwrap(), size: placement.len() }).unwrap();
         std::process::exit(PASSED);
     }
-    let hosts = match hosts() {
+    let hosts = match hosts(changes) {
         Ok(hosts) => hosts,
         Err(why) => return photon_testkit::missing(&format!("hosts made from namespaces: {why}")),
     };

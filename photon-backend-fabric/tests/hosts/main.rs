@@ -1,6 +1,7 @@
 //! Whole jobs on two hosts that are made of namespaces.
 
 mod cluster;
+mod networks;
 
 use std::time::Duration;
 

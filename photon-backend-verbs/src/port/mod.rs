@@ -205,7 +205,13 @@ impl Port for VerbsPort {
     }
 
     fn describe(&self, peer: usize) -> Option<String> {
-        Some(bytemuck::try_from_bytes::<Address>(self.directory.get(peer)?).ok()?.to_string())
+        let address = bytemuck::try_from_bytes::<Address>(self.directory.get(peer)?).ok()?;
+        Some(match self.links.get(peer)?.as_ref().is_some_and(|link| link.is_up()) {
+            true => address.to_string(),
+            false => {
+                format!("{address} (as PHOTON_VERBS_DEVICE and PHOTON_VERBS_GID_INDEX choose)")
+            }
+        })
     }
 
     fn start(&mut self, directory: Directory) -> Result<()> {
