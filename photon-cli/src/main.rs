@@ -10,10 +10,20 @@ mod units;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::Context;
 use clap::builder::PossibleValuesParser;
 use clap::{Parser, Subcommand};
+use serde_json::{Value, json};
+
+/// How long a failed rank lets rank 0 print, before its own exit makes the launcher end the job.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+/// Whether anything has been written to standard output.
+static HAS_PRINTED: AtomicBool = AtomicBool::new(false);
 
 fn backends() -> PossibleValuesParser {
     let networks = photon::internal::NETWORKS.iter().map(|network| network.name);
@@ -52,6 +62,11 @@ fn main() -> ExitCode {
         // SAFETY: no other thread has started.
         unsafe { std::env::set_var("PHOTON_BACKEND", backend.to_ascii_lowercase()) };
     }
+    let empty_report = match &cli.command {
+        Command::Bench(args) if args.json => Some(json!({ "results": [] })),
+        Command::Check(args) if args.json => Some(json!({ "passed": false, "checks": [] })),
+        _ => None,
+    };
     let outcome = match cli.command {
         Command::Run(args) => run::main(args),
         Command::Info(args) => info::main(&args),
@@ -61,12 +76,27 @@ fn main() -> ExitCode {
     };
     outcome.unwrap_or_else(|error| {
         say(format_args!("{error:#}"));
+        if let Some(report) = empty_report {
+            report_failure(report, &error);
+        }
         ExitCode::FAILURE
     })
 }
 
+/// Gives whoever asked for JSON one object from the whole job, though there are no results.
+fn report_failure(mut report: Value, error: &anyhow::Error) {
+    if photon_bootstrap::launcher_rank().is_some_and(|rank| rank > 0) {
+        std::thread::sleep(LAST_WORDS);
+    } else if !HAS_PRINTED.load(Relaxed) {
+        report["version"] = env!("CARGO_PKG_VERSION").into();
+        report["error"] = format!("{error:#}").into();
+        let _ = print(|out| writeln!(out, "{report:#}"));
+    }
+}
+
 /// Writes to standard output. A reader that has had enough, as `head` has, is no error.
 fn print(write: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> anyhow::Result<()> {
+    HAS_PRINTED.store(true, Relaxed);
     let mut text = Vec::new();
     match write(&mut text).and_then(|()| io::stdout().write_all(&text)) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

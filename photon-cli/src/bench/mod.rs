@@ -76,7 +76,7 @@ pub(crate) struct Args {
 
     /// Print JSON
     #[arg(long, conflicts_with = "csv")]
-    json: bool,
+    pub(crate) json: bool,
 
     /// Print CSV
     #[arg(long)]

@@ -1,9 +1,10 @@
 //! An endpoint that never waits for ever, and that takes an event which is not due for a failure.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use photon::{AtomicOp, Endpoint, Event, Filter, Notify, PeerState, RemoteAddress};
+use photon_sys::clock::Deadline;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::failure::{Cause, Failure, Operation, Result};
@@ -196,29 +197,30 @@ impl Link {
         lack: &str,
         mut attempt: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<T> {
-        let mut since = None;
+        let mut deadline = None;
         loop {
             for _ in 0..if self.sleeps { 1 } else { SPINS } {
                 if let Some(found) = attempt(self)? {
                     return Ok(found);
                 }
             }
-            let left =
-                self.patience.saturating_sub(since.get_or_insert_with(Instant::now).elapsed());
-            if left.is_zero() || !self.pause(left) {
+            let deadline = *deadline.get_or_insert_with(|| Deadline::after(self.patience));
+            if deadline.has_passed() || !self.pause(deadline) {
                 let message = format!("rank {} {lack} in {:?}", self.rank, self.patience);
                 return Err(operation.failure(Cause::Silence, message));
             }
         }
     }
 
-    /// False if it slept for all of `most`: an event that woke nobody counts as lost.
-    fn pause(&mut self, most: Duration) -> bool {
+    /// False if it slept until the deadline: an event that woke nobody counts as lost.
+    fn pause(&mut self, deadline: Deadline) -> bool {
         if !self.sleeps {
             std::thread::yield_now();
         } else if self.endpoint.arm(Filter::ANY) {
-            let most = Timespec::try_from(most).ok();
-            return poll(&mut [PollFd::new(&self.endpoint, PollFlags::IN)], most.as_ref()) != Ok(0);
+            return std::iter::from_fn(|| deadline.next_sleep()).any(|sleep| {
+                let sleep = Timespec::try_from(sleep).ok();
+                poll(&mut [PollFd::new(&self.endpoint, PollFlags::IN)], sleep.as_ref()) != Ok(0)
+            });
         }
         true
     }

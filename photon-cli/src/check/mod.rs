@@ -69,7 +69,7 @@ pub(crate) struct Args {
 
     /// Print JSON
     #[arg(long)]
-    json: bool,
+    pub(crate) json: bool,
 }
 
 fn size(text: &str) -> Result<usize, &'static str> {

@@ -114,3 +114,52 @@ fn the_help_of_every_command_shows_the_backend() {
         assert!(finish(photon(name).arg("--help")).success().contains("--backend <BACKEND>"));
     }
 }
+
+#[test]
+fn a_job_that_does_not_start_is_still_one_json_object() {
+    let own_ranks = |name| photon(&format!("{name} --json"));
+    let launched = |name| {
+        let mut launcher = photon("run -n 2");
+        launcher.args([PHOTON, name, "--json"]);
+        launcher
+    };
+    for (name, list) in [("check", "checks"), ("bench", "results")] {
+        for (mut job, variable, value) in [
+            (own_ranks(name), "PHOTON_UGNI_LIBRARY", "/no/\"such\".so"),
+            (own_ranks(name), "PHOTON_TIMEOUT", "soon"),
+            (launched(name), "PHOTON_TIMEOUT", "soon"),
+            (own_ranks(name), "PMI_FD", "none"),
+        ] {
+            job.envs([("PHOTON_BACKEND", "ugni"), ("PMI_RANK", "0"), ("PMI_SIZE", "1")]);
+            let outcome = finish(job.env(variable, value));
+            outcome.fails(1, value);
+            let report: serde_json::Value = outcome.out.parse().unwrap();
+            assert!(report["error"].as_str().unwrap().contains(value), "{report}");
+            assert_eq!(report[list], serde_json::json!([]));
+            assert_eq!(report["passed"].as_bool(), (name == "check").then_some(false));
+        }
+    }
+}
+
+#[test]
+fn a_failed_init_is_in_the_log() {
+    for (variable, value) in
+        [("PHOTON_TIMEOUT", "soon"), ("PMI_SIZE", "many"), ("PHOTON_BACKEND", "ugni")]
+    {
+        let mut launcher =
+            photon(&format!("run -n 1 env PHOTON_UGNI_LIBRARY=/ugni {variable}={value}"));
+        let outcome = finish(launcher.args([PHOTON, "bench"]).env("PHOTON_LOG", "error"));
+        let logged: Vec<_> =
+            outcome.err.lines().filter(|line| line.contains("init failed: ")).collect();
+        assert!(matches!(logged[..], [line] if line.contains(value)), "{outcome:#?}");
+    }
+}
+
+#[test]
+fn a_suspended_check_passes() {
+    // Both ranks are stopped, and the second for a moment longer.
+    let script = r#"$0 check transaction --time 500ms & rank=$!
+        sleep 0.3; kill -STOP $rank; sleep 2.$((7 + PMI_RANK)); kill -CONT $rank; wait $rank"#;
+    let mut launcher = photon("run -n 2 sh -c");
+    finish(launcher.args([script, PHOTON]).env("PHOTON_TIMEOUT", "2s")).success();
+}

@@ -7,6 +7,7 @@ mod reducing;
 use std::collections::BTreeSet;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 
+use photon_sys::clock::{Deadline, SLICE};
 use serde_json::json;
 
 use super::failure::{Cause, Failure, Result};
@@ -37,9 +38,14 @@ pub(super) fn run(world: &World) -> Result<Findings> {
         Ok::<_, Failure>(member.endpoint)
     });
     let (mut calls, mut last) = (0, None);
+    let mut deadline = Deadline::after(world.plan.patience);
     loop {
-        match started.recv_timeout(world.plan.patience) {
-            Ok(call) => (calls, last) = (calls + 1, Some(call)),
+        match started.recv_timeout(SLICE) {
+            Ok(call) => {
+                (calls, last) = (calls + 1, Some(call));
+                deadline = Deadline::after(world.plan.patience);
+            }
+            Err(RecvTimeoutError::Timeout) if !deadline.has_passed() => {}
             Err(RecvTimeoutError::Disconnected) => break,
             Err(RecvTimeoutError::Timeout) => {
                 let message =
