@@ -1,5 +1,5 @@
 /* The classic calls. Any thread may make any of them at any time, except photon_init and
- * photon_finalize, which run alone. */
+ * photon_finalize, which run alone in their context (see photon_ext.h). */
 #ifndef PHOTON_API_H
 #define PHOTON_API_H
 
@@ -13,7 +13,7 @@ extern "C" {
 
 int photon_initialized(void);
 
-/* Every rank calls it. A second call does nothing. */
+/* Every rank calls it. A second call for the same ranks does nothing, and one for others fails. */
 int photon_init(photonConfig cfg);
 
 /* No barrier: it waits only until what was posted has reached its targets' memory or ledgers. */
@@ -118,7 +118,8 @@ int photon_collective_init(photon_coll ctype, photon_cid local, photon_rid *requ
 int photon_collective_init_new_comm(void *active, int num_active, int total, photon_coll ctype,
                                     photon_cid local, photon_rid *request, int flags);
 
-/* Makes a group, for the collectives of photon_ext.h. No other rank takes part. */
+/* Makes a group, for the collectives of photon_ext.h. No other rank takes part. It belongs to the
+ * job, and after photon_finalize it can only be freed. */
 int photon_collective_comm_create(void *active, int num_active, int total, photon_coll_comm *c);
 
 /* Runs a prepared collective and frees the request. Its `local` appears as a local id when `out`

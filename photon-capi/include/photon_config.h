@@ -66,7 +66,7 @@ struct photon_config_t {
     } forwarder;
 
     struct {
-        int max_cid_size; /* the longest completion id in bytes, up to 1023 */
+        int max_cid_size; /* the longest completion id in bytes, up to 1024 */
         int eager_buf_size;
         int pwc_buf_size;
         int small_msg_size;

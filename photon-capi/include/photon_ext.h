@@ -2,7 +2,7 @@
  *
  * `endpoint` is below PHOTON_ENDPOINTS. Endpoint k talks to the peers' endpoint k, and shares no
  * lock with the others; the classic calls use endpoint 0. Descriptors, ids and flags are as for
- * photon_put_with_completion. A negative timeout is no limit. */
+ * photon_put_with_completion. With a negative timeout, only the endpoint's time limit holds. */
 #ifndef PHOTON_EXT_H
 #define PHOTON_EXT_H
 
@@ -23,13 +23,41 @@ int photon_endpoints(void);
  * exchanging keys. Every rank calls it. */
 int photon_exchange(const void *mine, void *all, uint64_t size);
 
+/* Limits each blocking call on the endpoint that has no timeout of its own, in place of
+ * PHOTON_TIME_LIMIT; a negative limit is none. A call that meets it fails with PHOTON_CAUSE_TIMEOUT.
+ * A request can then be waited for again, but a collective has failed for its whole group. */
+int photon_set_time_limit(int endpoint, int64_t limit_us);
+
+/* ---- Contexts ---- */
+
+/* A place for one job. Every call of every Photon header acts on the calling thread's context, which is
+ * the default one until that thread switches. Keys, requests, groups and events' ids are a job's own. */
+typedef struct photon_context_t *photon_context;
+
+#ifdef __cplusplus
+#define PHOTON_CONTEXT_DEFAULT photon_context()
+#else
+#define PHOTON_CONTEXT_DEFAULT ((photon_context)0)
+#endif
+
+/* Makes a context that has no job yet: switch to it, and call photon_init. There can be 255 at once. */
+int photon_context_create(photon_context *context);
+
+/* Has this thread's later calls act on `context`, in which any number of threads may be. The context
+ * that it was in goes to *previous, unless that is NULL. It takes no lock, and allocates nothing. */
+int photon_context_switch(photon_context context, photon_context *previous);
+
+/* Frees a context that has no job. The calls of a thread that is still in it fail, until it switches. */
+int photon_context_free(photon_context context);
+
 /* ---- Memory ---- */
 
 /* Zeroed, page-aligned and registered memory. It is the fastest between the ranks of one host. */
 int photon_alloc(uint64_t size, void **ptr);
 
 /* Frees what photon_alloc gave, before or after photon_finalize. NULL is allowed. The
- * operations that use it as their local side must have ended. */
+ * operations that use it as their local side must have ended. It fails while photon_register_buffer
+ * has any of it registered, in any context. */
 int photon_free(void *ptr);
 
 /* A pointer to the bytes that rbuf names on proc, for plain loads and stores. It is NULL unless they
@@ -113,7 +141,8 @@ struct photon_event_t {
  * events. photon_probe_completion leaves for this call the kinds that it cannot report. */
 int photon_wait_event(int endpoint, int flags, int64_t timeout_us, struct photon_event_t *event);
 
-/* An event owns its data, its text and the bytes of its id. This frees them, on any thread. */
+/* An event owns its data, its text and the bytes of its id. This frees them, on any thread and in any
+ * context, and leaves an event of kind NONE, which owns nothing. A copy of it then fails. */
 int photon_release_event(struct photon_event_t *event);
 
 /* Queues an event of the program's own, and wakes photon_wait_event. words is NULL or 4 values.
@@ -349,7 +378,7 @@ int photon_collective_run_with(int endpoint, const struct photon_collective_t *c
 int photon_collective_post_with(int endpoint, const struct photon_collective_t *call,
                                 const struct photon_collective_extras_t *extras, uint64_t id);
 
-/* Frees a group, even while its collectives are open. */
+/* Frees a group, even while its collectives are open or after photon_finalize. NULL is allowed. */
 int photon_collective_comm_free(photon_coll_comm group);
 
 /* ---- Asking ---- */

@@ -55,8 +55,7 @@ impl Descriptor {
     /// Its place on a peer, in a region whose bounds only that peer knows.
     #[inline(always)]
     pub fn place(&self) -> RemoteAddress {
-        let address = self.address as u64;
-        RemoteRegion::from_parts(address, u64::MAX - address, self.key).at(0)
+        RemoteRegion::from_parts(self.address as u64, u64::MAX, self.key).at(0)
     }
 }
 

@@ -5,23 +5,28 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use api::internal::c::{
-    self, Collective, Custom, Element, Kind, MAX_ELEMENT, Operands, Operator, error,
+    self, Collective, Custom, Element, Kind, MAX_ELEMENT, Operands, Operator, Plan, error,
 };
 use api::{Group, Reduction, Result};
 
 use crate::abi::{Array, Out, number_type, rank, reduction};
+use crate::groups::Handle;
 use crate::library::library;
+use crate::memory::is_mapped;
 
 /// The values of `photon_coll_op` that plain numbers lack.
 const MINLOC: c_int = 8;
 const MAXLOC: c_int = 9;
 
+/// From this length on, a wrong count is likelier than the array, and a look costs next to nothing.
+const SUSPECT: usize = 256 << 20;
+
 /// `struct photon_collective_t`.
 #[repr(C)]
-pub struct Call<'a> {
+pub struct Call {
     /// One more than the number of its [`Kind`].
     pub kind: c_int,
-    pub group: Option<&'a Group>,
+    pub group: Handle,
     pub root: c_int,
     pub input: Array<u8>,
     pub output: Out<u8>,
@@ -98,7 +103,31 @@ unsafe fn combine(custom: &Custom, all: Operands) -> bool {
     true
 }
 
-impl Call<'_> {
+/// Refuses counts that reach beyond the memory of the process.
+#[cold]
+fn check_arrays(call: &Collective<'_>, group: &Group) -> Result<()> {
+    let photon = &library()?.photon;
+    let extents = Plan::new(call, group, photon.rank(), photon.size())?.extents;
+    for (side, name) in ["in", "out"].into_iter().enumerate() {
+        let (start, whole) = (call.arrays[side].start.addr(), 0..extents[side]);
+        let blocks = Some(call.blocks[side]).filter(|blocks| !blocks.is_empty());
+        let mut blocks = blocks.unwrap_or(std::slice::from_ref(&whole)).iter();
+        let is_absent = |block: &&Range<usize>| {
+            !block.is_empty() && !is_mapped((start.wrapping_add(block.start), block.len() as u64))
+        };
+        if let Some(block) = blocks.find(is_absent).filter(|_| start != 0) {
+            return Err(error!(
+                InvalidArgument,
+                "the counts ask for {} bytes at offset {} of `{name}`, and no memory is that long there",
+                block.len(),
+                block.start
+            ));
+        }
+    }
+    Ok(())
+}
+
+impl Call {
     #[inline(always)]
     fn operator(&self, extras: &Extras<'_>) -> Result<Operator> {
         let (element, reduction) = match (extras.reduction, self.op) {
@@ -118,19 +147,19 @@ impl Call<'_> {
         Ok(Operator { element, reduction })
     }
 
-    /// Gives `start` its group and what it is.
+    /// Gives `start` what it is, among the members of `group`.
     #[inline(always)]
     pub fn with<T>(
         &self,
+        group: &Group,
         extras: &Extras<'_>,
-        start: impl FnOnce(&Group, &mut Collective<'_>) -> Result<T>,
+        start: impl FnOnce(&mut Collective<'_>) -> Result<T>,
     ) -> Result<T> {
         let kind = *Kind::ALL.get((self.kind as usize).wrapping_sub(1)).ok_or_else(|| {
             error!(InvalidArgument, "kind is {}, not a PHOTON_COLLECTIVE_", self.kind)
         })?;
-        let (all, mut blocks) = (Group::ALL, <[Vec<_>; 2]>::default());
-        let (group, mut call) =
-            (self.group.unwrap_or(&all), Collective::new(kind, 0, [c::Array::NONE; 2]));
+        let (mut blocks, mut call) =
+            (<[Vec<_>; 2]>::default(), Collective::new(kind, 0, [c::Array::NONE; 2]));
         if kind != Kind::Barrier {
             (call.root, call.operator) =
                 (rank(self.root), kind.reduces().then(|| self.operator(extras)).transpose()?);
@@ -144,9 +173,15 @@ impl Call<'_> {
                 (if input.is_null() { output } else { input }, output);
             if kind as u8 >= Kind::Scatter as u8 {
                 self.take_blocks(extras, (group, size), &mut call, &mut blocks)?;
+                let is_suspect = |block: &Range<usize>| block.end >= SUSPECT;
+                if call.len >= SUSPECT || blocks.iter().flatten().any(is_suspect) {
+                    check_arrays(&Collective { blocks: [&blocks[0], &blocks[1]], ..call }, group)?;
+                }
+            } else if call.len >= SUSPECT {
+                check_arrays(&call, group)?;
             }
         }
-        start(group, &mut Collective { blocks: [&blocks[0], &blocks[1]], ..call })
+        start(&mut Collective { blocks: [&blocks[0], &blocks[1]], ..call })
     }
 
     /// Reads the counts, and finds the side that is left out of a call in place.

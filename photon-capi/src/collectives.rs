@@ -6,12 +6,14 @@ use std::ffi::c_int;
 use api::internal::c::{self, Kind, Plan, error};
 use api::{Event, Group, Result};
 
-use crate::abi::{Array, Cid, Out, rank, required};
+use crate::abi::{Array, Cid, Out, required};
 use crate::collective_call::{Call, Extras};
 use crate::endpoint::CEndpoint;
 use crate::errors::guard;
+use crate::groups::{Handle, group_of};
+use crate::heap;
 use crate::ids::Marked;
-use crate::library::{self, Library, library};
+use crate::library::{Library, library};
 
 /// The values of `photon_collective_kind` that the classic calls have.
 const BARRIER: c_int = 1;
@@ -78,14 +80,23 @@ fn local_id(own: usize, id: Marked, result: Result<usize>) -> Event {
 
 /// The outer error is a refusal, which starts nothing.
 #[inline(always)]
-fn run(call: &Call<'_>, extras: &Extras<'_>, endpoint: &CEndpoint) -> Result<Result<()>> {
+fn run(
+    (call, group): (&Call, &Group),
+    extras: &Extras<'_>,
+    endpoint: &CEndpoint,
+) -> Result<Result<()>> {
     // SAFETY: the header asks for arrays of the lengths that the call needs.
-    call.with(extras, |group, call| unsafe { c::collective(&endpoint.shared, group, call, None) })
+    call.with(group, extras, |call| unsafe { c::collective(&endpoint.shared, group, call, None) })
 }
 
-fn post(call: &Call<'_>, extras: &Extras<'_>, endpoint: &CEndpoint, ending: Ending) -> Result<()> {
+fn post(
+    (call, group): (&Call, &Group),
+    extras: &Extras<'_>,
+    endpoint: &CEndpoint,
+    ending: Ending,
+) -> Result<()> {
     let output = call.output;
-    call.with(extras, |group, call| {
+    call.with(group, extras, |call| {
         let len =
             Plan::new(call, group, endpoint.shared.rank(), endpoint.shared.size())?.extents[1];
         if len > 0 && call.arrays[1].start.is_null() {
@@ -107,23 +118,6 @@ fn post(call: &Call<'_>, extras: &Extras<'_>, endpoint: &CEndpoint, ending: Endi
     })
 }
 
-fn group_of(library: &Library, ranks: Array<c_int>, count: c_int, total: c_int) -> Result<Group> {
-    let size = library.photon.size();
-    if rank(total) != size {
-        return Err(error!(InvalidArgument, "total is {total}, but the job has {size} ranks"));
-    } else if !(1..=size).contains(&rank(count)) {
-        return Err(error!(InvalidArgument, "a group has from 1 to {size} ranks, not {count}"));
-    }
-    let ranks = ranks.get(count as u64, "active")?;
-    if let Some(stranger) = ranks.iter().find(|&&member| rank(member) >= size) {
-        return Err(error!(
-            InvalidArgument,
-            "there is no rank {stranger} in a job of {size} ranks"
-        ));
-    }
-    Group::new(ranks.iter().copied().map(rank))
-}
-
 fn prepare(
     group: impl FnOnce(&Library) -> Result<Group>,
     ctype: c_int,
@@ -133,6 +127,7 @@ fn prepare(
     request.set(0);
     let library = library()?;
     request.require("request")?;
+    heap::check_room()?;
     // Each blocking kind of `photon_coll` is followed by its twin that does not block.
     let index = (ctype as usize).wrapping_sub(1);
     let kind = *[BARRIER, ALLREDUCE, SCAN]
@@ -190,13 +185,15 @@ extern "C" fn photon_collective_join(
         let Prepared { kind, blocks, ref group, id } = prepared.clone();
         let join = || {
             let op = if kind == BARRIER { 0 } else { op.get(1, "op")?[0] };
-            let (group, count) = (Some(group), count as u64);
-            let call = Call { kind, group, root: 0, input, output, count, datatype, op };
+            let count = count as u64;
+            let call =
+                Call { kind, group: Handle::ALL, root: 0, input, output, count, datatype, op };
             if !blocks {
-                return post(&call, &Extras::NONE, endpoint, Ending::Local(own, id)).map(Ok);
+                return post((&call, group), &Extras::NONE, endpoint, Ending::Local(own, id))
+                    .map(Ok);
             }
-            let len = call.with(&Extras::NONE, |_, call| Ok(call.len))?;
-            Ok(run(&call, &Extras::NONE, endpoint)?.map(|()| {
+            let len = call.with(group, &Extras::NONE, |call| Ok(call.len))?;
+            Ok(run((&call, group), &Extras::NONE, endpoint)?.map(|()| {
                 endpoint.edit(|deferred| deferred.add(local_id(own, id, Ok(len))));
             }))
         };
@@ -208,58 +205,40 @@ extern "C" fn photon_collective_join(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn photon_collective_comm_create(
-    ranks: Array<c_int>,
-    count: c_int,
-    total: c_int,
-    group: Out<*mut Group>,
-) -> c_int {
-    guard(|| {
-        group.set(std::ptr::null_mut());
-        let made = group_of(library()?, ranks, count, total)?;
-        group.require("c").map(|()| group.set(Box::into_raw(Box::new(made))))
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn photon_collective_comm_free(group: Option<Box<Group>>) -> c_int {
-    guard(|| {
-        drop(group);
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn photon_collective_run(endpoint: c_int, call: Option<&Call<'_>>) -> c_int {
+extern "C" fn photon_collective_run(endpoint: c_int, call: Option<&Call>) -> c_int {
     photon_collective_run_with(endpoint, call, None)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn photon_collective_post(endpoint: c_int, call: Option<&Call<'_>>, id: u64) -> c_int {
+extern "C" fn photon_collective_post(endpoint: c_int, call: Option<&Call>, id: u64) -> c_int {
     photon_collective_post_with(endpoint, call, None, id)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn photon_collective_run_with(
     endpoint: c_int,
-    call: Option<&Call<'_>>,
+    call: Option<&Call>,
     extras: Option<&Extras<'_>>,
 ) -> c_int {
     guard(|| {
-        let endpoint = library::endpoint(endpoint)?;
-        run(required(call, "call")?, extras.unwrap_or(&Extras::NONE), endpoint)?
+        let (library, call) = (library()?, required(call, "call")?);
+        let (endpoint, group) =
+            (library.checked_endpoint(endpoint)?, library.groups.get(call.group)?);
+        run((call, &group), extras.unwrap_or(&Extras::NONE), endpoint)?
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn photon_collective_post_with(
     endpoint: c_int,
-    call: Option<&Call<'_>>,
+    call: Option<&Call>,
     extras: Option<&Extras<'_>>,
     id: u64,
 ) -> c_int {
     guard(|| {
-        let endpoint = library::endpoint(endpoint)?;
-        post(required(call, "call")?, extras.unwrap_or(&Extras::NONE), endpoint, Ending::Event(id))
+        let (library, call) = (library()?, required(call, "call")?);
+        let (endpoint, group) =
+            (library.checked_endpoint(endpoint)?, library.groups.get(call.group)?);
+        post((call, &group), extras.unwrap_or(&Extras::NONE), endpoint, Ending::Event(id))
     })
 }

@@ -7,7 +7,8 @@ use std::ptr::null_mut;
 use api::internal::c::{self, MAX_ID, Settings, error};
 use api::{Bootstrap, Config, Photon, Result};
 
-use crate::abi::{Text, required};
+use crate::abi::{Text, rank, required};
+use crate::origin::Origin;
 
 const EXCH_MPI: c_int = 1;
 const EXCH_PMI: c_int = 2;
@@ -109,18 +110,18 @@ impl CConfig {
         let settings = c::settings(&mut config);
         self.choose_backend(settings)?;
         let Some(default) = number(settings, "PHOTON_MAX_ID") else { return Ok((config, 0)) };
-        // One byte of each id is the library's.
         let longest = match usize::try_from(self.cap.max_cid_size) {
-            Ok(bytes @ MAX_ID..) => {
-                return Err(error!(Setting, "max_cid_size is {bytes}, but must be below {MAX_ID}"));
+            Ok(bytes) if bytes > MAX_ID => {
+                return Err(error!(Setting, "max_cid_size is {bytes}, but is at most {MAX_ID}"));
             }
+            Ok(0) if given(settings, "PHOTON_MAX_ID").is_some() => default,
             Ok(bytes) => bytes.max(8),
-            Err(_) => default.min(MAX_ID - 1),
+            Err(_) => default,
         };
         let bytes = (self.room_for_ids(longest) * LEDGER_PER_ID_ROOM).next_power_of_two();
         let least = number(settings, "PHOTON_LEDGER_SIZE").unwrap_or(0);
         set_if_unset(settings, "PHOTON_LEDGER_SIZE", bytes.min(LARGEST_LEDGER).max(least));
-        Ok((config.max_id((longest + 1).max(LEAST_ID)), longest))
+        Ok((config.max_id(longest.max(LEAST_ID)), longest))
     }
 
     /// The ledger bytes that `ledger_entries` ids of the longest kind take.
@@ -131,8 +132,17 @@ impl CConfig {
 
     /// Tells the caller its rank and the job's size, unless they came from the caller.
     pub fn write_back(&mut self, photon: &Photon) {
-        if self.meta_exch != EXCH_EXTERNAL {
+        if matches!(self.meta_exch, EXCH_PMI | EXCH_MPI) {
             (self.address, self.nproc) = (photon.rank() as c_int, photon.size() as c_int);
+        }
+    }
+
+    pub fn origin(&self) -> Origin {
+        match self.meta_exch {
+            EXCH_EXTERNAL => Origin::Callers([self.address, self.nproc].map(rank)),
+            EXCH_PMI => Origin::World,
+            EXCH_MPI => Origin::of_communicator(self.comm),
+            _ => Origin::Unstated,
         }
     }
 

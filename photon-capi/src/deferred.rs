@@ -1,6 +1,6 @@
 //! Events that one call has met and another has to report.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 
 use api::internal::c::{Exclusive, error};
@@ -8,7 +8,10 @@ use api::{Event, Filter, PeerState, Result};
 
 use crate::abi::{PROBE_EVQ, PROBE_LEDGER};
 use crate::collectives::Collectives;
-use crate::requests::{Note, Requests};
+use crate::heap;
+use crate::notes::Note;
+use crate::queue::{Queue, Tally};
+use crate::requests::Requests;
 
 /// In [`Deferred::waiting`]: there are events that only `photon_wait_event` reports.
 pub const OTHERS: c_int = 4;
@@ -22,15 +25,22 @@ const MOST_DEVICE_EVENTS: usize = 1024;
 /// The events that one call defers.
 const BATCH: usize = 64;
 
+/// With more events and notes than this, lack of memory stops a call from deferring further ones.
+const FEW: usize = 1024;
+
+// The queues. The events of each are all alike to a filter.
 const LOCAL: usize = 0;
 const REMOTE: usize = 1;
-const OTHER: usize = 2;
-const DEVICE: usize = 3;
+const MESSAGE: usize = 2;
+const POSTED: usize = 3;
+const LOST: usize = 4;
+const DEVICE: usize = 5;
 
 #[derive(Default)]
 pub struct Deferred {
-    /// Each event has its number in the order of arrival.
-    queues: [VecDeque<(u64, Event)>; 4],
+    queues: [Queue; 6],
+    /// The events in the first.
+    local: Tally,
     arrivals: u64,
     unread_bytes: usize,
     pub requests: Requests,
@@ -78,18 +88,24 @@ impl Deferred {
             Event::Local { .. } | Event::Failed { .. } | Event::Collective { .. } => LOCAL,
             Event::Remote { .. } | Event::Rejected { .. } => REMOTE,
             Event::Device(_) => DEVICE,
-            _ => OTHER,
+            Event::Message { .. } | Event::Received { .. } => MESSAGE,
+            Event::PeerLost { .. } => LOST,
+            _ => POSTED,
         };
+        self.local.add(event.peer(), (queue == LOCAL).into());
         if queue == DEVICE && self.queues[DEVICE].len() == MOST_DEVICE_EVENTS {
-            self.queues[DEVICE].pop_front();
+            self.queues[DEVICE].pop();
         }
         self.unread_bytes += weight(&event);
         self.arrivals += 1;
-        self.queues[queue].push_back((self.arrivals, event));
+        self.queues[queue].push((self.arrivals, event));
     }
 
     /// Adds a batch of the endpoint's events, and ends the requests that wait for a peer in vain.
     pub fn collect(&mut self, inside: &mut Exclusive<'_>) -> Result<()> {
+        if self.queues.iter().map(Queue::len).sum::<usize>() + self.requests.notes.len() > FEW {
+            heap::check_room()?;
+        }
         for _ in 0..BATCH {
             let Some(event) = inside.probe(Filter::ANY)? else { break };
             self.add(event);
@@ -121,44 +137,41 @@ impl Deferred {
 
     /// The oldest local id or failure; failing that, the oldest remote id, of `peer` if given.
     pub fn take_id(&mut self, flags: c_int, peer: Option<usize>) -> Option<Event> {
-        let local = (flags & PROBE_EVQ != 0).then(|| self.queues[LOCAL].pop_front()).flatten();
-        let remote = &mut self.queues[REMOTE];
-        let taken = local.or_else(|| {
-            let from = |(_, event): &(u64, Event)| peer.is_none() || event.peer() == peer;
-            remote.remove((flags & PROBE_LEDGER != 0).then(|| remote.iter().position(from))??)
-        });
-        taken.map(|(_, event)| event)
+        let local = (flags & PROBE_EVQ != 0).then(|| self.pop(LOCAL)).flatten();
+        local.or_else(|| match (flags & PROBE_LEDGER != 0).then_some(peer)? {
+            None => self.queues[REMOTE].pop(),
+            peer => self.queues[REMOTE].pop_of(peer),
+        })
     }
 
     /// The oldest event of any kind that `filter` takes.
     pub fn take_event(&mut self, filter: Filter) -> Option<Event> {
-        let first = |(queue, events): (usize, &VecDeque<(u64, Event)>)| {
-            // The events of the other queues are all alike to a filter.
-            let mut candidates = events.iter().take(if queue == OTHER { usize::MAX } else { 1 });
-            let place = candidates.position(|(_, event)| filter.matches(event))?;
-            Some((events[place].0, queue, place))
+        let first = |(index, queue): (usize, &Queue)| {
+            queue.front().filter(|(_, event)| filter.matches(event)).map(|first| (first.0, index))
         };
-        let (_, queue, place) = self.queues.iter().enumerate().filter_map(first).min()?;
-        let (_, event) = self.queues[queue].remove(place)?;
+        self.pop(self.queues.iter().enumerate().filter_map(first).min()?.1)
+    }
+
+    #[inline]
+    fn pop(&mut self, queue: usize) -> Option<Event> {
+        let event = self.queues[queue].pop()?;
         self.unread_bytes -= weight(&event);
+        self.local.add(event.peer(), -isize::from(queue == LOCAL));
         Some(event)
     }
 
     /// The probe flags for which there is an id, with [`OTHERS`] and [`FULL`].
     pub fn waiting(&self) -> c_int {
-        let bits = [PROBE_EVQ, PROBE_LEDGER, OTHERS, OTHERS].into_iter().zip(&self.queues);
+        let bits =
+            [PROBE_EVQ, PROBE_LEDGER, OTHERS, OTHERS, OTHERS, OTHERS].into_iter().zip(&self.queues);
         let full = if self.unread_bytes > MOST_UNREAD { FULL } else { 0 };
-        bits.filter(|(_, queue)| !queue.is_empty()).fold(full, |all, (bit, _)| all | bit)
+        bits.filter(|(_, queue)| queue.len() > 0).fold(full, |all, (bit, _)| all | bit)
     }
 
     /// The local ids and the requests, for `peer` or for all, that the engine does not count.
     pub fn unretired(&self, peer: Option<usize>) -> usize {
-        let local = &self.queues[LOCAL];
-        let ids = match peer {
-            None => local.len() + self.collectives.unjoined(),
-            peer => local.iter().filter(|(_, event)| event.peer() == peer).count(),
-        };
-        ids + self.requests.at_rest(peer)
+        let unjoined = if peer.is_none() { self.collectives.unjoined() } else { 0 };
+        self.local.get(peer) + unjoined + self.requests.at_rest.get(peer)
     }
 
     pub fn take_news(&mut self) -> bool {

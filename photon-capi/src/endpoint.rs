@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 
-use api::internal::c::{self, Exclusive};
+use api::internal::c::{self, Exclusive, Name};
 use api::{Endpoint, Event, Filter, Poster, Result, SharedEndpoint};
 use photon_sys::lock;
 
@@ -79,13 +79,14 @@ impl CEndpoint {
         c::probe_by(&self.shared, None, |inside| self.attempt(inside, &mut look))
     }
 
-    /// Defers what arrives until `look` finds something.
+    /// Defers what arrives until `look` finds something, or the endpoint's time limit is met.
     pub fn wait_for<T>(
         &self,
+        call: Name,
         mut look: impl FnMut(&mut Deferred) -> Result<Option<T>>,
     ) -> Result<T> {
         loop {
-            let found = c::wait_by(&self.shared, (Filter::ANY, None), |inside| {
+            let found = c::wait_by(&self.shared, call, (Filter::ANY, None), |inside| {
                 self.attempt(inside, &mut look)
             });
             if let Some(found) = found? {

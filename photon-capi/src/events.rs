@@ -1,20 +1,21 @@
 //! Events of every kind, with a blocking wait, and the program's own events.
 
 use std::ffi::{CString, c_char, c_int};
-use std::ptr::{null_mut, slice_from_raw_parts_mut};
+use std::ptr::null;
 use std::time::Duration;
 
 use api::internal::c::{self, Exclusive};
 use api::{DeviceEventKind, Error, Event, Filter, Result};
 
 use crate::abi::{self, Cid, Out, required};
+use crate::contents::{self, Contents, Ticket};
 use crate::deferred::is_internal;
 use crate::endpoint::CEndpoint;
 use crate::errors::{cause, guard};
 use crate::ids::Id;
 use crate::library;
 
-/// `struct photon_event_t`. It owns `data`, `text` and the bytes of `id`.
+/// `struct photon_event_t`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct CEvent {
@@ -25,9 +26,11 @@ struct CEvent {
     id: Cid,
     size: u64,
     words: [u64; 4],
-    data: *mut u8,
-    text: *mut c_char,
-    reserved: [u64; 4],
+    data: *const u8,
+    text: *const c_char,
+    /// For `data`, `text` and the bytes of `id`, if it has any of them.
+    ticket: Ticket,
+    reserved: [u64; 2],
 }
 
 impl CEvent {
@@ -39,96 +42,97 @@ impl CEvent {
         id: Cid::value(0),
         size: 0,
         words: [0; 4],
-        data: null_mut(),
-        text: null_mut(),
-        reserved: [0; 4],
+        data: null(),
+        text: null(),
+        ticket: [0; 2],
+        reserved: [0; 2],
     };
 
     #[inline]
     fn new(event: Event) -> Self {
+        match event {
+            Event::Local { id_bytes: None, .. }
+            | Event::Remote { id_bytes: None, .. }
+            | Event::Received { .. }
+            | Event::Posted { .. }
+            | Event::Collective { result: Ok(_), .. } => {
+                Self::describe(event, &mut Contents::default())
+            }
+            _ => {
+                let (described, ticket) =
+                    contents::hold(|contents| Self::describe(event, contents));
+                Self { ticket, ..described }
+            }
+        }
+    }
+
+    /// What it points to goes into `kept`.
+    #[inline]
+    fn describe(event: Event, kept: &mut Contents) -> Self {
         let peer = event.peer().map_or(-1, |peer| peer as c_int);
         let of = |kind, size: usize| Self { kind, peer, size: size as u64, ..Self::NONE };
         match event {
             Event::Local { id, id_bytes, len, value, .. } => {
-                Self { words: [value, 0, 0, 0], ..of(1, len) }.with_id(Id::of(id, &id_bytes))
+                Self { words: [value, 0, 0, 0], ..of(1, len) }.with_id(Id::of(id, &id_bytes), kept)
             }
-            Event::Remote { id, id_bytes, len, .. } => of(2, len).with_id(Id::of(id, &id_bytes)),
+            Event::Remote { id, id_bytes, len, .. } => {
+                of(2, len).with_id(Id::of(id, &id_bytes), kept)
+            }
             Event::Message { id, tag, data, .. } => {
-                let event = of(3, data.len()).with_id(Id::Value(id));
-                Self { data: into_raw(data.into_vec()), words: [tag, 0, 0, 0], ..event }
+                let event = of(3, data.len()).with_id(Id::Value(id), kept);
+                Self { data: kept.keep(data), words: [tag, 0, 0, 0], ..event }
             }
             Event::Received { id, tag, len, receive_id, .. } => {
-                Self { words: [tag, receive_id, 0, 0], ..of(10, len) }.with_id(Id::Value(id))
+                Self { words: [tag, receive_id, 0, 0], ..of(10, len) }.with_id(Id::Value(id), kept)
             }
             Event::Posted { id, data, .. } => {
-                Self { words: data, ..of(4, 0) }.with_id(Id::Value(id))
+                Self { words: data, ..of(4, 0) }.with_id(Id::Value(id), kept)
             }
             Event::Failed { id, id_bytes, error, .. } => {
-                let event = of(5, 0).with_error(&error);
-                id.map_or(event, |id| event.with_id(Id::of(id, &id_bytes)))
+                let event = of(5, 0).with_error(&error, kept);
+                id.map_or(event, |id| event.with_id(Id::of(id, &id_bytes), kept))
             }
             Event::Rejected { id, id_bytes, error, .. } => {
-                of(6, 0).with_error(&error).with_id(Id::of(id, &id_bytes))
+                of(6, 0).with_error(&error, kept).with_id(Id::of(id, &id_bytes), kept)
             }
-            Event::PeerLost { error, .. } => of(7, 0).with_error(&error),
+            Event::PeerLost { error, .. } => of(7, 0).with_error(&error, kept),
             Event::Device(news) => {
                 let words = [device_kind(news.kind), news.code.into(), 0, 0];
-                Self { words, ..of(8, 0) }.with_text(news.description)
+                Self { words, ..of(8, 0) }.with_text(news.description, kept)
             }
             Event::Collective { id, result: Ok(values), .. } => {
-                of(9, values.value().unwrap_or(0)).with_id(Id::Value(id))
+                of(9, values.value().unwrap_or(0)).with_id(Id::Value(id), kept)
             }
             Event::Collective { id, result: Err(error), .. } => {
                 let peer = error.peer().map_or(-1, |peer| peer as c_int);
-                Self { peer, ..of(5, 0) }.with_error(&error).with_id(Id::Value(id))
+                Self { peer, ..of(5, 0) }.with_error(&error, kept).with_id(Id::Value(id), kept)
             }
             _ => Self::NONE,
         }
     }
 
     #[inline]
-    fn with_id(self, id: Id<'_>) -> Self {
+    fn with_id(self, id: Id<'_>, kept: &mut Contents) -> Self {
         let id = match id {
             Id::Value(value) => Cid::value(value),
-            Id::Bytes(bytes) => Cid::pointing_at(Box::leak(Box::<[u8]>::from(bytes))),
+            Id::Bytes(bytes) => Cid::pointing_at(kept.id.insert(bytes.into())),
         };
         Self { id, has_id: 1, ..self }
     }
 
-    fn with_error(self, error: &Error) -> Self {
-        Self { cause: cause(error.kind()), ..self }.with_text(error.to_string())
+    fn with_error(self, error: &Error, kept: &mut Contents) -> Self {
+        Self { cause: cause(error.kind()), ..self }.with_text(error.to_string(), kept)
     }
 
-    fn with_text(self, text: String) -> Self {
-        Self { text: CString::new(text).unwrap_or_default().into_raw(), ..self }
+    fn with_text(self, text: String, kept: &mut Contents) -> Self {
+        Self { text: kept.text.insert(CString::new(text).unwrap_or_default()).as_ptr(), ..self }
     }
 
-    fn release(&mut self) {
-        let Self { id, size, data, text, .. } = std::mem::replace(self, Self::NONE);
-        // SAFETY: `new` made each of them from a box of that length or a vector of that capacity, and they are now forgotten.
-        unsafe {
-            if id.size != 0 {
-                drop(Box::from_raw(slice_from_raw_parts_mut(id.word as *mut u8, id.size as usize)));
-            }
-            if !data.is_null() {
-                drop(c::payload(Vec::from_raw_parts(data, 0, c::capacity_for(size as usize))));
-            }
-            if !text.is_null() {
-                drop(CString::from_raw(text));
-            }
-        }
+    fn release(&mut self) -> Result<()> {
+        let Self { id, data, text, ticket, .. } = std::mem::replace(self, Self::NONE);
+        let owns = id.size != 0 || !data.is_null() || !text.is_null();
+        if owns { contents::release(ticket) } else { Ok(()) }
     }
-}
-
-/// Gives up a message's bytes, in a vector whose capacity follows from their number.
-#[inline]
-fn into_raw(mut bytes: Vec<u8>) -> *mut u8 {
-    let capacity = c::capacity_for(bytes.len());
-    if bytes.capacity() != capacity {
-        bytes.reserve_exact(capacity - bytes.len());
-        bytes.shrink_to(capacity);
-    }
-    std::mem::ManuallyDrop::new(bytes).as_mut_ptr()
 }
 
 /// The value of `photon_device_event`.
@@ -178,7 +182,12 @@ extern "C" fn photon_wait_event(
         let attempt = |inside: &mut Exclusive<'_>| next(endpoint, inside, filter);
         let found = match abi::timeout(timeout) {
             Some(Duration::ZERO) => c::probe_by(&endpoint.shared, None, attempt)?,
-            timeout => c::wait_by(&endpoint.shared, (filter, timeout), attempt)?,
+            timeout => c::wait_by(
+                &endpoint.shared,
+                ("photon_wait_event", None),
+                (filter, timeout),
+                attempt,
+            )?,
         };
         found.into_iter().for_each(|found| event.set(CEvent::new(found)));
         Ok(())
@@ -187,7 +196,7 @@ extern "C" fn photon_wait_event(
 
 #[unsafe(no_mangle)]
 extern "C" fn photon_release_event(event: Option<&mut CEvent>) -> c_int {
-    guard(|| required(event, "event").map(CEvent::release))
+    guard(|| required(event, "event")?.release())
 }
 
 #[unsafe(no_mangle)]

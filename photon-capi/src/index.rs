@@ -8,7 +8,10 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use api::internal::c::SLOTS;
+use api::Result;
+use api::internal::c::{SLOTS, error};
+
+use crate::heap;
 
 const CHAIN_BITS: u32 = 16;
 
@@ -23,34 +26,21 @@ struct Record {
     next: AtomicU32,
 }
 
-// Only the pages that are used ever take memory.
-static RECORDS: [Record; SLOTS] = [const {
-    Record {
-        key: [const { AtomicU64::new(0) }; 2],
-        start: AtomicU64::new(0),
-        end: AtomicU64::new(0),
-        next: AtomicU32::new(0),
-    }
-}; SLOTS];
-static CHAINS: [AtomicU32; 1 << CHAIN_BITS] = [const { AtomicU32::new(0) }; 1 << CHAIN_BITS];
-/// A bit for each level that has a region.
-static LEVELS: AtomicU64 = AtomicU64::new(0);
-static REMOVALS: AtomicU64 = AtomicU64::new(0);
-
-#[inline(always)]
-fn record(handle: u64) -> &'static Record {
-    &RECORDS[handle as usize % SLOTS]
+/// One thread at a time changes it.
+#[repr(C)]
+pub struct Index {
+    /// A bit for each level that has a region.
+    levels: AtomicU64,
+    removals: AtomicU64,
+    /// The regions of each level.
+    counts: [AtomicU32; 64],
+    chains: [AtomicU32; 1 << CHAIN_BITS],
+    records: [Record; SLOTS],
 }
 
 #[inline(always)]
 fn level(len: u64) -> u32 {
     (u64::BITS - len.leading_zeros()).min(63)
-}
-
-#[inline(always)]
-fn chain(level: u32, cell: u64) -> &'static AtomicU32 {
-    let hash = cell.wrapping_add(u64::from(level) << 40).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    &CHAINS[(hash >> (u64::BITS - CHAIN_BITS)) as usize]
 }
 
 impl Record {
@@ -69,101 +59,111 @@ pub struct Found {
     pub pointer: *const [AtomicU64; 2],
 }
 
-/// Whether the region in the slot of `key` is around the range.
-#[inline(always)]
-pub fn holds(key: [u64; 2], address: usize, len: u64) -> bool {
-    record(key[0]).holds(address as u64, len)
-}
-
-/// A region around the range; of several, one of the lowest level.
-#[inline(never)]
-pub fn find(address: usize, len: u64) -> Option<Found> {
-    (address != 0).then_some(())?;
-    loop {
-        let removals = REMOVALS.load(Acquire);
-        let found = search(address as u64, len);
-        if found.is_some() || removals == REMOVALS.load(Acquire) {
-            return found;
-        }
+impl Index {
+    /// An empty one. It is never freed, and only the pages that are used ever take memory.
+    pub fn new() -> Result<&'static Self> {
+        // SAFETY: zeros are atomics, and pages are aligned.
+        unsafe { heap::map(size_of::<Self>()).cast::<Self>().as_ref() }.ok_or_else(|| {
+            error!(Exhausted, "there is no memory for the table of keys. Look at `ulimit -v`")
+        })
     }
-}
 
-#[inline(always)]
-fn search(address: u64, len: u64) -> Option<Found> {
-    let mut levels = LEVELS.load(Acquire) & (u64::MAX << level(len));
-    while levels != 0 {
-        let level = levels.trailing_zeros();
-        levels &= levels - 1;
-        for cell in [address >> level, (address >> level).wrapping_sub(1)] {
-            let mut slot = chain(level, cell).load(Acquire);
-            while slot != 0 {
-                let record = record(slot.into());
-                let key = [record.key[0].load(Acquire), record.key[1].load(Acquire)];
-                // A later region in the slot stores its key before its bounds.
-                if record.holds(address, len) && record.key[0].load(Acquire) == key[0] {
-                    return Some(Found { key, pointer: &record.key });
-                }
-                slot = record.next.load(Acquire);
+    #[inline(always)]
+    fn record(&self, handle: u64) -> &Record {
+        &self.records[handle as usize % SLOTS]
+    }
+
+    #[inline(always)]
+    fn chain(&self, level: u32, cell: u64) -> &AtomicU32 {
+        let hash = cell.wrapping_add(u64::from(level) << 40).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        &self.chains[(hash >> (u64::BITS - CHAIN_BITS)) as usize]
+    }
+
+    /// Whether the region in the slot of `key` is around the range.
+    #[inline(always)]
+    pub fn holds(&self, key: [u64; 2], address: usize, len: u64) -> bool {
+        self.record(key[0]).holds(address as u64, len)
+    }
+
+    /// A region around the range; of several, one of the lowest level.
+    #[inline(never)]
+    pub fn find(&self, address: usize, len: u64) -> Option<Found> {
+        (address != 0).then_some(())?;
+        loop {
+            let removals = self.removals.load(Acquire);
+            let found = self.search(address as u64, len, |_| true);
+            if found.is_some() || removals == self.removals.load(Acquire) {
+                return found;
             }
         }
     }
-    None
-}
 
-/// The right to change the index. There is one, behind a lock.
-pub struct Editor {
-    /// The regions of each level.
-    counts: [u32; 64],
-}
-
-impl Editor {
-    pub const fn new() -> Self {
-        Self { counts: [0; 64] }
+    /// The same, among those whose handle `counts`. It may miss one while another thread removes any.
+    #[inline(always)]
+    pub fn search(&self, address: u64, len: u64, counts: impl Fn(u64) -> bool) -> Option<Found> {
+        let mut levels = self.levels.load(Acquire) & (u64::MAX << level(len));
+        while levels != 0 {
+            let level = levels.trailing_zeros();
+            levels &= levels - 1;
+            for cell in [address >> level, (address >> level).wrapping_sub(1)] {
+                let mut slot = self.chain(level, cell).load(Acquire);
+                while slot != 0 {
+                    let record = self.record(slot.into());
+                    let key = [record.key[0].load(Acquire), record.key[1].load(Acquire)];
+                    // A later region in the slot stores its key before its bounds.
+                    if record.holds(address, len)
+                        && record.key[0].load(Acquire) == key[0]
+                        && counts(key[0])
+                    {
+                        return Some(Found { key, pointer: &record.key });
+                    }
+                    slot = record.next.load(Acquire);
+                }
+            }
+        }
+        None
     }
 
-    pub fn insert(&mut self, key: [u64; 2], start: u64, len: u64) {
-        let (record, level) = (record(key[0]), level(len));
-        let chain = chain(level, start >> level);
+    pub fn insert(&self, key: [u64; 2], start: u64, len: u64) {
+        let (record, level) = (self.record(key[0]), level(len));
+        let chain = self.chain(level, start >> level);
         record.key[1].store(key[1], Release);
         record.key[0].store(key[0], Release);
         record.start.store(start, Release);
         record.end.store(start + len, Release);
         record.next.store(chain.load(Relaxed), Release);
         chain.store((key[0] as usize % SLOTS) as u32, Release);
-        self.counts[level as usize] += 1;
-        LEVELS.store(LEVELS.load(Relaxed) | 1 << level, Release);
+        self.counts[level as usize].fetch_add(1, Relaxed);
+        self.levels.store(self.levels.load(Relaxed) | 1 << level, Release);
     }
 
     /// Takes out a region that was inserted.
-    pub fn remove(&mut self, handle: u64) {
-        let gone = record(handle);
+    pub fn remove(&self, handle: u64) {
+        let gone = self.record(handle);
         let start = gone.start.load(Relaxed);
         let level = level(gone.end.load(Relaxed) - start);
         gone.end.store(0, Release);
-        let mut link = chain(level, start >> level);
+        let mut link = self.chain(level, start >> level);
         while link.load(Relaxed) as usize != handle as usize % SLOTS {
-            link = &record(link.load(Relaxed).into()).next;
+            link = &self.record(link.load(Relaxed).into()).next;
         }
         link.store(gone.next.load(Relaxed), Release);
-        REMOVALS.fetch_add(1, Release);
-        self.counts[level as usize] -= 1;
-        if self.counts[level as usize] == 0 {
-            LEVELS.store(LEVELS.load(Relaxed) & !(1 << level), Release);
+        self.removals.fetch_add(1, Release);
+        if self.counts[level as usize].fetch_sub(1, Relaxed) == 1 {
+            self.levels.store(self.levels.load(Relaxed) & !(1 << level), Release);
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Mutex;
-
     use proptest::collection::vec;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
     use super::*;
 
-    static EDITOR: Mutex<Editor> = Mutex::new(Editor::new());
+    static INDEX: std::sync::LazyLock<&Index> = std::sync::LazyLock::new(|| Index::new().unwrap());
 
     fn range() -> impl Strategy<Value = (u64, u64)> {
         (1..5000u64, 0..12u32, any::<u64>()).prop_map(|(at, bits, len)| (at, len % (1 << bits)))
@@ -177,35 +177,35 @@ mod tests {
             regions in vec(range(), 0..40),
             wanted in vec(range(), 40),
         ) {
-            let mut editor = photon_sys::lock(&EDITOR);
+            let index = *INDEX;
             let mut live: Vec<_> = (1..).zip(regions).collect();
-            live.iter().for_each(|&(slot, (at, len))| editor.insert([slot, 9], at, len));
+            live.iter().for_each(|&(slot, (at, len))| index.insert([slot, 9], at, len));
             while let Some(&(last, _)) = live.last() {
                 for &(at, len) in wanted.iter().chain(live.iter().map(|(_, range)| range)) {
                     let around = |&&(_, (start, size)): &&_| start <= at && at + len <= start + size;
                     let slots: Vec<u64> = live.iter().filter(around).map(|&(slot, _)| slot).collect();
-                    let found = find(at as usize, len);
+                    let found = index.find(at as usize, len);
                     prop_assert!(found.map_or(slots.is_empty(), |f| slots.contains(&f.key[0])));
                 }
-                editor.remove(live.swap_remove(last as usize * 7 % live.len()).0);
+                index.remove(live.swap_remove(last as usize * 7 % live.len()).0);
             }
         }
     }
 
     #[test]
     fn a_region_is_always_found_while_its_chain_changes() {
-        let mut editor = photon_sys::lock(&EDITOR);
-        editor.insert([1, 9], 4096, 100);
+        let index = Index::new().unwrap();
+        index.insert([1, 9], 4096, 100);
         std::thread::scope(|scope| {
-            let reader = scope.spawn(|| (0..1_000_000).all(|_| find(4096, 100).is_some()));
+            let reader = scope.spawn(|| (0..1_000_000).all(|_| index.find(4096, 100).is_some()));
             while !reader.is_finished() {
                 for start in [4097, 1 << 20] {
-                    editor.insert([2, 9], start, 100);
-                    editor.remove(2);
+                    index.insert([2, 9], start, 100);
+                    index.remove(2);
                 }
             }
             assert!(reader.join().unwrap());
         });
-        editor.remove(1);
+        index.remove(1);
     }
 }

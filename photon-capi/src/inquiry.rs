@@ -4,15 +4,25 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use std::sync::LazyLock;
 
 use api::internal::c::error;
-use api::{Counters, PeerState, Photon};
+use api::{Attribute, Counters, PeerState, Photon};
 use photon_bootstrap::MAX_BLOCK;
 
 use crate::abi::{Array, Out, Text, rank, rank_or_any, required};
+use crate::context::running;
 use crate::errors::guard;
-use crate::library::{self, library, running};
+use crate::library::{self, Library, library};
 
 fn number(of: fn(&Photon) -> usize) -> c_int {
     running().map_or(-1, |library| of(&library.photon) as c_int)
+}
+
+/// The job's, with the limit on ids that holds in C.
+fn attributes(library: &Library) -> Vec<Attribute> {
+    let mut attributes = library.photon.attributes();
+    for attribute in attributes.iter_mut().filter(|attribute| attribute.name == "max_id") {
+        attribute.value = library.longest_id.to_string();
+    }
+    attributes
 }
 
 fn c_string(text: &str) -> CString {
@@ -104,7 +114,7 @@ extern "C" fn photon_counter_name(index: c_int) -> *const c_char {
 #[unsafe(no_mangle)]
 extern "C" fn photon_get_attribute(name: Text, value: Out<u8>, size: u64) -> c_int {
     guard(|| {
-        let (attributes, name) = (library()?.photon.attributes(), required(name.get(), "name")?);
+        let (attributes, name) = (attributes(library()?), required(name.get(), "name")?);
         let found =
             attributes.iter().find(|attribute| attribute.name == name).ok_or_else(|| {
                 let names = attributes.iter().map(|a| &*a.name).collect::<Vec<_>>().join(", ");
@@ -132,7 +142,7 @@ extern "C" fn photon_list_attributes(
     context: *mut c_void,
 ) -> c_int {
     guard(|| {
-        let (attributes, visit) = (library()?.photon.attributes(), required(visit, "visit")?);
+        let (attributes, visit) = (attributes(library()?), required(visit, "visit")?);
         for attribute in attributes {
             let (name, value) = (c_string(&attribute.name), c_string(&attribute.value));
             visit(context, name.as_ptr(), value.as_ptr(), attribute.settable.into());

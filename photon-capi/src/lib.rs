@@ -10,25 +10,28 @@ mod atomics;
 mod collective_call;
 mod collectives;
 mod config;
+mod contents;
+mod context;
 mod deferred;
 mod endpoint;
 mod errors;
 mod events;
+mod groups;
+mod heap;
 mod ids;
 mod index;
 mod inquiry;
 mod library;
 mod memory;
 mod messages;
+mod notes;
+mod origin;
 mod parts;
 mod pgas;
 mod probe;
+mod queue;
+mod registry;
 mod rendezvous;
 mod requests;
 mod transfer;
 mod unsupported;
-
-/// Programs register memory from inside their allocator's hooks, so the library takes its own
-/// memory straight from the kernel and never calls `malloc`.
-#[global_allocator]
-static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;

@@ -1,37 +1,36 @@
-//! The process's one job, from `photon_init` to `photon_finalize`.
+//! A context's job, from `photon_init` to `photon_finalize`.
 
 use std::ffi::{CString, c_int};
-use std::ptr::null_mut;
-use std::sync::Once;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::Mutex;
 
 use api::internal::c::{self, error};
 use api::{Error, Photon, Result};
+use photon_sys::lock;
 
 use crate::abi::required;
 use crate::config::CConfig;
+use crate::context::{self, Context, running};
 use crate::endpoint::CEndpoint;
 use crate::errors::guard;
-use crate::memory;
+use crate::groups::Groups;
+use crate::index::Index;
+use crate::origin::Origin;
+use crate::registry::Registry;
+use crate::{heap, memory};
 
 pub struct Library {
     /// Endpoint 0, which the classic calls use.
     pub first: CEndpoint,
     others: Box<[CEndpoint]>,
     pub photon: Photon,
+    pub registry: &'static Mutex<Registry>,
+    /// That of the registry.
+    pub index: &'static Index,
+    pub groups: Groups,
     /// The longest byte-string id.
     pub longest_id: usize,
     pub device: CString,
-}
-
-static LIBRARY: AtomicPtr<Library> = AtomicPtr::new(null_mut());
-
-#[inline(always)]
-pub fn running() -> Option<&'static Library> {
-    // SAFETY: only finalize frees it, and no other call runs beside that.
-    // Acquire: pairs with the Release in `start`.
-    unsafe { LIBRARY.load(Acquire).as_ref() }
+    origin: Origin,
 }
 
 #[inline(always)]
@@ -40,17 +39,14 @@ pub fn library() -> Result<&'static Library> {
 }
 
 #[cold]
-fn not_initialized() -> Error {
-    error!(Finalized, "Photon is not initialised: call photon_init first")
+pub fn not_initialized() -> Error {
+    let error = || error!(Finalized, "Photon is not initialised: call photon_init first");
+    context::current().err().unwrap_or_else(error)
 }
 
 #[inline]
 pub fn endpoint(endpoint: c_int) -> Result<&'static CEndpoint> {
-    let library = library()?;
-    library.endpoint(endpoint).ok_or_else(|| {
-        let count = library.photon.endpoints();
-        error!(InvalidArgument, "there is no endpoint {endpoint}: PHOTON_ENDPOINTS is {count}")
-    })
+    library()?.checked_endpoint(endpoint)
 }
 
 impl Library {
@@ -62,40 +58,98 @@ impl Library {
             self.others.get((endpoint as usize).wrapping_sub(1))
         }
     }
+
+    #[inline]
+    pub fn checked_endpoint(&self, endpoint: c_int) -> Result<&CEndpoint> {
+        self.endpoint(endpoint).ok_or_else(|| {
+            let count = self.photon.endpoints();
+            error!(InvalidArgument, "there is no endpoint {endpoint}: PHOTON_ENDPOINTS is {count}")
+        })
+    }
 }
 
-fn start(c_config: &mut CConfig) -> Result<()> {
-    static EXIT_HANDLER: Once = Once::new();
-    let (config, longest_id) = c_config.settings()?;
-    let spare = c_config.room_for_ids(longest_id);
-    let photon = Photon::init_with(config, c_config.bootstrap()?)?;
-    c_config.meet()?;
-    let open = |index| Ok(CEndpoint::new(photon.endpoint(index)?, c_config.backlog(), spare));
-    let (first, others) = (open(0)?, (1..photon.endpoints()).map(open).collect::<Result<_>>()?);
+/// It logs why it fails.
+fn start(c_config: &mut CConfig, registry: &'static Mutex<Registry>) -> Result<Box<Library>> {
+    let (config, longest_id) = c_config.settings().map_err(c::failed_init)?;
+    let photon = Photon::init_with(config, c_config.bootstrap().map_err(c::failed_init)?)?;
+    let (backlog, spare) = (c_config.backlog(), c_config.room_for_ids(longest_id));
+    let open = |index| Ok(CEndpoint::new(photon.endpoint(index)?, backlog, spare));
+    let opened = c_config
+        .meet()
+        .and_then(|()| (0..photon.endpoints()).map(open).collect::<Result<Vec<_>>>());
+    let mut others = opened.map_err(c::failed_init)?;
+    let (first, others) = (others.remove(0), others.into());
     c_config.write_back(&photon);
 
     let mut attributes = photon.attributes().into_iter();
     let device = attributes.find(|a| ["device", "adapter", "interface"].contains(&&*a.name));
-    let device = CString::new(device.map_or(photon.backend().into(), |a| a.value));
-    let library = Library { first, others, photon, longest_id, device: device.unwrap_or_default() };
-    LIBRARY.store(Box::into_raw(Box::new(library)), Release);
-    // Handlers run in reverse, so this one comes before those of the backend's library.
-    // SAFETY: the library is never unloaded.
-    EXIT_HANDLER.call_once(|| _ = unsafe { libc::atexit(at_exit) });
-    Ok(())
+    let device =
+        CString::new(device.map_or(photon.backend().into(), |a| a.value)).unwrap_or_default();
+    let (index, groups, origin) = (lock(registry).index, Groups::default(), c_config.origin());
+    handle_exit(photon.backend());
+    Ok(Box::new(Library {
+        first,
+        others,
+        photon,
+        registry,
+        index,
+        groups,
+        longest_id,
+        device,
+        origin,
+    }))
 }
 
-fn finalize() -> Result<()> {
-    let drained = library()?.photon.finalize();
-    // SAFETY: `start` made it from a box, and no other call runs beside this one.
-    let _library = unsafe { Box::from_raw(LIBRARY.swap(null_mut(), AcqRel)) };
-    memory::release_all();
+fn init(config: Option<&mut CConfig>) -> Result<()> {
+    heap::guard_forks();
+    let context = context::current().map_err(c::failed_init)?;
+    if let Some(Library { origin, photon, .. }) = context.library() {
+        let Some(config) = config else { return Ok(()) };
+        config.origin().check_same(origin, photon).map_err(c::failed_init)?;
+        config.write_back(photon);
+        return Ok(());
+    }
+    let prepared = required(config, "cfg").and_then(|config| {
+        heap::check_room()?;
+        Ok((config, Registry::of(context)?))
+    });
+    let (config, registry) = prepared.map_err(c::failed_init)?;
+    lock(registry).deferred = Some(Vec::new());
+    // SAFETY: init runs alone in its context.
+    let started =
+        start(config, registry).map(|library| drop(unsafe { context.replace(Some(library)) }));
+    let deferred = lock(registry).deferred.take().unwrap_or_default();
+    started?;
+    let registered = deferred.into_iter().try_for_each(memory::register);
+    registered.map_err(c::failed_init).inspect_err(|_| _ = finalize(context))
+}
+
+fn finalize(context: &Context) -> Result<()> {
+    let library = context.library().ok_or_else(not_initialized)?;
+    let (drained, registry) = (library.photon.finalize(), library.registry);
+    // SAFETY: finalize runs alone in its context.
+    let _library = unsafe { context.replace(None) };
+    memory::release_all(registry);
     drained
+}
+
+/// Handlers run in reverse, so one that is added after a backend was opened comes before those of the
+/// backend's library.
+fn handle_exit(backend: &'static str) {
+    static BACKENDS: Mutex<Vec<&str>> = Mutex::new(Vec::new());
+    let mut backends = lock(&BACKENDS);
+    if !backends.contains(&backend) {
+        backends.push(backend);
+        // SAFETY: the library is never unloaded.
+        unsafe { libc::atexit(at_exit) };
+    }
 }
 
 /// HPX-5 never finalizes.
 extern "C" fn at_exit() {
-    guard(|| library().map(|library| c::at_exit(&library.photon)));
+    for library in context::all().filter_map(Context::library) {
+        guard(|| Ok(c::at_exit(&library.photon)));
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -105,23 +159,12 @@ extern "C" fn photon_initialized() -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn photon_init(config: Option<&mut CConfig>) -> c_int {
-    static FORK_HANDLER: Once = Once::new();
-    guard(|| {
-        if running().is_some() {
-            return Ok(());
-        }
-        // SAFETY: no other thread is in the library yet, and the library is never unloaded.
-        FORK_HANDLER.call_once(|| unsafe { dlmalloc::enable_alloc_after_fork() });
-        let config = required(config, "cfg")?;
-        memory::begin_deferring();
-        let started = start(config);
-        memory::end_deferring().inspect_err(|_| _ = finalize()).and(started)
-    })
+    guard(|| init(config))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn photon_finalize() -> c_int {
-    guard(finalize)
+    guard(|| finalize(context::current()?))
 }
 
 #[unsafe(no_mangle)]

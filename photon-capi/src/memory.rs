@@ -1,7 +1,4 @@
-//! Registration: counted references to regions, and the memory of `photon_alloc`.
-//!
-//! The registry's lock is never held around a call into a backend, whose `malloc` may come back
-//! here through the program's hooks.
+//! Registration, the memory of `photon_alloc`, and holding on to either.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
@@ -9,144 +6,45 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 use api::internal::c::{self, Memory, error};
-use api::{Destination, Error, ErrorKind, MappedRegion, Region, RemoteRegion, Result, Source};
+use api::{Destination, Error, ErrorKind, Region, RemoteRegion, Result, Source};
 use photon_sys::lock;
 
 use crate::abi::{Descriptor, OK, Out, rank, required};
+use crate::context::{self, running};
 use crate::errors::{guard, guard_code, note};
-use crate::index::{self, Editor};
-use crate::library::{Library, library};
+use crate::library::{Library, library, not_initialized};
+use crate::registry::{Range, Registry, this_thread};
 
-/// A start and a length.
-type Range = (usize, u64);
+/// The allocations that have outlived their jobs, by address.
+static RETIRED: Mutex<BTreeMap<usize, Region>> = Mutex::new(BTreeMap::new());
 
-struct Entry {
-    region: Region,
-    /// The registrations that it serves, each with its count.
-    claims: BTreeMap<Range, usize>,
-    /// Whether `photon_alloc` made it. Then only `photon_free` releases it.
-    allocated: bool,
-}
-
-struct Registry {
-    index: Editor,
-    /// By the first word of the key.
-    entries: BTreeMap<u64, Entry>,
-    /// The region that serves each registered range. Where regions overlap, this keeps an
-    /// unregistration from taking another's reference.
-    served_by: BTreeMap<Range, u64>,
-    /// The region at each address that `photon_alloc` gave.
-    allocations: BTreeMap<usize, u64>,
-    /// Allocations that have outlived their job.
-    retired: BTreeMap<usize, Region>,
-    /// The neighbours' regions to which C has pointers, by their keys, each with its address on the owner.
-    mapped: BTreeMap<[u64; 2], (usize, MappedRegion)>,
-    /// What was registered during an init that is still running.
-    deferred: Option<Vec<Range>>,
-    /// The second word of this rank's keys, and the thread that last unregistered a region.
-    last_release: Option<(u64, libc::pthread_t)>,
-}
-
-static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
-    index: Editor::new(),
-    entries: BTreeMap::new(),
-    served_by: BTreeMap::new(),
-    allocations: BTreeMap::new(),
-    retired: BTreeMap::new(),
-    mapped: BTreeMap::new(),
-    deferred: None,
-    last_release: None,
-});
-
-impl Registry {
-    fn insert(&mut self, region: Region, allocated: bool) -> u64 {
-        let remote = region.remote();
-        let handle = remote.key()[0];
-        self.index.insert(remote.key(), remote.address(), remote.len() as u64);
-        self.entries.insert(handle, Entry { region, claims: BTreeMap::new(), allocated });
-        handle
-    }
-
-    /// The caller drops the region once it has let go of the lock.
-    fn remove(&mut self, handle: u64) -> Option<Region> {
-        let entry = self.entries.remove(&handle)?;
-        self.index.remove(handle);
-        entry.claims.keys().for_each(|range| _ = self.served_by.remove(range));
-        Some(entry.region)
-    }
-
-    fn around(&self, range: Range) -> Option<u64> {
-        let found = || index::find(range.0, range.1).map(|found| found.key[0]);
-        self.served_by.get(&range).copied().or_else(found)
-    }
-
-    /// Adds a reference to the region around `range`, if there is one.
-    fn claim(&mut self, range: Range) -> Option<()> {
-        let handle = self.around(range)?;
-        *self.entries.get_mut(&handle)?.claims.entry(range).or_default() += 1;
-        self.served_by.insert(range, handle);
-        Some(())
-    }
-
-    /// Drops a reference. The inner option is the region, if that was its last.
-    fn unclaim(&mut self, range: Range) -> Option<Option<Region>> {
-        let handle = self.around(range)?;
-        let entry = self.entries.get_mut(&handle)?;
-        let exact = entry.claims.contains_key(&range);
-        let range = if exact { range } else { *entry.claims.keys().next_back()? };
-        let count = entry.claims.get_mut(&range)?;
-        *count -= 1;
-        if *count == 0 {
-            entry.claims.remove(&range);
-            self.served_by.remove(&range);
-        }
-        if !entry.claims.is_empty() || entry.allocated {
-            return Some(None);
-        }
-        self.last_release = Some((entry.region.remote().key()[1], this_thread()));
-        Some(self.remove(handle))
-    }
-}
-
-/// From now until [`end_deferring`], registrations only join a list.
-pub fn begin_deferring() {
-    lock(&REGISTRY).deferred = Some(Vec::new());
-}
-
-/// Carries out the deferred registrations if init has succeeded, and otherwise forgets them.
-pub fn end_deferring() -> Result<()> {
-    let ranges = lock(&REGISTRY).deferred.take().unwrap_or_default();
-    library().map_or(Ok(()), |_| ranges.into_iter().try_for_each(register))
+/// That of the thread's context, even during its init.
+fn registry() -> Result<&'static Mutex<Registry>> {
+    context::current()?.registry.get().copied().ok_or_else(not_initialized)
 }
 
 /// Releases every region at finalize. Allocations stay as plain memory.
-pub fn release_all() {
-    let mut registry = lock(&REGISTRY);
-    for (address, handle) in std::mem::take(&mut registry.allocations) {
-        let region = registry.remove(handle);
-        registry.retired.extend(region.map(|region| (address, region)));
+pub fn release_all(registry: &Mutex<Registry>) {
+    let all = lock(registry).clear();
+    for (region, _) in all.into_iter().filter(|&(_, allocated)| allocated) {
+        lock(&RETIRED).insert(region.as_ptr().addr(), region);
     }
-    registry.mapped.clear();
-    let handles: Vec<_> = registry.entries.keys().copied().collect();
-    let _released: Vec<_> = handles.into_iter().map(|handle| registry.remove(handle)).collect();
-    drop(registry);
 }
 
-fn register(range: Range) -> Result<()> {
-    let mut registry = lock(&REGISTRY);
+pub fn register(range: Range) -> Result<()> {
+    let mut registry = lock(registry()?);
     if let Some(deferred) = &mut registry.deferred {
         deferred.push(range);
         return Ok(());
     }
-    let photon = &library()?.photon;
+    let Library { photon, registry: shared, .. } = library()?;
     if registry.claim(range).is_some() {
         return Ok(());
     }
     drop(registry);
-    check_mapped(range)?;
     // SAFETY: the caller keeps the memory until it has unregistered it and its operations are over.
     let region = unsafe { photon.register(range.0 as *mut u8, range.1 as usize) }?;
-    let mut registry = lock(&REGISTRY);
+    let mut registry = lock(shared);
     // Another thread may have registered the same range meanwhile.
     if registry.claim(range).is_none() {
         registry.insert(region, false);
@@ -156,19 +54,21 @@ fn register(range: Range) -> Result<()> {
     Ok(())
 }
 
-/// Refuses what a network card would, so that a peer's put cannot crash this process instead.
-fn check_mapped((start, len): Range) -> Result<()> {
+/// Whether all of its pages are mapped. It takes a system call for every 4 MiB.
+#[cold]
+pub fn is_mapped((start, len): Range) -> bool {
     // SAFETY: it has no preconditions.
-    let lead = start % unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-    let mapped = start.checked_add(len as usize).is_some() && {
-        // SAFETY: with `MS_ASYNC` it only checks that the pages are mapped.
-        let code = unsafe { libc::msync((start - lead) as _, lead + len as usize, libc::MS_ASYNC) };
-        code == 0 || std::io::Error::last_os_error().raw_os_error() != Some(libc::ENOMEM)
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let (mut resident, Some(end)) = ([0; 1024], start.checked_add(len as usize)) else {
+        return false;
     };
-    if mapped {
-        return Ok(());
-    }
-    Err(error!(InvalidArgument, "cannot register {len} bytes at {start:#x}: not all are mapped"))
+    let step = resident.len() * page;
+    // `msync` would take one call, but valgrind counts that as a read of every byte.
+    (start - start % page..end).step_by(step).all(|at| {
+        // SAFETY: it writes a byte for each page, and there is room for those.
+        let code = unsafe { libc::mincore(at as _, step.min(end - at), resident.as_mut_ptr()) };
+        code == 0 || std::io::Error::last_os_error().raw_os_error() != Some(libc::ENOMEM)
+    })
 }
 
 #[cold]
@@ -185,16 +85,10 @@ pub fn unregistered(address: usize, len: u64) -> Error {
 /// HPX-5 registers a buffer around one transfer, and meanwhile lets others find and use that key.
 #[cold]
 fn renew(library: &Library, local: &Descriptor, len: u64) -> Option<Region> {
-    let (identity, releaser) = lock(&REGISTRY).last_release?;
+    let (identity, releaser) = lock(library.registry).last_release?;
     (local.key[1] == identity && releaser != this_thread()).then_some(())?;
-    check_mapped((local.address, len)).ok()?;
     // SAFETY: the caller keeps the local memory of an operation until that is over.
     unsafe { library.photon.register(local.address as *mut u8, len as usize) }.ok()
-}
-
-fn this_thread() -> libc::pthread_t {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::pthread_self() }
 }
 
 /// Registered bytes of this rank, whose memory stays for as long as this does.
@@ -220,7 +114,7 @@ impl Held {
     /// The same, if they are registered now.
     pub fn find(library: &Library, local: &Descriptor, len: u64) -> Option<Self> {
         let within = |key| Self::within(library, key, local.address, len);
-        within(local.key).or_else(|| within(index::find(local.address, len)?.key))
+        within(local.key).or_else(|| within(library.index.find(local.address, len)?.key))
     }
 
     fn within(library: &Library, key: [u64; 2], address: usize, len: u64) -> Option<Self> {
@@ -275,7 +169,7 @@ extern "C" fn photon_register_buffer(start: *mut c_void, size: u64) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn photon_unregister_buffer(start: *mut c_void, size: u64) -> c_int {
     guard(|| {
-        let (range, mut registry) = ((start as usize, size), lock(&REGISTRY));
+        let (range, mut registry) = ((start as usize, size), lock(registry()?));
         let released = match &mut registry.deferred {
             Some(deferred) => deferred.iter().position(|&other| other == range).map(|place| {
                 deferred.remove(place);
@@ -297,9 +191,11 @@ extern "C" fn photon_get_buffer_private(
     key: Out<*const [AtomicU64; 2]>,
 ) -> c_int {
     guard_code(|| {
-        let found = index::find(start as usize, size);
+        let found = running().and_then(|library| library.index.find(start as usize, size));
         key.set(found.map_or(std::ptr::null(), |found| found.pointer));
-        library()?;
+        if found.is_none() {
+            library()?;
+        }
         key.require("pptr")?;
         // A miss is routine, so it allocates and formats nothing.
         let miss = format_args!("no registered region holds that range");
@@ -311,32 +207,43 @@ extern "C" fn photon_get_buffer_private(
 extern "C" fn photon_alloc(size: u64, start: Out<*mut u8>) -> c_int {
     guard(|| {
         start.set(std::ptr::null_mut());
-        let photon = &library()?.photon;
+        let library = library()?;
         start.require("ptr")?;
         // Each allocation has an address of its own.
-        let region = photon.alloc((size as usize).max(1))?;
-        let (address, mut registry) = (region.as_ptr(), lock(&REGISTRY));
-        let handle = registry.insert(region, true);
-        registry.allocations.insert(address as usize, handle);
-        start.set(address);
+        let region = library.photon.alloc((size as usize).max(1))?;
+        start.set(region.as_ptr());
+        lock(library.registry).insert(region, true);
         Ok(())
     })
 }
 
+fn free(start: usize) -> Result<()> {
+    let own = running().map(|library| library.registry);
+    let live = own.and_then(|registry| lock(registry).allocation(start));
+    let len = live.or_else(|| lock(&RETIRED).get(&start).map(Region::len));
+    let unknown = || {
+        error!(
+            InvalidArgument,
+            "{start:#x} is not from photon_alloc in this context, or was freed already"
+        )
+    };
+    let (len, mut all) =
+        (len.ok_or_else(unknown)?, context::all().filter_map(|it| it.registry.get()));
+    if let Some((at, size)) = all.find_map(|registry| lock(registry).registration_in(start, len)) {
+        return Err(error!(
+            InvalidArgument,
+            "the memory at {start:#x} is still registered, as {size} bytes at {at:#x}: call \
+             photon_unregister_buffer first, in the context that registered it"
+        ));
+    }
+    context::note_freed_memory();
+    let region = own.and_then(|registry| lock(registry).remove_allocation(start));
+    region.or_else(|| lock(&RETIRED).remove(&start)).map(drop).ok_or_else(unknown)
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn photon_free(start: *mut c_void) -> c_int {
-    guard(|| {
-        let mut registry = lock(&REGISTRY);
-        let region = match registry.allocations.remove(&(start as usize)) {
-            Some(handle) => registry.remove(handle),
-            None => registry.retired.remove(&(start as usize)),
-        };
-        drop(registry);
-        if region.is_some() || start.is_null() {
-            return Ok(());
-        }
-        Err(error!(InvalidArgument, "{start:p} is not from photon_alloc, or was freed already"))
-    })
+    guard(|| if start.is_null() { Ok(()) } else { free(start.addr()) })
 }
 
 #[unsafe(no_mangle)]
@@ -355,7 +262,7 @@ extern "C" fn photon_direct_pointer(
         else {
             return Ok(());
         };
-        let mapped = &mut lock(&REGISTRY).mapped;
+        let mapped = &mut lock(library()?.registry).mapped;
         if !mapped.contains_key(&key) {
             mapped.retain(|_, (_, region)| region.is_live());
         }

@@ -10,6 +10,9 @@ use crate::errors::guard;
 use crate::library::{self, library};
 use crate::memory::Held;
 
+/// More bytes than a process can have.
+const BEYOND_MEMORY: u64 = 1 << 48;
+
 #[unsafe(no_mangle)]
 extern "C" fn photon_send_message(
     endpoint: c_int,
@@ -67,7 +70,7 @@ extern "C" fn photon_send_from(
 
 fn receive(endpoint: c_int, pattern: Pattern, (data, size): (Out<u8>, u64), id: u64) -> Result<()> {
     let endpoint = &library::endpoint(endpoint)?.shared;
-    if size > isize::MAX as u64 {
+    if size >= BEYOND_MEMORY {
         return Err(error!(InvalidArgument, "`data` cannot have a length of {size}"));
     } else if size > 0 {
         data.require("data")?;

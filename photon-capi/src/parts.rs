@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use api::internal::c::{self, Shape, check_apart, check_parts};
-use api::{Dimension, Part, RemoteRegion, Result};
+use api::{Dimension, Part, Result};
 
 use crate::abi::{Array, Cid, Descriptor, rank, required};
 use crate::errors::guard;
@@ -53,7 +53,7 @@ fn sections(
         }
         let lowest = parts.iter().map(|part| part.remote).min().unwrap_or(0);
         parts.iter_mut().for_each(|part| part.remote -= lowest);
-        let place = RemoteRegion::from_parts(lowest as u64, u64::MAX - lowest as u64, key).at(0);
+        let place = Descriptor { address: lowest, size: 0, key }.place();
         sections.push((held, place, Some(Shape::listed(parts, way(direction))?)));
     }
     if sections.len() > 1 {

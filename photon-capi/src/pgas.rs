@@ -1,4 +1,4 @@
-//! Ordering, and waiting for a word.
+//! Ordering, waiting for a word, and the limit on all waits.
 
 use std::ffi::c_int;
 use std::sync::atomic::AtomicU64;
@@ -51,4 +51,9 @@ extern "C" fn photon_wait_until(
         };
         c::wait_until(endpoint, word, condition, abi::timeout(timeout)).map(drop)
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn photon_set_time_limit(endpoint: c_int, limit: i64) -> c_int {
+    guard(|| library::endpoint(endpoint).map(|it| it.shared.set_time_limit(abi::timeout(limit))))
 }

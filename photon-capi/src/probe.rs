@@ -7,11 +7,12 @@ use api::internal::c::{self, Exclusive, error};
 use api::{Event, Filter, Result};
 
 use crate::abi::{self, ANY_SOURCE, Cid, OK, Out, PROBE_EVQ, PROBE_LEDGER};
+use crate::context::{running, sole};
 use crate::deferred::{Deferred, FULL};
 use crate::endpoint::CEndpoint;
 use crate::errors::{attempt, guard_code, report_operation};
 use crate::ids::{Id, IdBytes};
-use crate::library::{self, running};
+use crate::library::{self, Library};
 
 /// How many events that are no ids one probe passes over.
 const PATIENCE: usize = 16;
@@ -50,14 +51,14 @@ fn has_deferred(endpoint: &CEndpoint, flags: c_int) -> bool {
 /// The endpoint and the filter of a probe with the usual arguments.
 #[inline(always)]
 fn usual(
-    index: c_int,
+    (job, index): (impl FnOnce() -> Option<&'static Library>, c_int),
     proc: c_int,
     results: Results,
     flags: c_int,
 ) -> Option<(&'static CEndpoint, Filter)> {
     let given = results.flag.is_given() && results.id.is_given() && results.source.is_given();
     (given && proc == ANY_SOURCE && results.callback.is_none()).then_some(())?;
-    Some((running()?.endpoint(index)?, abi::filter(flags)?))
+    Some((job()?.endpoint(index)?, abi::filter(flags)?))
 }
 
 /// Gives such a probe what it has found, if that is a value or nothing. It defers any other event.
@@ -207,36 +208,41 @@ fn keep(id: Id<'_>) -> Cid {
 }
 
 /// Defines the classic call and its twin that takes an endpoint. The functions inside have the
-/// call's own signature, so each is only a jump away, and `in_line` is compiled for each kind of id.
+/// call's own signature, so each is only a jump away, and `in_line` is compiled for each kind of id,
+/// and both for the [`sole`] job and for any.
 macro_rules! probe {
     ($name:ident($($parameter:ident: $type:ty),*) on $index:expr, $proc:expr, $results:expr, $flags:expr) => {
         #[unsafe(no_mangle)]
         extern "C" fn $name($($parameter: $type),*) -> c_int {
             #[inline(never)]
-            extern "C" fn in_line<const LOCAL: bool>($($parameter: $type),*) -> c_int {
+            extern "C" fn in_line<const LOCAL: bool, const SOLE: bool>($($parameter: $type),*) -> c_int {
                 let flags = if LOCAL { PROBE_EVQ } else { $flags };
                 let answered = attempt(#[inline(always)] || {
-                    let (endpoint, filter) = usual($index, $proc, $results, flags)?;
+                    let job = || if SOLE { sole() } else { running() };
+                    let (endpoint, filter) = usual((job, $index), $proc, $results, flags)?;
                     c::probe_inline(
                         (&endpoint.shared, filter),
                         || !has_deferred(endpoint, flags),
                         #[inline(always)] |found, inside| give_value(found, $results, endpoint, inside).then_some(OK),
                     )?
                 });
-                answered.unwrap_or_else(|| whole($($parameter),*))
+                answered.unwrap_or_else(|| match SOLE && sole().is_none() {
+                    true => in_line::<LOCAL, false>($($parameter),*),
+                    false => whole($($parameter),*),
+                })
             }
 
             #[inline(never)]
             extern "C" fn whole($($parameter: $type),*) -> c_int {
-                guard_code(|| match usual($index, $proc, $results, $flags) {
+                guard_code(|| match usual((running, $index), $proc, $results, $flags) {
                     Some((endpoint, filter)) if probe_value(endpoint, filter, $results, $flags) => Ok(OK),
                     _ => probe_deferred($index, $proc, $results, $flags),
                 })
             }
 
             match $flags {
-                PROBE_EVQ => in_line::<true>($($parameter),*),
-                _ => in_line::<false>($($parameter),*),
+                PROBE_EVQ => in_line::<true, true>($($parameter),*),
+                _ => in_line::<false, true>($($parameter),*),
             }
         }
     };

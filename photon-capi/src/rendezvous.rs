@@ -5,7 +5,7 @@
 use std::ffi::{c_int, c_void};
 
 use api::internal::c::{Exclusive, check_parts, error};
-use api::{Error, Notify, PeerState, RemoteAddress, Result};
+use api::{Error, ErrorKind, Notify, PeerState, RemoteAddress, Result};
 
 use crate::abi::{
     ANY_SOURCE, Array, Descriptor, ERROR, OK, Out, REQ_COMPLETED, Status, rank, rank_or_any,
@@ -13,10 +13,11 @@ use crate::abi::{
 };
 use crate::endpoint::CEndpoint;
 use crate::errors::{guard, guard_code, report};
-use crate::index;
+use crate::heap;
 use crate::library::{Library, library};
 use crate::memory::{Held, unregistered};
-use crate::requests::{ANNOUNCEMENT, DONE, FIN, Note, Request, Requests, Role, TO_READ, TO_WRITE};
+use crate::notes::{ANNOUNCEMENT, DONE, FIN, Note, TO_READ, TO_WRITE, Wanted};
+use crate::requests::{Request, Requests, Role};
 use crate::transfer::{Direction, Place};
 
 const UNREGISTERED: c_int = -1;
@@ -30,6 +31,11 @@ type Handle = Out<u64>;
 fn begin(request: Handle) -> Result<&'static Library> {
     request.set(0);
     library().and_then(|library| request.require("request").map(|()| library))
+}
+
+/// The same, once there is memory for a new request.
+fn begin_new(request: Handle) -> Result<&'static Library> {
+    begin(request).and_then(|library| heap::check_room().map(|()| library))
 }
 
 /// Reports `error` with a code of the classic interface's own.
@@ -50,11 +56,13 @@ fn offer(
     tag: c_int,
     request: Handle,
 ) -> Result<()> {
-    let endpoint = &begin(request)?.first;
-    let found = index::find(start, size).map(|found| found.key);
+    let Library { first: endpoint, index, .. } = begin_new(request)?;
+    let found = index.find(start, size).map(|found| found.key);
     let key = found.or((size == 0).then_some([0; 2])).ok_or_else(|| unregistered(start, size))?;
     let peer = match (kind, proc) {
-        (TO_WRITE, ANY_SOURCE) => take(endpoint, ANNOUNCEMENT, proc, None, tag)?.0,
+        (TO_WRITE, ANY_SOURCE) => {
+            take(endpoint, ("photon_post_recv_buffer_rdma", ANNOUNCEMENT), proc, None, tag)?.0
+        }
         _ => rank(proc),
     };
     endpoint.enter(|deferred, inside| {
@@ -68,20 +76,15 @@ fn offer(
 /// Waits for the oldest note that matches.
 fn take(
     endpoint: &CEndpoint,
-    kind: u8,
+    (call, kind): (&'static str, u8),
     proc: c_int,
     size: Option<u64>,
     tag: c_int,
 ) -> Result<(usize, Note)> {
     let from = rank_or_any(proc);
     from.map_or(Ok(()), |peer| endpoint.enter(|_, inside| watch(inside, peer)))?;
-    let wanted = |peer, note: &Note| {
-        note.kind == kind
-            && from.is_none_or(|from| from == peer)
-            && size.is_none_or(|size| size == note.size)
-            && (tag < 0 || note.tag < 0 || tag == note.tag)
-    };
-    endpoint.wait_for(|deferred| match (deferred.requests.take(wanted), from) {
+    let wanted = Wanted { kind, peer: from, size, tag: (tag >= 0).then_some(tag) };
+    endpoint.wait_for((call, from), |deferred| match (deferred.requests.notes.take(wanted), from) {
         (None, Some(peer)) => deferred.check_present(peer).map(|()| None),
         (found, _) => Ok(found),
     })
@@ -96,10 +99,16 @@ fn watch(inside: &mut Exclusive<'_>, peer: usize) -> Result<()> {
     Ok(())
 }
 
-fn take_offer(kind: u8, proc: c_int, size: Option<u64>, tag: c_int, request: Handle) -> Result<()> {
-    let endpoint = &begin(request)?.first;
-    let (peer, note) = take(endpoint, kind, proc, size, tag)?;
-    let taken = Request::new(Role::Taken(note), peer, note.tag, note.size);
+fn take_offer(
+    call: (&'static str, u8),
+    proc: c_int,
+    size: Option<u64>,
+    tag: c_int,
+    request: Handle,
+) -> Result<()> {
+    let endpoint = &begin_new(request)?.first;
+    let (peer, note) = take(endpoint, call, proc, size, tag)?;
+    let taken = Request::new(Role::Taken(Box::new(note)), peer, note.tag, note.size);
     request.set(endpoint.edit(|deferred| deferred.requests.insert(taken)));
     Ok(())
 }
@@ -107,11 +116,11 @@ fn take_offer(kind: u8, proc: c_int, size: Option<u64>, tag: c_int, request: Han
 /// The peer and the offer of a request that owes a FIN.
 fn taken(requests: &mut Requests, handle: u64, proc: c_int) -> Result<(usize, Note)> {
     match *requests.get(handle)? {
-        Request { role: Role::Taken(note), peer, .. } => match rank_or_any(proc) {
+        Request { role: Role::Taken(ref note), peer, .. } => match rank_or_any(proc) {
             Some(other) if other != peer => {
                 Err(error!(InvalidArgument, "request {handle} is with rank {peer}, not {proc}"))
             }
-            _ => Ok((peer, note)),
+            _ => Ok((peer, **note)),
         },
         _ => Err(error!(
             InvalidArgument,
@@ -200,7 +209,7 @@ fn transfer_direct(
     (locals, sizes, remotes): (&[usize], &[u64], &[Place<'_>]),
     request: Handle,
 ) -> Result<c_int> {
-    let library = begin(request)?;
+    let library = begin_new(request)?;
     let mut held = Vec::new();
     for ((&local, &size), &remote) in locals.iter().zip(sizes).zip(remotes) {
         match hold(library, local, size) {
@@ -288,7 +297,7 @@ extern "C" fn photon_wait_recv_buffer_rdma(
     tag: c_int,
     request: Handle,
 ) -> c_int {
-    guard(|| take_offer(TO_WRITE, proc, None, tag, request))
+    guard(|| take_offer(("photon_wait_recv_buffer_rdma", TO_WRITE), proc, None, tag, request))
 }
 
 #[unsafe(no_mangle)]
@@ -298,7 +307,15 @@ extern "C" fn photon_wait_send_buffer_rdma(
     tag: c_int,
     request: Handle,
 ) -> c_int {
-    guard(|| take_offer(TO_READ, proc, (size != u64::MAX).then_some(size), tag, request))
+    guard(|| {
+        take_offer(
+            ("photon_wait_send_buffer_rdma", TO_READ),
+            proc,
+            (size != u64::MAX).then_some(size),
+            tag,
+            request,
+        )
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -309,7 +326,7 @@ extern "C" fn photon_post_send_request_rdma(
     request: Handle,
 ) -> c_int {
     guard(|| {
-        let endpoint = &begin(request)?.first;
+        let endpoint = &begin_new(request)?.first;
         let note = Note { tag, size, ..Note::new(ANNOUNCEMENT, 0) };
         let plain = Request::new(Role::Plain, rank(proc), tag, size);
         let notify = Notify::NONE.with_remote_bytes(note.bytes());
@@ -319,7 +336,16 @@ extern "C" fn photon_post_send_request_rdma(
 
 #[unsafe(no_mangle)]
 extern "C" fn photon_wait_send_request_rdma(tag: c_int) -> c_int {
-    guard(|| take(&library()?.first, ANNOUNCEMENT, ANY_SOURCE, None, tag).map(drop))
+    guard(|| {
+        take(
+            &library()?.first,
+            ("photon_wait_send_request_rdma", ANNOUNCEMENT),
+            ANY_SOURCE,
+            None,
+            tag,
+        )
+        .map(drop)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -377,6 +403,7 @@ extern "C" fn photon_test(
                 flag.set(ended.result.is_ok().into());
                 ended.result.map_or_else(|error| with_code(TEST_FAILED, &error), |()| Ok(OK))
             }
+            Err(error) if error.kind() == ErrorKind::Exhausted => with_code(TEST_FAILED, &error),
             Err(error) => {
                 flag.set(-1);
                 with_code(TEST_UNKNOWN, &error)
@@ -387,12 +414,20 @@ extern "C" fn photon_test(
 
 #[unsafe(no_mangle)]
 extern "C" fn photon_wait(request: u64) -> c_int {
-    guard(|| library()?.first.wait_for(|deferred| deferred.requests.report(request))?.result)
+    guard(|| {
+        let endpoint = &library()?.first;
+        let peer = endpoint.edit(|deferred| deferred.requests.get(request).map(|it| it.peer))?;
+        endpoint
+            .wait_for(("photon_wait", Some(peer)), |deferred| deferred.requests.report(request))?
+            .result
+    })
 }
 
 fn wait_any(ends_with_fin: bool, peer: Out<c_int>, request: Handle) -> Result<()> {
-    let ended =
-        begin(request)?.first.wait_for(|deferred| deferred.requests.report_any(ends_with_fin))?;
+    let call = if ends_with_fin { "photon_wait_any_ledger" } else { "photon_wait_any" };
+    let ended = begin(request)?
+        .first
+        .wait_for((call, None), |deferred| deferred.requests.report_any(ends_with_fin))?;
     peer.set(ended.peer as c_int);
     request.set(ended.handle);
     ended.result
@@ -426,9 +461,9 @@ extern "C" fn photon_probe_ledger(
                 "type is {ledger}, not PHOTON_SEND_LEDGER or PHOTON_RECV_LEDGER"
             )
         })?;
-        let wanted = |peer, note: &Note| note.kind == kind && from.is_none_or(|from| from == peer);
+        let wanted = Wanted { kind, peer: from, size: None, tag: None };
         if let Some((peer, note)) =
-            endpoint.try_for(|deferred| Ok(deferred.requests.peek(wanted)))?
+            endpoint.try_for(|deferred| Ok(deferred.requests.notes.peek(wanted)))?
         {
             status.set(Status::new(peer, note.request, note.size, note.tag));
             flag.set(1);

@@ -1,58 +1,23 @@
-//! Request handles, and the offers that peers have made.
+//! Request handles.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_int;
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use api::internal::c::error;
 use api::{Error, Event, Result};
-use bytemuck::{Pod, Zeroable};
 
 use crate::abi::Status;
-use crate::ids::CALLERS;
+use crate::notes::{ANNOUNCEMENT, DONE, FIN, Note, Notes, TO_READ, TO_WRITE};
+use crate::queue::Tally;
 
-/// The kinds of [`Note`]. The first three wait at their target until a call takes them.
-pub const TO_READ: u8 = 1;
-pub const TO_WRITE: u8 = 2;
-pub const ANNOUNCEMENT: u8 = 3;
-pub const FIN: u8 = 4;
-/// The local id of a request's operation.
-pub const DONE: u8 = 5;
-
-/// What the rendezvous calls tell a peer, or their own rank. It travels as a byte-string id.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct Note {
-    /// First, and never [`CALLERS`].
-    pub kind: u8,
-    pub unused: [u8; 3],
-    pub tag: c_int,
-    /// A handle on the rank that made the offer, or posted the operation.
-    pub request: u64,
-    pub address: u64,
-    pub size: u64,
-    pub key: [u64; 2],
-}
-
-impl Note {
-    pub fn new(kind: u8, request: u64) -> Self {
-        Self { kind, request, ..Self::default() }
-    }
-
-    pub fn parse(id: &[u8]) -> Option<Self> {
-        bytemuck::try_pod_read_unaligned(id).ok().filter(|note: &Self| note.kind != CALLERS)
-    }
-
-    pub fn bytes(&self) -> &[u8] {
-        bytemuck::bytes_of(self)
-    }
-}
-
-#[derive(Clone, Copy)]
 pub enum Role {
     /// An offer of this rank's, which ends with the peer's FIN.
     Offer,
     /// A peer's offer that this rank has taken. It is kept until its FIN has been sent.
-    Taken(Note),
+    Taken(Box<Note>),
     /// Anything that ends with its operations.
     Plain,
 }
@@ -66,7 +31,7 @@ pub struct Request {
     pending: usize,
     /// Whether only those stand between it and completion.
     armed: bool,
-    error: Option<Error>,
+    error: Option<Box<Error>>,
 }
 
 impl Request {
@@ -81,6 +46,22 @@ impl Request {
     fn is_complete(&self) -> bool {
         self.armed && self.pending == 0
     }
+
+    fn fail(&mut self, error: Option<Error>) {
+        self.error = self.error.take().or(error.map(Box::new));
+    }
+}
+
+/// Handles that no other endpoint of the process has or had, in any job. It is never empty.
+struct Handles(Range<u64>);
+
+impl Default for Handles {
+    fn default() -> Self {
+        const BLOCK: u64 = 1 << 16;
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        let first = NEXT.fetch_add(BLOCK, Relaxed);
+        Self(first..first + BLOCK)
+    }
 }
 
 /// A request that is complete.
@@ -93,44 +74,50 @@ pub struct Ended {
 
 #[derive(Default)]
 pub struct Requests {
-    /// By handle. No handle is used twice.
     table: BTreeMap<u64, Request>,
-    last_handle: u64,
-    /// How many have an operation in the engine, which counts that.
-    busy: usize,
+    handles: Handles,
+    /// Those that have no operation in the engine, which counts the others.
+    pub at_rest: Tally,
     /// Complete and not yet reported: those that end on this rank, and those that end with a FIN.
     unreported: [BTreeSet<u64>; 2],
-    /// What peers have offered and announced, oldest first.
-    notes: VecDeque<(usize, Note)>,
+    pub notes: Notes,
 }
 
 impl Requests {
     /// The handle that the next request gets.
     pub fn next_handle(&self) -> u64 {
-        self.last_handle + 1
+        self.handles.0.start
     }
 
     /// A handle for something that is not in the table.
     pub fn take_handle(&mut self) -> u64 {
-        self.last_handle += 1;
-        self.last_handle
+        let handle = self.next_handle();
+        self.handles.0.start += 1;
+        if self.handles.0.is_empty() {
+            self.handles = Handles::default();
+        }
+        handle
     }
 
     pub fn insert(&mut self, request: Request) -> u64 {
         let handle = self.take_handle();
+        self.at_rest.add(Some(request.peer), 1);
         self.table.insert(handle, request);
         handle
     }
 
     pub fn get(&mut self, handle: u64) -> Result<&mut Request> {
         self.table.get_mut(&handle).ok_or_else(|| {
-            error!(InvalidArgument, "there is no request {handle}: it was freed, or never existed")
+            error!(
+                InvalidArgument,
+                "there is no request {handle}: it was freed, is another job's, or never existed"
+            )
         })
     }
 
     pub fn remove(&mut self, handle: u64) {
         if let Some(request) = self.table.remove(&handle) {
-            self.busy -= usize::from(request.pending > 0);
+            self.at_rest.add(Some(request.peer), -isize::from(request.pending == 0));
             self.unreported[usize::from(request.ends_with_fin())].remove(&handle);
         }
     }
@@ -138,9 +125,9 @@ impl Requests {
     /// Changes a request, if it is still there.
     fn update(&mut self, handle: u64, change: impl FnOnce(&mut Request)) {
         let Some(request) = self.table.get_mut(&handle) else { return };
-        self.busy -= usize::from(request.pending > 0);
+        let rested = isize::from(request.pending == 0);
         change(request);
-        self.busy += usize::from(request.pending > 0);
+        self.at_rest.add(Some(request.peer), isize::from(request.pending == 0) - rested);
         let unreported = &mut self.unreported[usize::from(request.ends_with_fin())];
         if request.is_complete() {
             unreported.insert(handle);
@@ -170,12 +157,12 @@ impl Requests {
     pub fn receive(&mut self, note: Note, event: Event) {
         let Some(peer) = event.peer() else { return };
         match (note.kind, event.into_result().err()) {
-            (TO_READ | TO_WRITE | ANNOUNCEMENT, None) => self.notes.push_back((peer, note)),
+            (TO_READ | TO_WRITE | ANNOUNCEMENT, None) => self.notes.add(peer, note),
             (FIN, None) => self.end_offer(note.request, peer, None),
             (TO_READ | TO_WRITE, error) => self.end_offer(note.request, peer, error),
             (DONE, error) => self.update(note.request, |request| {
                 request.pending = request.pending.saturating_sub(1);
-                request.error = request.error.take().or(error);
+                request.fail(error);
             }),
             // A FIN fails only if its peer has gone, and so no longer waits for it.
             _ => {}
@@ -185,13 +172,15 @@ impl Requests {
     fn end_offer(&mut self, handle: u64, peer: usize, error: Option<Error>) {
         let open = |offer: &Request| offer.ends_with_fin() && offer.peer == peer && !offer.armed;
         if self.table.get(&handle).is_some_and(open) {
-            self.update(handle, |offer| (offer.armed, offer.error) = (true, error));
+            self.update(handle, |offer| (offer.armed, offer.error) = (true, error.map(Box::new)));
         }
     }
 
     /// Fails the offers to a peer that has gone.
     pub fn abandon(&mut self, peer: usize, error: &Error) {
-        for handle in self.table.keys().copied().collect::<Vec<_>>() {
+        let mut next = 0;
+        while let Some((&handle, _)) = self.table.range(next..).find(|(_, it)| it.peer == peer) {
+            next = handle + 1;
             self.end_offer(handle, peer, Some(error.clone()));
         }
     }
@@ -202,9 +191,9 @@ impl Requests {
         if !request.is_complete() {
             return Ok(None);
         }
-        let Request { role, peer, tag, size, .. } = *request;
-        let result = request.error.take().map_or(Ok(()), Err);
-        match role {
+        let Request { peer, tag, size, .. } = *request;
+        let result = request.error.take().map_or(Ok(()), |error| Err(*error));
+        match request.role {
             Role::Taken(_) => _ = self.unreported[0].remove(&handle),
             _ => self.remove(handle),
         }
@@ -214,22 +203,5 @@ impl Requests {
     pub fn report_any(&mut self, ends_with_fin: bool) -> Result<Option<Ended>> {
         let oldest = self.unreported[usize::from(ends_with_fin)].first().copied();
         oldest.map_or(Ok(None), |handle| self.report(handle))
-    }
-
-    /// The oldest note that `wanted` picks, with its sender.
-    pub fn peek(&self, wanted: impl Fn(usize, &Note) -> bool) -> Option<(usize, Note)> {
-        self.notes.iter().copied().find(|(peer, note)| wanted(*peer, note))
-    }
-
-    pub fn take(&mut self, wanted: impl Fn(usize, &Note) -> bool) -> Option<(usize, Note)> {
-        self.notes.remove(self.notes.iter().position(|(peer, note)| wanted(*peer, note))?)
-    }
-
-    /// The requests, with `peer` or with all, that have no operation in the engine.
-    pub fn at_rest(&self, peer: Option<usize>) -> usize {
-        match peer {
-            None => self.table.len() - self.busy,
-            Some(peer) => self.table.values().filter(|r| r.peer == peer && r.pending == 0).count(),
-        }
     }
 }

@@ -11,11 +11,12 @@ use api::{
 };
 
 use crate::abi::{Cid, Descriptor, INT64, NO_LCE, NO_RCE, OK, UINT64, rank, required};
+use crate::context::{has_freed_memory, plain, running};
 use crate::errors::{attempt, guard};
+use crate::heap;
 use crate::ids::{Ids, Marked};
-use crate::index::holds;
-use crate::library::{self, library, running};
-use crate::memory::Held;
+use crate::library::{self, Library, library};
+use crate::memory::{Held, is_mapped};
 
 /// The longest put whose source need not be registered, because it is copied.
 const COPIED: u64 = MAX_PAYLOAD as u64;
@@ -74,11 +75,18 @@ impl Direction {
         inside.transfer((peer, is_put), parts, notify)
     }
 
-    /// The caller's bytes, if they are copied or the index has them under their key.
+    /// The caller's bytes, if the index has them under their key, or they are copied and are
+    /// `known_to_exist`.
     #[inline(always)]
-    fn local(self, local: &Descriptor, len: u64) -> Option<Local<'_>> {
+    fn local<'a>(
+        self,
+        library: &Library,
+        (local, len): (&'a Descriptor, u64),
+        known_to_exist: impl FnOnce() -> bool,
+    ) -> Option<Local<'a>> {
         let copied = self == Self::Put && len <= COPIED && local.address != 0;
-        (copied || holds(local.key, local.address, len)).then(|| {
+        let holds = || library.index.holds(local.key, local.address, len);
+        (if copied { known_to_exist() } else { holds() }).then(|| {
             // SAFETY: C passed them as the local side of a transfer, and keeps registered ones.
             unsafe { c::local(local.address as *mut u8, len as usize, (!copied).then_some(local)) }
         })
@@ -92,7 +100,8 @@ pub fn submit(
     ids: Ids,
     post: impl FnOnce(&SharedEndpoint, Notify<'_>) -> Result<()>,
 ) -> Result<()> {
-    let (shared, ids) = (&library::endpoint(call.0)?.shared, ids.mark(library()?.longest_id)?);
+    let library = library()?;
+    let (shared, ids) = (&library.checked_endpoint(call.0)?.shared, ids.mark(library.longest_id)?);
     post(shared, ids.notify()).or_else(|error| refused(error, call, ids.local.or(ids.remote)))
 }
 
@@ -108,6 +117,7 @@ pub fn refuse(error: Error, call: (c_int, c_int), ids: Ids) -> Result<()> {
 fn refused(error: Error, (endpoint, proc): (c_int, c_int), id: Option<Marked>) -> Result<()> {
     match error.kind() {
         ErrorKind::InvalidKey | ErrorKind::OutOfBounds => {
+            heap::check_room()?;
             let event = c::ending(rank(proc), id.map(|id| (id.value, id.bytes)), Err(error));
             library::endpoint(endpoint)
                 .map(|endpoint| endpoint.edit(|deferred| deferred.add(event)))
@@ -144,20 +154,35 @@ fn with_local(
     local: Place<'_>,
     post: impl FnOnce(Option<Local<'_>>) -> Result<()>,
 ) -> Result<()> {
+    let (library, Some(local)) = (library()?, local) else { return post(None) };
+    let exists = || {
+        !has_freed_memory()
+            || has_no_stale_key(library, local, len)
+            || library.index.find(local.address, len).is_some()
+            || is_mapped((local.address, len))
+    };
     let held;
-    post(match local.map(|local| (local, direction.local(local, len))) {
-        Some((local, None)) => {
-            held = Held::new(library()?, local, len)?;
-            Some(held.local())
+    post(Some(match direction.local(library, (local, len), exists) {
+        Some(local) => local,
+        None => {
+            held = Held::new(library, local, len)?;
+            held.local()
         }
-        found => found.and_then(|(_, local)| local),
-    })
+    }))
+}
+
+/// A source that is copied needs no key. But one that has a stale key may be in memory that `photon_free`
+/// has unmapped.
+#[inline(always)]
+fn has_no_stale_key(library: &Library, local: &Descriptor, len: u64) -> bool {
+    local.key[0] == 0 || library.index.holds(local.key, local.address, len)
 }
 
 /// Gives the result code, unless the arguments are not the usual ones: ids that are values, and
 /// either a put that is copied or a get into memory whose key is at hand.
 #[inline(always)]
 fn usual_transfer(
+    (library, is_plain): (&Library, bool),
     direction: Direction,
     call: (c_int, c_int),
     len: u64,
@@ -165,8 +190,12 @@ fn usual_transfer(
     ids: Ids,
 ) -> Option<c_int> {
     (len > 0 && (direction == Direction::Get || len <= COPIED)).then_some(())?;
-    let (endpoint, notify, lbuf) = (running()?.endpoint(call.0)?, ids.as_values()?, lbuf?);
-    let part = (direction.local(lbuf, len).filter(|_| lbuf.address != 0)?, rbuf?.place());
+    let (endpoint, notify, lbuf) = (library.endpoint(call.0)?, ids.as_values()?, lbuf?);
+    let exists = || is_plain || has_no_stale_key(library, lbuf, len);
+    let part = (
+        direction.local(library, (lbuf, len), exists).filter(|_| lbuf.address != 0)?,
+        rbuf?.place(),
+    );
     Some(code(direction.post(&endpoint.shared, rank(call.1), Some(part), notify), call, ids))
 }
 
@@ -182,16 +211,38 @@ fn code_of(error: Error, call: (c_int, c_int), id: Option<u64>) -> c_int {
     guard(|| refused(error, call, id.map(|value| Marked { value, bytes: None })))
 }
 
-/// Defines a call that posts. `usual` is compiled for each choice of ids. What that leaves goes to
-/// `any`, which has the call's own signature and so is only a jump away.
+/// Defines a call that posts. `usual` is compiled for each choice of ids, and both for the [`plain`] job
+/// and for any. Each function has the call's own signature, and so is only a jump away from the one before.
 macro_rules! post {
-    ($name:ident($($parameter:ident: $type:ty),*; $flags:ident) { $usual:expr, $any:expr }) => {
+    ($name:ident($($parameter:ident: $type:ty),*; $flags:ident) in $job:ident { $usual:expr, $any:expr }) => {
         #[unsafe(no_mangle)]
         extern "C" fn $name($($parameter: $type,)* $flags: c_int) -> c_int {
             #[inline(always)]
-            extern "C" fn usual<const FLAGS: c_int>($($parameter: $type,)* all: c_int) -> c_int {
+            extern "C" fn choose<const PLAIN: bool>($($parameter: $type,)* $flags: c_int) -> c_int {
+                match $flags & NO_IDS {
+                    NO_LCE => usual::<PLAIN, NO_LCE>($($parameter,)* $flags),
+                    NO_RCE => usual::<PLAIN, NO_RCE>($($parameter,)* $flags),
+                    NO_IDS => usual::<PLAIN, NO_IDS>($($parameter,)* $flags),
+                    _ => usual::<PLAIN, 0>($($parameter,)* $flags),
+                }
+            }
+
+            #[inline(always)]
+            extern "C" fn usual<const PLAIN: bool, const FLAGS: c_int>($($parameter: $type,)* all: c_int) -> c_int {
                 let $flags = FLAGS;
-                attempt(#[inline(always)] || $usual).unwrap_or_else(|| any($($parameter,)* all))
+                let code = attempt(#[inline(always)] || {
+                    let $job = (if PLAIN { plain()? } else { running()? }, PLAIN);
+                    $usual
+                });
+                code.unwrap_or_else(|| match PLAIN && plain().is_none() {
+                    true => in_any_job($($parameter,)* all),
+                    false => any($($parameter,)* all),
+                })
+            }
+
+            #[inline(never)]
+            extern "C" fn in_any_job($($parameter: $type,)* $flags: c_int) -> c_int {
+                choose::<false>($($parameter,)* $flags)
             }
 
             #[inline(never)]
@@ -199,12 +250,7 @@ macro_rules! post {
                 guard(|| $any)
             }
 
-            match $flags & NO_IDS {
-                NO_LCE => usual::<NO_LCE>($($parameter,)* $flags),
-                NO_RCE => usual::<NO_RCE>($($parameter,)* $flags),
-                NO_IDS => usual::<NO_IDS>($($parameter,)* $flags),
-                _ => usual::<0>($($parameter,)* $flags),
-            }
+            choose::<true>($($parameter,)* $flags)
         }
     };
 }
@@ -215,8 +261,8 @@ macro_rules! transfer {
         post!($name(
             $($endpoint: c_int,)? proc: c_int, len: u64, lbuf: Place<'_>, rbuf: Place<'_>,
             local: Cid, remote: Cid; flags
-        ) {
-            usual_transfer(Direction::$direction, ($index, proc), len, (lbuf, rbuf), Ids { local, remote, flags }),
+        ) in job {
+            usual_transfer(job, Direction::$direction, ($index, proc), len, (lbuf, rbuf), Ids { local, remote, flags }),
             with_part(Direction::$direction, len, (lbuf, rbuf), |part| {
                 submit(($index, proc), Ids { local, remote, flags }, |endpoint, notify| {
                     Direction::$direction.post(endpoint, rank(proc), part, notify)
@@ -250,14 +296,16 @@ pub fn atomic(
 /// As [`usual_transfer`], for the classic fetch-add.
 #[inline(always)]
 fn usual_atomic(
+    (library, _): (&Library, bool),
     proc: c_int,
     (lbuf, rbuf): (Place<'_>, Place<'_>),
     kind: (c_int, c_int),
     ids: Ids,
 ) -> Option<c_int> {
     let (endpoint, lbuf) =
-        (&running()?.first, lbuf.filter(|_| matches!(kind, (INT64 | UINT64, SUM)))?);
-    let (target, (_, result)) = ((rank(proc), rbuf?.place()), Direction::Get.local(lbuf, 8)?);
+        (&library.first, lbuf.filter(|_| matches!(kind, (INT64 | UINT64, SUM)))?);
+    let (target, (_, result)) =
+        ((rank(proc), rbuf?.place()), Direction::Get.local(library, (lbuf, 8), || false)?);
     // SAFETY: a get's local bytes are registered.
     let posted = unsafe {
         let op = AtomicOp::Add((lbuf.address as *const u64).read_unaligned());
@@ -282,8 +330,8 @@ fn any_atomic(
 post!(photon_atomic(
     proc: c_int, lbuf: Place<'_>, rbuf: Place<'_>, datatype: c_int, op: c_int,
     local: u64, remote: u64; flags
-) {
-    usual_atomic(proc, (lbuf, rbuf), (datatype, op), Ids::values(local, remote, flags)),
+) in job {
+    usual_atomic(job, proc, (lbuf, rbuf), (datatype, op), Ids::values(local, remote, flags)),
     any_atomic(proc, (lbuf, rbuf), (datatype, op), Ids::values(local, remote, flags))
 });
 

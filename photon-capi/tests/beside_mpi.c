@@ -31,6 +31,48 @@ static void run_job(struct photon_config_t config, MPI_Comm comm)
     OK(photon_finalize());
 }
 
+static void check_ranks(MPI_Comm comm)
+{
+    int size, ranks = 1;
+    struct photon_collective_t call = {
+        PHOTON_COLLECTIVE_ALLREDUCE, NULL, 0, NULL, &ranks, 1, PHOTON_INT32, PHOTON_COLL_OP_SUM};
+    MPI_Comm_size(comm, &size);
+    OK(photon_collective_run(0, &call));
+    CHECK(ranks == size);
+}
+
+/* A second init does nothing for the same ranks, and for others it needs a context. */
+static void run_two_jobs(MPI_Comm half)
+{
+    MPI_Comm comm = MPI_COMM_WORLD, copy;
+    photon_context context;
+    struct photon_config_t config = configuration(PHOTON_EXCH_MPI), all = configuration(PHOTON_EXCH_PMI);
+    config.comm = &comm;
+    MPI_Comm_dup(MPI_COMM_WORLD, &copy);
+    OK(photon_init(&config));
+    comm = copy;
+    OK(photon_init(&config));
+    OK(photon_init(&all));
+    MPI_Comm_free(&comm);
+    OK(photon_init(&config));
+    comm = half;
+    REFUSED(photon_init(&config), "photon_context_create");
+
+    OK(photon_context_create(&context));
+    OK(photon_context_switch(context, NULL));
+    OK(photon_init(&config));
+    OK(photon_init(&config));
+    REFUSED(photon_init(&all), "photon_context_create");
+    OK(photon_context_switch(PHOTON_CONTEXT_DEFAULT, NULL));
+    check_ranks(MPI_COMM_WORLD);
+    OK(photon_finalize());
+    OK(photon_context_switch(context, NULL));
+    check_ranks(half);
+    OK(photon_finalize());
+    OK(photon_context_switch(PHOTON_CONTEXT_DEFAULT, NULL));
+    OK(photon_context_free(context));
+}
+
 int main(int argc, char **argv)
 {
     int rank, size;
@@ -47,6 +89,7 @@ int main(int argc, char **argv)
         MPI_Comm_split(MPI_COMM_WORLD, rank % 2, -rank, &half);
         from_mpi.comm = &half;
         run_job(from_mpi, half);
+        run_two_jobs(half);
         MPI_Comm_free(&half);
     } else {
         REFUSED(photon_init(&from_mpi), "another MPI");

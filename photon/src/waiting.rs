@@ -155,13 +155,13 @@ impl<A: Access> Handle<A> {
     #[inline(always)]
     pub(crate) fn block<T>(
         &self,
+        name: Name,
         filter: Filter,
         timeout: Option<Duration>,
         attempt: impl FnMut(&mut Engine) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        const NAME: Name = ("wait", None);
-        match self.repeat((NAME, Some(filter)), timeout, attempt)? {
-            Err(limit) if timeout.is_none() => Err(self.late(NAME, limit)),
+        match self.repeat((name, Some(filter)), timeout, attempt)? {
+            Err(limit) if timeout.is_none() => Err(self.late(name, limit)),
             found => Ok(found.ok()),
         }
     }
@@ -246,7 +246,7 @@ impl<A: Access> Handle<A> {
     }
 
     pub(crate) fn wait(&self, filter: Filter, timeout: Option<Duration>) -> Result<Option<Event>> {
-        let found = self.block(filter, timeout, |engine| {
+        let found = self.block(("wait", None), filter, timeout, |engine| {
             Ok(match engine.probe(filter)? {
                 None => engine.has_room_again(true).then_some(None),
                 event => Some(event),

@@ -20,6 +20,7 @@ enum { LONGEST_ID = 40, LEDGER_ENTRIES = 512 };
     X(direct_transfers_end_in_their_requests)          \
     X(messages_are_owned_and_bounded)                  \
     X(messages_land_in_the_receives_that_they_fit)     \
+    X(receives_match_in_any_order)                     \
     X(a_short_or_cancelled_receive_takes_nothing)      \
     X(a_posted_event_wakes_a_waiter)                   \
     X(parts_share_one_completion)                      \
@@ -46,6 +47,13 @@ enum { LONGEST_ID = 40, LEDGER_ENTRIES = 512 };
     X(a_later_id_follows_a_retired_bare_put)           \
     X(read_only_memory_is_only_a_source)               \
     X(overlapping_transfers_read_before_they_write)    \
+    X(forty_thousand_offers_match_in_reverse)          \
+    X(a_freed_group_is_refused)                        \
+    X(an_event_is_released_once)                       \
+    X(registered_memory_is_not_freed)                  \
+    X(the_time_limit_ends_every_wait)                  \
+    X(a_wild_address_names_the_real_region)            \
+    X(absurd_counts_are_refused)                       \
     X(absurd_requests_are_refused)                     \
     X(datagrams_and_the_forwarder_are_refused)
 

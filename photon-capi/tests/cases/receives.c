@@ -74,3 +74,31 @@ void a_short_or_cancelled_receive_takes_nothing(void)
     OK(photon_cancel_receive(0, 1, &cancelled));
     CHECK(!cancelled);
 }
+
+void receives_match_in_any_order(void)
+{
+    enum { TAGS = 400, ANY_TAG = 2 * TAGS };
+    static uint64_t landed[ANY_TAG + 1];
+    int cancelled;
+    /* Two for each tag, of which only one names the rank, and last one that takes anything. */
+    for (uint64_t n = 0; n <= ANY_TAG; n++) {
+        uint64_t tag = n % TAGS;
+        int source = (n / TAGS + tag) % 2 ? PREVIOUS : PHOTON_ANY_SOURCE;
+        OK(photon_receive_message(0, source, n < ANY_TAG ? &tag : NULL, &landed[n], 8, n));
+    }
+    for (uint64_t tag = 0; tag < TAGS; tag += 7) {
+        OK(photon_cancel_receive(0, TAGS + tag, &cancelled));
+        CHECK(cancelled);
+    }
+    barrier();
+    for (uint64_t tag = TAGS; tag--;) {
+        for (uint64_t n = tag; n < (tag % 7 == 0 && tag > 0 ? TAGS : 2 * TAGS); n += TAGS) {
+            uint64_t taker = n == TAGS ? ANY_TAG : n;
+            OK(photon_send_tagged(0, NEXT, &n, 8, 0, tag));
+            struct photon_event_t event = next_event(0, LEDGER, PHOTON_EVENT_KIND_RECEIVED);
+            CHECK(event.words[1] == taker && landed[taker] == n);
+        }
+    }
+    OK(photon_cancel_receive(0, 0, &cancelled));
+    CHECK(!cancelled);
+}

@@ -70,6 +70,74 @@ static void absurd_probes_and_requests(struct window *w)
     REFUSED(photon_collective_post(0, &call, 1), "overflow");
 }
 
+/* A probe reports that the last post has failed. */
+static void expect_failure(void)
+{
+    int result = PHOTON_OK, found, source;
+    photon_cid cid;
+    while (result == PHOTON_OK) {
+        result = photon_probe_completion(-1, &found, NULL, &cid, &source, NULL, EVQ);
+        CHECK(!found);
+    }
+    CHECK(result == PHOTON_ERROR);
+}
+
+void a_wild_address_names_the_real_region(void)
+{
+    struct window w = open_window(4096, 0);
+    const uint64_t addresses[] = {0, 8, w.next.addr - 8, 1ull << 63, UINT64_MAX - 7};
+    struct photon_stride_t stride = {2, 8, 8, 16};
+    for (int i = 0; i < 5 * 5; i++) {
+        buffer wild = w.next, own = w.own;
+        wild.addr = addresses[i / 5], own.size = 16;
+        if (i % 5 == 0)
+            OK(photon_put_with_completion(NEXT, 16, &own, &wild, id(1), id(2), 0));
+        else if (i % 5 == 1)
+            OK(photon_get_with_completion(NEXT, 16, &own, &wild, id(1), id(2), 0));
+        else if (i % 5 == 2)
+            OK(photon_fetch_op(0, NEXT, &own, &wild, PHOTON_WORD_ADD, 1, id(1), id(2), 0));
+        else if (i % 5 == 3)
+            OK(photon_put_vectored(0, NEXT, 1, &own, &wild, id(1), id(2), 0));
+        else
+            OK(photon_get_strided(0, NEXT, &stride, &own, &wild, id(1), id(2), 0));
+        expect_failure();
+        SAYS("region of 4096 bytes");
+    }
+    close_window(&w);
+}
+
+void absurd_counts_are_refused(void)
+{
+    struct window w = open_window(4096, 1);
+    const uint64_t absurd[] = {1ull << 43, 1ull << 59, 1ull << 61, 1ull << 63, UINT64_MAX};
+    for (int i = 0; i < 5; i++) {
+        uint64_t count = absurd[i], counts[MOST_RANKS];
+        for (int rank = 0; rank < RANKS; rank++)
+            counts[rank] = count;
+        struct photon_collective_extras_t extras = {counts, NULL, counts, NULL, NULL};
+        for (int kind = PHOTON_COLLECTIVE_BROADCAST; kind <= PHOTON_COLLECTIVE_REDUCE_SCATTERV; kind++) {
+            struct photon_collective_t call = {
+                kind, NULL, 0, w.bytes, w.bytes + 2048, count, PHOTON_UINT64, PHOTON_COLL_OP_SUM};
+            REFUSED(photon_collective_run_with(0, &call, &extras), "memory");
+            REFUSED(photon_collective_post_with(0, &call, &extras, 1), "memory");
+        }
+        photon_rid request;
+        struct photon_stride_t stride = {count, 8, 8, 8};
+        CHECK(photon_send_message(0, NEXT, w.bytes, count, 1) == PHOTON_ERROR);
+        CHECK(photon_send_from(0, NEXT, count, &w.own, 1, 0, 2) == PHOTON_ERROR);
+        CHECK(photon_accumulate(0, NEXT, count, PHOTON_UINT64, PHOTON_COLL_OP_SUM, &w.own, &w.next,
+                                id(1), id(2), 0) == PHOTON_ERROR);
+        CHECK(photon_put_with_signal(0, NEXT, count, &w.own, &w.next, &w.next, PHOTON_WORD_ADD, 1,
+                                     id(1), id(2), 0) == PHOTON_ERROR);
+        CHECK(photon_put_strided(0, NEXT, &stride, &w.own, &w.next, id(1), id(2), 0) == PHOTON_ERROR);
+        CHECK(photon_post_send_buffer_rdma(NEXT, w.bytes, count, 0, &request) == PHOTON_ERROR);
+        CHECK(photon_post_os_get_direct(NEXT, w.bytes, count, &w.next, 0, &request) == -1);
+        if (i > 0)
+            REFUSED(photon_receive_message(0, NEXT, NULL, w.bytes, count, 1), "length");
+    }
+    close_window(&w);
+}
+
 void absurd_requests_are_refused(void)
 {
     struct window w = open_window(4096, 1);

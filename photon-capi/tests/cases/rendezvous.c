@@ -127,3 +127,23 @@ void direct_transfers_end_in_their_requests(void)
     CHECK(!flag && photon_last_failure(NULL, NULL, NULL) == PHOTON_CAUSE_OUT_OF_BOUNDS);
     close_window(&w);
 }
+
+void forty_thousand_offers_match_in_reverse(void)
+{
+    enum { OFFERS = 40000 };
+    static photon_rid offers[OFFERS];
+    struct window w = open_window(OFFERS, 0);
+    for (int tag = 0; tag < OFFERS; tag++)
+        OK(photon_post_send_buffer_rdma(NEXT, w.bytes + tag, 1, tag, &offers[tag]));
+    for (int tag = OFFERS; tag--;) {
+        photon_rid taken;
+        buffer offered;
+        OK(photon_wait_send_buffer_rdma(tag % 2 ? PREVIOUS : -1, tag % 3 ? 1 : -1, tag, &taken));
+        OK(photon_get_buffer_remote(taken, &offered));
+        CHECK(offered.addr == w.all[PREVIOUS].addr + tag);
+        OK(photon_send_FIN(taken, PREVIOUS, PHOTON_REQ_COMPLETED));
+    }
+    for (int tag = 0; tag < OFFERS; tag++)
+        OK(photon_wait(offers[tag]));
+    close_window(&w);
+}

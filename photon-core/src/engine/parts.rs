@@ -141,6 +141,12 @@ impl Engine {
         self.cx.allowance = Allowance { backlog, spare };
     }
 
+    /// Lets each byte-string id have one more byte, with which a layer above tells its own from its
+    /// caller's. Every rank has to do so before it probes.
+    pub fn allow_marked_ids(&mut self) {
+        self.cx.env.limits.max_id += 1;
+    }
+
     /// A number that changes whenever the engine gets something done.
     pub fn activity(&self) -> u64 {
         self.cx.scheduler.activity()

@@ -14,20 +14,22 @@ pub use photon_core::memory::{Memory, Registry};
 pub use photon_core::number::{Custom, Element, MAX_ELEMENT, NumberType, Operands, Operator};
 pub use photon_core::regions::{SLOTS, is_read_only};
 pub use photon_core::shape::{Direction, Shape, check_apart, check_parts};
-pub use photon_core::spare::capacity_for;
 pub use photon_core::wire::{MAX_ID, MAX_PAYLOAD, room_for_id};
 pub use photon_core::{error, sync::rarely};
 pub use photon_sys::settings::Settings;
 
 pub use super::{all_settings, bootstrap_from, config_from_env, failed_init, settings};
+pub use crate::backoff::Name;
 use crate::handle::post;
 use crate::{
     Destination, Endpoint, Event, Filter, Group, Notify, Pattern, PeerState, Photon, Reduction,
     RemoteAddress, Result, SharedEndpoint, Source,
 };
 
-/// [`Endpoint::into_shared`], which also keeps `spare` bytes of each ledger for ids.
+/// [`Endpoint::into_shared`], which also keeps `spare` bytes of each ledger for ids, and lets each
+/// id have one byte more than `PHOTON_MAX_ID`.
 pub fn share(endpoint: Endpoint, backlog: usize, spare: usize) -> SharedEndpoint {
+    endpoint.0.with(Engine::allow_marked_ids);
     endpoint.share(Allowance { backlog, spare })
 }
 
@@ -232,8 +234,9 @@ pub fn probe_by<T>(
 #[inline(always)]
 pub fn wait_by<T>(
     endpoint: &SharedEndpoint,
+    call: Name,
     (filter, timeout): (Filter, Option<Duration>),
     mut probe: impl FnMut(&mut Exclusive<'_>) -> Result<Option<T>>,
 ) -> Result<Option<T>> {
-    endpoint.0.block(filter, timeout, |engine| probe(&mut Exclusive(engine)))
+    endpoint.0.block(call, filter, timeout, |engine| probe(&mut Exclusive(engine)))
 }

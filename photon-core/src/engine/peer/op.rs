@@ -76,6 +76,19 @@ fn write_record(
     writes
 }
 
+/// The ledger cells that `work` needs for its remote id.
+// In line, the compiler tests an absent id's bytes ahead of time, and valgrind reports that.
+#[inline(never)]
+fn record_cells(work: &mut Work, id: &OwnedId) -> u64 {
+    let head = GENERAL_HEAD + id.bytes.as_ref().map_or(0, |bytes| bytes.len());
+    match work {
+        Work::Transfer(transfer, _) => cells(head + transfer.eager_len().unwrap_or(0)),
+        Work::Atomic(_) | Work::Accumulate(_) => cells(head),
+        Work::Message(message) => message.cells(),
+        Work::Flush(_) => 0,
+    }
+}
+
 /// What is to become of an operation.
 pub enum Next {
     Wait,
@@ -107,24 +120,22 @@ pub struct Op {
 
 impl Op {
     pub fn new(mut work: Work, len: usize, remote: Option<OwnedId>) -> Self {
-        let general = |payload| {
-            let id_len = remote.as_ref().and_then(|id| id.bytes.as_ref()).map_or(0, |id| id.len());
-            cells(GENERAL_HEAD + id_len + payload)
-        };
-        let (handle, cells, ordered) = match &mut work {
+        let (handle, ordered) = match &mut work {
             Work::Transfer(transfer, _) => {
                 let handle = transfer.segments().first().map_or(0, |first| first.handle());
-                let is_put = transfer.direction() == Direction::Put;
-                (handle, general(transfer.eager_len().unwrap_or(0)), is_put)
+                (handle, transfer.direction() == Direction::Put)
             }
-            Work::Atomic(atomic) => (atomic.word().handle(), general(0), false),
-            Work::Accumulate(it) => (it.array().handle(), general(0), false),
-            Work::Message(message) => (0, message.cells(), true),
-            Work::Flush(_) => (0, 0, false),
+            Work::Atomic(atomic) => (atomic.word().handle(), false),
+            Work::Accumulate(it) => (it.array().handle(), false),
+            Work::Message(_) => (0, true),
+            Work::Flush(_) => (0, false),
         };
-        let (record, cells) = match remote {
+        let (record, cells) = match &remote {
             None => (Record::Done, 0),
-            Some(_) => (if ordered { Record::Queued } else { Record::AfterData }, cells),
+            Some(id) => (
+                if ordered { Record::Queued } else { Record::AfterData },
+                record_cells(&mut work, id),
+            ),
         };
         let head = Head { sequence: 0, len, completer: Completer::Nobody };
         let (issued, pending, value, error, is_excused) = Default::default();
