@@ -35,6 +35,10 @@ pub enum ErrorKind {
     Timeout,
     /// The device or the operating system failed.
     Transport,
+    /// A member has revoked the collective's group.
+    Revoked,
+    /// Ranks wait for each other in different groups: they disagree on the members, or on the order of calls.
+    Deadlock,
 }
 
 /// A refused call or a failed operation. Its text names the cause.

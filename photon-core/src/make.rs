@@ -2,7 +2,7 @@
 //! offered to users with the types.
 
 use crate::backend::{Attribute, DeviceEvent, DeviceEventKind};
-use crate::collective::Group;
+use crate::collective::{self, Agreement, Group};
 use crate::{Data, Event, Payload, Result};
 
 /// An attribute that cannot change while the job runs.
@@ -38,4 +38,19 @@ pub fn payload(bytes: impl Into<Data>) -> Payload {
 /// How many members a group has in a job of `size` ranks, and the place of `rank` among them.
 pub fn place_in(group: &Group, rank: usize, size: usize) -> Result<(usize, usize)> {
     group.place(rank, size)
+}
+
+/// The ranks of a group's members, in a job of `size` ranks.
+pub fn members(group: &Group, size: usize) -> Result<Vec<usize>> {
+    collective::ranks(group, size)
+}
+
+/// What the result of an agreement says.
+pub fn agreement(result: &[u8]) -> Agreement {
+    Agreement::decode(result).0
+}
+
+/// The new group of those whom the result of an agreement leaves of `group`.
+pub fn survivors(result: &[u8], group: &Group, size: usize) -> Result<Group> {
+    Agreement::survivors(result, group, size)
 }

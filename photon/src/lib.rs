@@ -81,7 +81,7 @@ pub use operations::Operations;
 #[cfg(feature = "mpi")]
 pub use photon_bootstrap::mpi;
 pub use photon_core::backend::{Attribute, DeviceEvent, DeviceEventKind};
-pub use photon_core::collective::Group;
+pub use photon_core::collective::{Agreement, Group};
 pub use photon_core::engine::Pattern;
 pub use photon_core::number::{Combine, Located, Number, Reduction, Scalar};
 pub use photon_core::shape::{Dimension, Part};

@@ -4,20 +4,23 @@
 
 use std::time::Duration;
 
-use photon_core::Amo;
-use photon_core::collective::Kind;
+use photon_core::collective::{Kind, Purpose};
 use photon_core::engine::{Lock, What};
 use photon_core::memory::Span;
 use photon_core::number::NumberType;
 use photon_core::shape::{Direction, Shape};
+use photon_core::{Amo, make};
 
 use self::sealed::{Seal, Sealed};
-use crate::collectives::{Call, blocking_form, collectives, posted_form, waiting_collectives};
+use crate::collectives::{
+    Call, blocking_form, collectives, posted_form, recovering, waiting_collectives,
+};
 use crate::handle::{Handle, Shared, Sole};
 use crate::{
-    AtomicOp, Counters, Destination, Dimension, Endpoint, Event, Filter, Group, MappedRegion,
-    Notify, Number, Part, Pattern, PeerState, Pod, Poster, Reduction, Region, RemoteAddress,
-    RemoteRegion, Result, Route, Scalar, SharedEndpoint, Source, Stride, Update, Word,
+    Agreement, AtomicOp, Counters, Destination, Dimension, Endpoint, Event, Filter, Group,
+    MappedRegion, Notify, Number, Part, Pattern, PeerState, Pod, Poster, Reduction, Region,
+    RemoteAddress, RemoteRegion, Result, Route, Scalar, SharedEndpoint, Source, Stride, Update,
+    Word,
 };
 
 macro_rules! posting {
@@ -570,6 +573,32 @@ macro_rules! methods {
         impl $endpoint {
             collectives!(pub, $($m)?);
         }
+
+        /// # Recovery
+        ///
+        /// After a collective has failed, the survivors make a new group, and exchange keys in it
+        /// without the launcher. All of them call `agree` and `shrink` in the same order.
+        ///
+        /// ```
+        /// use photon::Group;
+        /// # let photon = photon::Photon::init(photon::Config::new())?;
+        /// # let mut endpoint = photon.endpoint(0)?;
+        ///
+        /// let (mut group, region) = (Group::ALL, photon.alloc(4096)?);
+        /// # endpoint.revoke(&group)?;
+        /// let regions = loop {
+        ///     let outcome = endpoint.allgather(&group, &[region.remote()]);
+        ///     if endpoint.agree(&group, outcome.is_ok().into())?.value == 1 {
+        ///         break outcome?;
+        ///     }
+        ///     group = endpoint.shrink(&group)?;
+        /// };
+        /// assert_eq!(regions.len(), endpoint.members(&group)?.len());
+        /// # Ok::<(), photon::Error>(())
+        /// ```
+        impl $endpoint {
+            recovering!(pub, $($m)?);
+        }
     };
 }
 
@@ -600,6 +629,7 @@ pub trait Operations: Sealed + Send {
     probing!(, mut);
     asking!(, mut);
     collectives!(, mut);
+    recovering!(, mut);
 }
 
 mod sealed {

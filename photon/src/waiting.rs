@@ -92,7 +92,12 @@ impl<A: Access> Handle<A> {
     }
 
     #[inline(never)]
-    fn finish<T>(&self, name: Name, request: Request, part: impl Fn(Output) -> T) -> Result<T> {
+    pub(crate) fn finish<T>(
+        &self,
+        name: Name,
+        request: Request,
+        part: impl Fn(Output) -> T,
+    ) -> Result<T> {
         let test = |engine: &mut Engine| {
             engine.test(request, self.may_spin()).map(|ended| ended.map(&part)).transpose()
         };

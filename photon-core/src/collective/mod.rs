@@ -5,7 +5,9 @@
 //! nobody ends before all have entered. Short payloads ride in it. Long ones follow, by an algorithm that is
 //! chosen only from what it has agreed. Between two members, the first exchange of any algorithm is the opening.
 
+mod agreement;
 mod blocks;
+pub(crate) mod consensus;
 mod group;
 mod halving;
 mod pipeline;
@@ -16,6 +18,8 @@ mod tree;
 
 use std::ops::Range;
 
+pub(crate) use self::agreement::ranks;
+pub use self::agreement::{Agreement, Purpose};
 pub use self::group::Group;
 pub use self::plan::Plan;
 pub use self::team::Team;

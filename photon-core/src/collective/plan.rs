@@ -29,7 +29,7 @@ pub struct Plan {
     pub in_place: bool,
 }
 
-fn mix(hash: u64, value: usize) -> u64 {
+pub(super) fn mix(hash: u64, value: usize) -> u64 {
     let product = u128::from(hash ^ value as u64) * 0x9e37_79b9_7f4a_7c15;
     ((product >> 64) as u64 ^ product as u64).wrapping_add(0x243f_6a88_85a3_08d3)
 }

@@ -4,6 +4,7 @@ use super::completions::{Output, Request};
 use super::parts::Engine;
 use super::peer::Open;
 use super::scheduler::Queue;
+use crate::collective::Group;
 use crate::{Error, Result};
 
 impl Engine {
@@ -31,6 +32,14 @@ impl Engine {
     /// the peers that still use the caller's arrays. The request ends once they have let go, or are lost.
     pub fn revoke(&mut self, request: Request, cause: &Error) -> Option<Vec<usize>> {
         self.collectives.give_up(request, cause, &mut self.peers, &mut self.cx)
+    }
+
+    /// Fails a group's open and later collectives, on all its members.
+    pub fn revoke_group(&mut self, group: &Group) -> Result<()> {
+        self.check_open()?;
+        self.collectives.revoke(group, &mut self.peers, &mut self.cx)?;
+        self.advance_collectives();
+        Ok(())
     }
 
     /// Gives up any other request, so that its operation no longer uses the caller's plain slices. What has left

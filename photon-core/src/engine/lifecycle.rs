@@ -1,11 +1,24 @@
 //! Peers going, and this rank's own leaving.
 
+use std::collections::VecDeque;
+
+use super::collectives::Collectives;
+use super::context::Context;
 use super::control::serve;
 use super::errors::left;
 use super::parts::Engine;
 use super::scheduler::{Flag, Queue};
 use crate::layout::Layout;
-use crate::{Error, ErrorKind, Event, error};
+use crate::{Error, ErrorKind, Event, PeerState, error};
+
+/// Gives the program the event, once.
+fn report_loss(rank: usize, error: Error, alerts: &mut VecDeque<Event>, cx: &mut Context) {
+    if cx.mail.mourned.insert(rank) {
+        tracing::warn!(peer = rank, %error, "a peer is lost");
+        alerts.push_back(Event::PeerLost { peer: rank, error });
+        cx.scheduler.set(Flag::Alerts, true);
+    }
+}
 
 impl Engine {
     /// Gives up on `rank`, which may turn out to have finalized. Ids that have arrived stay.
@@ -39,11 +52,32 @@ impl Engine {
             && !peer.has_open_operations()
             && link.has_device();
         if died && !parted && peer.channel.gone().is_none() {
-            tracing::warn!(peer = rank, %error, "a peer is lost");
-            alerts.push_back(Event::PeerLost { peer: rank, error: error.clone() });
-            cx.scheduler.set(Flag::Alerts, true);
+            report_loss(rank, error.clone(), alerts, cx);
         }
         peer.give_up(&error, cx);
+    }
+
+    /// Takes every collective as far as it goes now. A rank that one has named as lost is given up and reported
+    /// before the program sees that result, even if this rank has only the word of others for it.
+    #[inline(never)]
+    pub(super) fn advance_collectives(&mut self) {
+        self.collectives.advance(&mut self.peers, &mut self.cx);
+        while let Some((rank, cause)) = self.cx.mail.take_death() {
+            self.mourn(rank, cause);
+        }
+    }
+
+    #[cold]
+    fn mourn(&mut self, rank: usize, cause: Error) {
+        if self.cx.scheduler.is_raised(Flag::Closed) {
+            return;
+        }
+        if matches!(self.peer_state(rank), Ok(PeerState::Untouched | PeerState::Active)) {
+            self.lose(rank, cause.clone());
+        }
+        if self.peer_state(rank) == Ok(PeerState::Lost) {
+            report_loss(rank, cause, &mut self.alerts, &mut self.cx);
+        }
     }
 
     fn refuse_posts(&mut self) {
@@ -54,6 +88,7 @@ impl Engine {
 
     /// Starts to finalize: refuses further posts, and says goodbye to peers on the network.
     pub fn begin_close(&mut self) {
+        Collectives::say_goodbye(&mut self.peers, &mut self.cx);
         self.refuse_posts();
         self.peers.for_each(|peer| peer.say_goodbye(&mut self.cx));
     }
@@ -65,7 +100,7 @@ impl Engine {
 
     /// Gives up every peer and every collective, so that nothing uses a caller's memory any more.
     pub fn lose_all(&mut self, cause: &Error) {
-        self.collectives.revoke_all(cause);
+        self.collectives.revoke_all(cause, &mut self.cx);
         self.contacted().to_vec().into_iter().for_each(|rank| self.lose(rank, cause.clone()));
     }
 

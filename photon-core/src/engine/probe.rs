@@ -172,7 +172,7 @@ impl Engine {
             serve(peer, until, &mut self.cx);
         }
         if self.cx.scheduler.is_raised(Flag::Collectives) {
-            self.collectives.advance(&mut self.peers, &mut self.cx);
+            self.advance_collectives();
         }
         true
     }

@@ -8,7 +8,7 @@ use super::scheduler::{Flag, MAX_POLLED, Queue};
 use super::transport::{News, WriteKind};
 use crate::coverage::Path;
 use crate::host::{LinkEvent, Scope};
-use crate::{Event, Result, Route, error};
+use crate::{Counters, Event, Result, Route, error};
 
 /// How many busy peers one round advances, and how many status blocks it looks at.
 const PEERS_PER_ROUND: usize = 32;
@@ -31,7 +31,7 @@ pub struct Agenda {
     pub timers: bool,
     /// The network has nothing to sleep on, and has to be polled on a timer.
     pub polled: bool,
-    /// When that is due for heartbeats, by the host's clock.
+    /// When that is due for heartbeats or for a look at the open collectives, by the host's clock.
     pub heartbeat: Option<Duration>,
 }
 
@@ -62,7 +62,7 @@ impl Engine {
         }
         self.poll_network();
         if self.cx.scheduler.is_raised(Flag::Collectives) {
-            self.collectives.advance(&mut self.peers, &mut self.cx);
+            self.advance_collectives();
         }
         if round.is_multiple_of(SWEEP_EVERY) && self.cx.scheduler.polled_count() > ALWAYS_POLLED {
             Path::Sweep.taken();
@@ -303,11 +303,21 @@ impl Engine {
             }
         }
         self.retry_busy(true);
+        if self.collectives.is_look_due(&self.cx) {
+            let Counters { puts, gets, atomics, messages, collectives, received, .. } =
+                self.counters(None);
+            let work = puts + gets + atomics + messages + collectives + received;
+            self.collectives.look(work, &mut self.peers, &mut self.cx);
+        }
         let net = self.cx.transport.net();
         Agenda {
             timers: timers || net.is_some_and(|net| net.has_deferred()),
             polled: net.is_some_and(|net| net.port().descriptor().is_none() || net.is_scanned()),
-            heartbeat: net.map(|net| net.period_end()),
+            heartbeat: net
+                .map(|net| net.period_end())
+                .into_iter()
+                .chain(self.collectives.next_look())
+                .min(),
         }
     }
 

@@ -4,9 +4,29 @@ use super::control::COLLECTIVE;
 use super::{Bulk, Offer, tail, write};
 use crate::memory::Span;
 use crate::ring::{Record, Writer, cells};
+use crate::{Error, ErrorKind};
 
 /// How many low bits a [`Head::code`] has.
 pub const CODE_BITS: u32 = 29;
+/// The kinds of error that keep their kind on other members. The first stands for all others.
+const KINDS: [ErrorKind; 8] = [
+    ErrorKind::Transport,
+    ErrorKind::PeerLost,
+    ErrorKind::PeerLeft,
+    ErrorKind::InvalidArgument,
+    ErrorKind::Exhausted,
+    ErrorKind::Timeout,
+    ErrorKind::Revoked,
+    ErrorKind::Deadlock,
+];
+
+pub fn code_of(error: &Error) -> u32 {
+    KINDS.iter().position(|&kind| kind == error.kind()).unwrap_or(0) as u32
+}
+
+pub fn error_of(code: u32, text: &[u8]) -> Error {
+    Error::new(KINDS[code as usize % KINDS.len()], String::from_utf8_lossy(text))
+}
 
 /// The body starts with the key and the word, and aux is the form of the load above the code.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -30,15 +50,18 @@ pub enum Load<'a> {
     Objection(Span<'a>),
     /// The same for the group's later calls too. The word is the rank that it is about.
     Revoke(Span<'a>),
+    /// A piece of a [note](super::note), which belongs to no call. The code is 1 if another follows.
+    Note(Span<'a>),
 }
 
 impl Load<'_> {
     #[inline(always)]
     pub fn cells(&self) -> u64 {
         match self {
-            Self::Whole(Bulk::Inline(bytes)) | Self::Objection(bytes) | Self::Revoke(bytes) => {
-                cells(16 + bytes.len)
-            }
+            Self::Whole(Bulk::Inline(bytes))
+            | Self::Objection(bytes)
+            | Self::Revoke(bytes)
+            | Self::Note(bytes) => cells(16 + bytes.len),
             Self::Whole(_) => cells(24),
             _ => cells(8 * (2 + Offer::WORDS)),
         }
@@ -64,6 +87,7 @@ impl Head {
             }
             Load::Objection(text) => (1, text),
             Load::Revoke(text) => (2, text),
+            Load::Note(bytes) => (6, bytes),
             Load::Streamed(offer) => {
                 return write(ring, COLLECTIVE, aux(3), &offer.behind(words), none);
             }
@@ -89,6 +113,7 @@ impl Head {
                     len: place as u32 as usize,
                 })
             }
+            6 => Load::Note(tail(record, 16)?),
             _ => return None,
         };
         let code = record.aux & ((1 << CODE_BITS) - 1);

@@ -4,6 +4,7 @@
 pub(crate) mod collective;
 pub mod control;
 pub mod ledger;
+pub(crate) mod note;
 pub(crate) mod runs;
 
 pub(crate) use self::control::{Bulk, Control};

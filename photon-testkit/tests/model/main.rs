@@ -3,6 +3,7 @@
 mod calls;
 mod findings;
 mod parsers;
+mod recovery;
 mod schedules;
 mod simulation;
 mod world;

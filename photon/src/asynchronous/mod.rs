@@ -9,7 +9,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
-use photon_core::collective::{Collective, Kind};
+use photon_core::collective::{Collective, Kind, Purpose};
 use photon_core::engine::{self, Lock, Mode, Output, Post, Request, Status, What};
 use photon_core::number::NumberType;
 use photon_core::{Amo, make};
@@ -18,8 +18,9 @@ use tokio::task::coop::{consume_budget, poll_proceed};
 use self::driver::{Condition, Driven};
 use crate::collectives::{Call, waiting_collectives};
 use crate::{
-    AtomicOp, Destination, Endpoint, Error, Event, Filter, Group, Notify, Number, Payload, Pod,
-    Poster, Reduction, RemoteAddress, Result, Scalar, SharedEndpoint, Source, Update, Word,
+    Agreement, AtomicOp, Destination, Endpoint, Error, Event, Filter, Group, Notify, Number,
+    Payload, Pod, Poster, Reduction, RemoteAddress, Result, Scalar, SharedEndpoint, Source, Update,
+    Word,
 };
 
 /// An endpoint that any number of tokio's tasks await, from [`Endpoint::into_async`].
@@ -123,6 +124,26 @@ impl AsyncEndpoint {
     /// Returns every member's `values`, in rank order.
     pub async fn allgather<T: Pod>(&self, group: &Group, values: &[T]) -> Result<Vec<T>> {
         self.collective(group, &Call::of(Kind::Allgather, values)).await?.values()
+    }
+
+    /// As [`Endpoint::agree`].
+    pub async fn agree(&self, group: &Group, value: u64) -> Result<Agreement> {
+        Ok(make::agreement(&self.agreement(group, Purpose::Agree(value)).await?.data))
+    }
+
+    /// As [`Endpoint::shrink`].
+    pub async fn shrink(&self, group: &Group) -> Result<Group> {
+        make::survivors(&self.agreement(group, Purpose::Shrink).await?.data, group, self.size())
+    }
+
+    /// As [`Endpoint::revoke`].
+    pub fn revoke(&self, group: &Group) -> Result<()> {
+        self.0.endpoint.revoke(group)
+    }
+
+    /// As [`Endpoint::members`].
+    pub fn members(&self, group: &Group) -> Result<Vec<usize>> {
+        self.0.endpoint.members(group)
     }
 }
 
@@ -291,6 +312,12 @@ impl AsyncEndpoint {
             };
             self.0.until(Condition::Ended(request), test).await
         }
+    }
+
+    async fn agreement(&self, group: &Group, purpose: Purpose) -> Result<Output> {
+        let finish = self.finish(self.start(awaited(0, What::Agreement(group, purpose)))?);
+        consume_budget().await;
+        finish.await
     }
 
     async fn collective(&self, group: &Group, call: &Call<'_>) -> Result<Payload> {

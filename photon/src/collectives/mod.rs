@@ -1,8 +1,10 @@
 //! The collectives among the [methods](crate::operations) of every endpoint. Each is a line of a table.
 
 mod call;
+mod recovery;
 
 pub(crate) use self::call::Call;
+pub(crate) use self::recovery::recovering;
 
 /// Hands `$emit` those that return when they have ended, which block or are `async`.
 macro_rules! waiting_collectives {

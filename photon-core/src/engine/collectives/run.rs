@@ -1,13 +1,15 @@
 //! Carrying out the schedule of a group's oldest call.
 
 use super::call::Call;
+use super::losses::{for_caller, gone_members, hearsay, likeliest};
+use crate::collective::consensus::Fate;
 use crate::collective::schedule::{Action, Opening, Piece, Schedule, Space};
 use crate::collective::{Group, Plan, Team};
 use crate::counters::Stat;
 use crate::coverage::Path;
 use crate::engine::context::Context;
 use crate::engine::control::take_collective;
-use crate::engine::errors::{garbage, no_memory};
+use crate::engine::errors::{garbage, left, no_memory};
 use crate::engine::mail::{Report, stir};
 use crate::engine::peer::{Peer, Peers};
 use crate::engine::proto::collective::{Expectation, Letter, UNASKED};
@@ -51,6 +53,8 @@ pub struct Run {
     objection: Option<Error>,
     /// Why none of the group's calls can end well any more.
     revoked: Option<Error>,
+    /// The same for those that have not begun.
+    doom: Option<Error>,
     /// Only its capacity is used.
     scratch: Vec<u8>,
     /// The input of a short reduction in place, which a failure puts back.
@@ -78,6 +82,7 @@ impl Run {
             whole,
             objection,
             revoked,
+            doom: None,
             scratch,
             original,
             used_lately,
@@ -88,8 +93,28 @@ impl Run {
         self.head.key
     }
 
+    pub fn group(&self) -> &Group {
+        &self.group
+    }
+
     pub fn is_revoked(&self) -> bool {
         self.revoked.is_some()
+    }
+
+    pub fn is_doomed(&self) -> bool {
+        self.doom.is_some()
+    }
+
+    /// Fails the calls that have not begun.
+    pub fn doom(&mut self, cause: Error) {
+        self.doom = likeliest(self.doom.take().into_iter().chain([cause]));
+    }
+
+    /// Why a call that begins now would fail. A member that has gone cannot have seen such a one through.
+    #[cold]
+    pub fn fate(&self, peers: &Peers) -> Option<Error> {
+        let known = self.doom.iter().chain(gone_members(&self.group, peers));
+        self.revoked.clone().or_else(|| likeliest(known.cloned()))
     }
 
     pub fn awaited(&self) -> Option<usize> {
@@ -131,7 +156,7 @@ impl Run {
             if cx.scheduler.is_raised(Flag::Closed) {
                 self.revoke(
                     error!(Finalized, "this rank finalized before the collective ended"),
-                    &call.plan,
+                    Some(&call.plan),
                     peers,
                     cx,
                 );
@@ -164,7 +189,7 @@ impl Run {
             // SAFETY: those bytes were taken from there.
             unsafe { Span::of_slice(&self.original).copy_to(call.arrays[1]) };
         }
-        Some(Err(error))
+        Some(Err(for_caller(error, &self.group, peers, cx)))
     }
 
     #[inline(always)]
@@ -181,9 +206,9 @@ impl Run {
             self.grow_scratch(cx);
         }
         if cx.scheduler.is_raised(Flag::Bereft)
-            && let Some(gone) = gone_member(&self.group, peers)
+            && let Some(gone) = self.fate(peers)
         {
-            self.revoke(failed_by(&gone), plan, peers, cx);
+            self.revoke(failed_by(&gone), Some(plan), peers, cx);
         }
     }
 
@@ -390,41 +415,56 @@ impl Run {
             }
             Report::Objection(error) if !self.agreed => _ = self.objection.get_or_insert(error),
             Report::Differs(rank, _) => {
-                self.revoke(failed_by(&garbage(rank, "control ring")), plan, peers, cx)
+                self.revoke(failed_by(&garbage(rank, "control ring")), Some(plan), peers, cx)
             }
             Report::Objection(error) | Report::Failed(error) => {
-                self.revoke(failed_by(&error), plan, peers, cx)
+                self.revoke(failed_by(&error), Some(plan), peers, cx)
             }
             Report::Sent | Report::Received(_) => {}
         }
     }
 
-    /// Does no more, and tells every member that may wait for this one.
+    /// Does no more, and tells every member that may wait for this one. The plan is the running call's.
     #[cold]
-    pub fn revoke(&mut self, error: Error, plan: &Plan, peers: &mut Peers, cx: &mut Context) {
+    pub fn revoke(
+        &mut self,
+        mut error: Error,
+        plan: Option<&Plan>,
+        peers: &mut Peers,
+        cx: &mut Context,
+    ) {
         if self.revoked.is_some() {
             return;
+        }
+        if error.kind() == ErrorKind::PeerLeft {
+            let rumour = cx.mail.rumours.iter().find(|&&rank| self.group.index(rank).is_some());
+            let others =
+                self.fate(peers).into_iter().chain(rumour.map(|&it| hearsay(it, Fate::Lost)));
+            error = likeliest([error.clone()].into_iter().chain(others))
+                .map_or(error, |it| failed_by(&it));
         }
         tracing::debug!(%error, "a group is revoked");
         self.revoked = Some(error);
         let (mut partners, mut later) = (Vec::from_iter(self.team.partners()), Schedule::default());
-        // No algorithm meets new partners in more passes than it has members.
-        for pass in (0..=plan.members).map(|ahead| self.pass.unwrap_or(0) + ahead) {
-            later.lay_out(plan, &self.team, pass);
-            partners.extend(later.actions.iter().filter_map(|action| match *action {
-                Action::Send { to: member, .. } | Action::Receive { from: member, .. } => {
-                    Some(member)
+        if let Some(plan) = plan {
+            // No algorithm meets new partners in more passes than it has members.
+            for pass in (0..=plan.members).map(|ahead| self.pass.unwrap_or(0) + ahead) {
+                later.lay_out(plan, &self.team, pass);
+                partners.extend(later.actions.iter().filter_map(|action| match *action {
+                    Action::Send { to: member, .. } | Action::Receive { from: member, .. } => {
+                        Some(member)
+                    }
+                    _ => None,
+                }));
+                if !later.more {
+                    break;
                 }
-                _ => None,
-            }));
-            if !later.more {
-                break;
             }
         }
         partners.sort_unstable();
         partners.dedup();
         for rank in peers.contacted().to_vec() {
-            self.cancel(rank, peers, cx);
+            self.open -= cancel(self.head.key, rank, peers, cx);
         }
         partners.into_iter().for_each(|member| self.turn_away(self.group.rank(member), peers, cx));
     }
@@ -434,36 +474,49 @@ impl Run {
         self.revoked.get_or_insert_with(|| cause.clone());
     }
 
-    fn cancel(&mut self, rank: usize, peers: &mut Peers, cx: &mut Context) {
-        if let Some(peer) = peers.get_mut(rank) {
-            self.open -= peer.mailbox.cancel(self.head.key, &mut peer.receiving);
-            peer.advance(cx, true);
-        }
-    }
-
     /// If the group is revoked, tells `rank` so, and drops what it has sent.
     pub fn turn_away(&mut self, rank: usize, peers: &mut Peers, cx: &mut Context) {
-        let Some(error) = self.revoked.clone() else { return };
-        Path::Revoke.taken();
-        let error = if error.peer().is_some() { error } else { error.with_peer(cx.env.rank) };
-        // It hears of a finalize anyway, unless that waits for its answer to an offer.
-        if (!cx.scheduler.is_raised(Flag::Closed)
-            || peers.get(rank).is_some_and(|peer| !peer.sending.is_idle()))
-            && let Ok(peer) = peers.contact(rank, cx)
-        {
-            peer.send_letter(self.head, Letter::Revoke(error), cx);
+        if let Some(error) = &self.revoked {
+            self.open -= turn_away(self.head.key, error, rank, peers, cx);
         }
-        self.cancel(rank, peers, cx);
     }
 }
 
-/// A member that went before this one entered cannot have seen the collective through.
-#[cold]
-fn gone_member(group: &Group, peers: &Peers) -> Option<Error> {
-    let members = peers.contacted().iter().filter(|&&rank| group.index(rank).is_some());
-    let gone = members.filter_map(|&rank| peers.get(rank)?.channel.gone());
-    // A death is the likelier cause of the others' leaving.
-    gone.min_by_key(|error| error.kind() == ErrorKind::PeerLeft).cloned()
+/// Tells `rank` that a group is revoked, and drops what it has sent. Returns how many reports that spares.
+pub fn turn_away(
+    key: u64,
+    error: &Error,
+    rank: usize,
+    peers: &mut Peers,
+    cx: &mut Context,
+) -> usize {
+    Path::Revoke.taken();
+    let error = for_others(error, cx.env.rank);
+    // It hears of a finalize anyway, unless that waits for its answer to an offer.
+    if (!cx.scheduler.is_raised(Flag::Closed)
+        || peers.get(rank).is_some_and(|peer| !peer.sending.is_idle()))
+        && let Ok(peer) = peers.contact(rank, cx)
+    {
+        peer.send_letter(Head { key, ..Head::default() }, Letter::Revoke(error), cx);
+    }
+    cancel(key, rank, peers, cx)
+}
+
+pub fn cancel(key: u64, rank: usize, peers: &mut Peers, cx: &mut Context) -> usize {
+    let Some(peer) = peers.get_mut(rank) else { return 0 };
+    let spared = peer.mailbox.cancel(key, &mut peer.receiving);
+    peer.advance(cx, true);
+    spared
+}
+
+/// What the other members are told of an error. One without a peer is about this rank, which is not lost.
+fn for_others(error: &Error, own: usize) -> Error {
+    match (error.peer(), error.kind()) {
+        (_, ErrorKind::Finalized) => failed_by(&left(own)),
+        (Some(_), _) => error.clone(),
+        (None, ErrorKind::PeerLost) => error!(Transport, "{error}").with_peer(own),
+        (None, _) => error.clone().with_peer(own),
+    }
 }
 
 #[cold]

@@ -6,6 +6,8 @@ use crate::engine::completions::{Completions, Request};
 use crate::engine::inflight::{Awaited, Owner};
 use crate::engine::proto::rendezvous::Holder;
 
+pub const AWAITS_ENTRY: &str = "the peer to enter it, or to pass on what others owe";
+
 /// Unfinished work of one kind, with one peer, that waits for the same thing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Open {
@@ -72,7 +74,7 @@ impl Peer {
     /// What the running collective of a group awaits from this peer.
     pub fn owes(&self, key: u64) -> Option<&'static str> {
         if self.mailbox.expects(key) {
-            Some("the peer to enter it, or to pass on what others owe")
+            Some(AWAITS_ENTRY)
         } else if self.receiving.has_for(key) {
             Some("the peer's bytes")
         } else {

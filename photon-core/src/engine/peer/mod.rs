@@ -10,7 +10,7 @@ mod state;
 mod table;
 mod waiting;
 
-pub use self::inquiry::Open;
+pub use self::inquiry::{AWAITS_ENTRY, Open};
 pub use self::op::{Op, Work};
 pub use self::replies::Reply;
 pub use self::state::Peer;

@@ -1,6 +1,6 @@
 //! What a post says, and what it is told.
 
-use crate::collective::{Collective, Group};
+use crate::collective::{Collective, Group, Purpose};
 use crate::engine::completions::Request;
 use crate::engine::receives::Pattern;
 use crate::memory::{Span, overlap};
@@ -50,6 +50,8 @@ pub enum What<'a> {
     /// Takes part in a collective. One that blocks works in its arrays, and may be allowed to wait a
     /// moment for neighbours. Any other copies its input, and without an output ends in its result.
     Collective(&'a Group, &'a Collective<'a>, bool),
+    /// Takes part in an agreement, which ends in its result.
+    Agreement(&'a Group, Purpose),
 }
 
 /// How a post's caller learns of its end.
@@ -110,6 +112,7 @@ impl Post<'_> {
             What::Receive(_, pattern) => return ("receive", pattern.peer),
             What::FlushAll => return ("flush_all", None),
             What::Collective(_, call, _) => return (call.kind.name(), None),
+            What::Agreement(_, purpose) => return (purpose.name(), None),
         };
         (name, Some(self.peer))
     }

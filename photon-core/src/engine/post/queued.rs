@@ -6,7 +6,7 @@ use super::call::{Mode, Post, Status, What};
 use super::direct::{self, completer, is_overrun};
 use super::draft::{Draft, held};
 use super::loan;
-use crate::collective::{Collective, Group};
+use crate::collective::{Collective, Group, Purpose};
 use crate::counters::Stat;
 use crate::coverage::Path;
 use crate::engine::collectives::Call;
@@ -31,7 +31,10 @@ pub unsafe fn post(post: &Post<'_>, engine: &mut Engine) -> Result<Status> {
     if matches!(mode, Mode::Async) && is_overrun(cx) {
         return Err(error!(Busy, "PHOTON_QUEUE_DEPTH abandoned operations are still open"));
     }
-    if !matches!(post.what, What::FlushAll | What::Receive(..) | What::Collective(..)) {
+    if !matches!(
+        post.what,
+        What::FlushAll | What::Receive(..) | What::Collective(..) | What::Agreement(..)
+    ) {
         cx.env.check_rank(rank)?;
     }
     let (notify, most) = (mode.notify(), cx.env.limits.max_id);
@@ -74,6 +77,7 @@ pub unsafe fn post(post: &Post<'_>, engine: &mut Engine) -> Result<Status> {
             order_mapped_puts();
             return Ok(Status::Done(0));
         }
+        What::Agreement(group, purpose) => return agreement(group, purpose, mode, engine),
         What::Collective(group, call, spins) => {
             // SAFETY: the caller's.
             return unsafe { collective((group, call), spins, mode, engine) };
@@ -203,7 +207,28 @@ unsafe fn collective(
         let completer = told(&mut cx.completions);
         cx.completions.begin_collective(&completer);
         cx.completions.end_collective(completer, Err(error));
+        engine.advance_collectives();
     }
+    Ok(status)
+}
+
+fn agreement(
+    group: &Group,
+    purpose: Purpose,
+    mode: Mode<'_>,
+    engine: &mut Engine,
+) -> Result<Status> {
+    let (Engine { cx, peers, collectives, stats, .. }, mut status) =
+        (&mut *engine, Status::Done(0));
+    let rank = cx.env.rank;
+    let told = |all: &mut Completions| {
+        let completer;
+        (completer, status) = direct::completer(mode, rank, all);
+        completer
+    };
+    collectives.agree((group, purpose), told, peers, cx)?;
+    stats.count(Stat::Collectives);
+    engine.advance_collectives();
     Ok(status)
 }
 

@@ -7,23 +7,16 @@ use super::rendezvous::{Holder, Keeper, Receiving, Sending, Sink, Source, Taker}
 use crate::coverage::Path;
 use crate::engine::channel::Channel;
 use crate::engine::context::Context;
-use crate::engine::mail::Report;
+use crate::engine::mail::{News, Report};
 use crate::engine::transport::Transport;
 use crate::memory::Span;
-use crate::wire::collective::{Head, Load};
+use crate::wire::collective::{Head, Load, code_of, error_of};
+use crate::wire::note::{self, Note};
 use crate::wire::{Bulk, MAX_PAYLOAD, Offer};
-use crate::{Data, Error, ErrorKind};
+use crate::{Data, Error};
 
 /// The most bytes that are ever sent unasked.
 pub const UNASKED: usize = 64 << 10;
-/// The kinds of error that keep their kind on other members.
-const KINDS: [ErrorKind; 5] = [
-    ErrorKind::PeerLost,
-    ErrorKind::PeerLeft,
-    ErrorKind::InvalidArgument,
-    ErrorKind::Exhausted,
-    ErrorKind::Timeout,
-];
 
 /// What one member sends another.
 pub enum Letter<'a> {
@@ -31,8 +24,16 @@ pub enum Letter<'a> {
     /// they are better reduced as they come, and the most that go unasked.
     Bytes(Span<'a>, Option<(usize, bool)>, usize),
     Objection(Error),
-    /// It is not reported.
     Revoke(Error),
+    /// A piece of a note.
+    Note(Box<[u8]>),
+}
+
+impl Letter<'_> {
+    /// Whether it is part of a call, which is told when it has left.
+    fn is_reported(&self) -> bool {
+        !matches!(self, Self::Revoke(_) | Self::Note(_))
+    }
 }
 
 /// A message that a member waits for.
@@ -67,6 +68,8 @@ pub struct Mailbox {
     outbox: VecDeque<(Head, Letter<'static>)>,
     arrivals: VecDeque<(Head, Kept)>,
     expected: VecDeque<Expectation>,
+    /// The pieces so far of the note that is coming.
+    note: Vec<u8>,
 }
 
 impl Mailbox {
@@ -81,9 +84,7 @@ impl Mailbox {
 
     /// Whether a letter of that group, which will be reported, has yet to leave.
     pub fn holds(&self, key: u64) -> bool {
-        self.outbox
-            .iter()
-            .any(|(head, letter)| head.key == key && !matches!(letter, Letter::Revoke(_)))
+        self.outbox.iter().any(|(head, letter)| head.key == key && letter.is_reported())
     }
 
     /// Whether the control ring's next collective message is the one that the next expectation gets.
@@ -110,6 +111,24 @@ impl Mailbox {
         })
     }
 
+    /// Queues an encoded note. It leaves when the peer is advanced.
+    pub fn add_note(&mut self, key: u64, bytes: &[u8]) {
+        for (place, piece) in bytes.chunks(MAX_PAYLOAD).enumerate() {
+            let code = ((place + 1) * MAX_PAYLOAD < bytes.len()).into();
+            self.outbox.push_back((Head { key, code, word: 0 }, Letter::Note(piece.into())));
+        }
+    }
+
+    #[cold]
+    fn take_note(&mut self, head: Head, piece: &[u8], peer: usize, cx: &mut Context) -> Option<()> {
+        (self.note.len() + piece.len() <= note::LONGEST).then(|| self.note.extend(piece))?;
+        if head.code == 0 {
+            let note = Note::parse(&std::mem::take(&mut self.note))?;
+            cx.mail.note(head.key, peer, News::Note(note), &mut cx.scheduler);
+        }
+        Some(())
+    }
+
     /// Publishes what there is room for.
     pub fn advance(&mut self, sending: &mut Sending, channel: &mut Channel, cx: &mut Context) {
         while let Some((head, letter)) = self.outbox.front() {
@@ -120,7 +139,7 @@ impl Mailbox {
                     None => return,
                 },
             };
-            if let Some(report) = report.filter(|_| !matches!(letter, Letter::Revoke(_))) {
+            if let Some(report) = report.filter(|_| letter.is_reported()) {
                 cx.mail.report(head.key, report, &mut cx.scheduler);
             }
             self.outbox.pop_front();
@@ -160,16 +179,18 @@ impl Mailbox {
         receiving: &mut Receiving,
         cx: &mut Context,
     ) -> Option<()> {
-        (!matches!(load, Load::Streamed(offer) if offer.len > UNASKED)).then_some(())?;
+        match load {
+            Load::Streamed(offer) if offer.len > UNASKED => return None,
+            Load::Note(piece) => {
+                // SAFETY: the sender leaves the record alone.
+                return self.take_note(head, unsafe { piece.as_slice() }, peer, cx);
+            }
+            _ => {}
+        }
         let found = self.expected.iter().position(|expectation| expectation.head.key == head.key);
         let expectation = found.and_then(|at| self.expected.remove(at));
-        let error = |text: Span<'_>| {
-            Error::new(
-                KINDS[head.code as usize % KINDS.len()],
-                // SAFETY: the sender leaves the record alone.
-                String::from_utf8_lossy(unsafe { text.as_slice() }),
-            )
-        };
+        // SAFETY: as above.
+        let error = |text: Span<'_>| error_of(head.code, unsafe { text.as_slice() });
         let kept = match (load, &expectation) {
             (Load::Whole(Bulk::Inline(bytes)), Some(it)) if it.is_met_by(head, bytes.len) => {
                 Kept::Report(deliver(it, head, bytes))
@@ -178,7 +199,9 @@ impl Mailbox {
                 // SAFETY: as above.
                 Kept::Inline(Data::from_slice(unsafe { bytes.as_slice() }))
             }
-            (Load::Whole(Bulk::Bounced { .. }), _) => unreachable!("the caller has looked them up"),
+            (Load::Whole(Bulk::Bounced { .. }) | Load::Note(_), _) => {
+                unreachable!("they are dealt with")
+            }
             (Load::Streamed(offer), _) => {
                 receiving.expect_stream(offer);
                 Kept::Streamed(offer)
@@ -196,6 +219,7 @@ impl Mailbox {
                         receiving,
                     );
                 }
+                cx.mail.note(head.key, peer, News::Revoked(error.clone()), &mut cx.scheduler);
                 Kept::Report(Report::Failed(error))
             }
         };
@@ -225,7 +249,7 @@ impl Mailbox {
         VecDeque::into_iter(dropped).for_each(|(_, kept)| discard(kept, receiving));
         let before = self.expected.len() + self.outbox.len();
         self.expected.retain(|expectation| expectation.head.key != key);
-        self.outbox.retain(|(head, letter)| head.key != key || matches!(letter, Letter::Revoke(_)));
+        self.outbox.retain(|(head, letter)| head.key != key || !letter.is_reported());
         before - self.expected.len() - self.outbox.len()
     }
 
@@ -338,14 +362,11 @@ fn write(
             );
             return Some(false);
         }
+        Letter::Note(ref piece) => publish(head, Load::Note(Span::of_slice(piece)))?,
         Letter::Objection(ref error) | Letter::Revoke(ref error) => {
-            let (text, code) =
-                (error.to_string(), KINDS.iter().position(|&kind| kind == error.kind()));
-            let head = Head {
-                code: code.unwrap_or(0) as u32,
-                word: error.peer().unwrap_or(0) as u64,
-                ..head
-            };
+            let text = error.to_string();
+            let head =
+                Head { code: code_of(error), word: error.peer().unwrap_or(0) as u64, ..head };
             let text = Span::of_slice(text.as_bytes()).split_at(MAX_PAYLOAD).0;
             publish(
                 head,

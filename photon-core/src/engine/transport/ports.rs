@@ -69,6 +69,12 @@ impl Transport {
         self.pool.trim()
     }
 
+    /// Has a neighbour's library look at its rings, even if its program is away. On a network it does so anyway.
+    pub fn wake_progress_thread(&mut self, rank: usize) {
+        let port = self.shm.iter_mut().filter(|port| port.reaches(rank));
+        port.for_each(|port| port.wake_progress_thread(rank));
+    }
+
     /// Accepts neighbours and notices their departures. Returns true if it is due again soon.
     pub fn meet_neighbours(&mut self, events: &mut Vec<LinkEvent>) -> bool {
         self.shm.as_mut().is_some_and(|port| port.slow_progress(events))

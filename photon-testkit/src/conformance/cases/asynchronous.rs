@@ -20,6 +20,7 @@ pub const CASES: &[Case] = &[
     case!(tasks_on_several_threads_await_every_kind_of_operation).once().alone(SECOND),
     case!(a_task_awaits_block_collectives_updates_and_accumulates).once().alone(SECOND),
     case!(tasks_sleep_while_they_wait_for_events_and_room).once().alone(SECOND),
+    case!(a_task_revokes_a_group_and_shrinks_it).once().alone(SECOND),
     case!(dropped_futures_lose_nothing).alone(SECOND),
     case!(posted_events_and_finalize_wake_a_task).once().alone(SECOND),
 ];
@@ -198,6 +199,19 @@ fn dropped_futures_lose_nothing(r: &mut Rank) {
         sending.await.unwrap();
         endpoint.barrier(&Group::ALL).await.unwrap();
         assert_eq!(endpoint.post(|endpoint| Ok(endpoint.outstanding(None))).await, Ok(0));
+    });
+}
+
+fn a_task_revokes_a_group_and_shrinks_it(r: &mut Rank) {
+    run(r, 0, async |r, endpoint| {
+        if r.is_last() {
+            endpoint.revoke(&Group::ALL).unwrap();
+        }
+        assert_eq!(endpoint.barrier(&Group::ALL).await.unwrap_err().kind(), ErrorKind::Revoked);
+        abandon(endpoint.agree(&Group::ALL, 0)).await;
+        assert_eq!(endpoint.agree(&Group::ALL, !(1 << r.me)).await.unwrap().value, !0 << r.size);
+        let group = endpoint.shrink(&Group::ALL).await.unwrap();
+        assert_eq!(endpoint.allgather(&group, &[r.me]).await, endpoint.members(&Group::ALL));
     });
 }
 

@@ -24,6 +24,7 @@ mod probing;
 mod put;
 mod read_only;
 mod receives;
+mod recovery;
 mod reductions;
 mod shapes;
 mod streams;
@@ -53,6 +54,7 @@ pub const ALL: &[&[Case]] = &[
     collectives::CASES,
     collective_forms::CASES,
     reductions::CASES,
+    recovery::CASES,
     checks::CASES,
     threads::CASES,
     counters::CASES,

@@ -33,6 +33,8 @@ pub mod starting;
 #[doc(hidden)]
 pub mod strangers;
 #[doc(hidden)]
+pub mod survivors;
+#[doc(hidden)]
 pub mod waits;
 
 use std::fs::File;
@@ -82,6 +84,10 @@ macro_rules! trials {
             deaths::a_death_behind_a_full_ledger_wakes_those_that_wait[3];
             deaths::a_death_is_seen_though_a_forked_child_lives_on[3];
             deaths::a_death_at_any_moment_hangs_nobody[3] x 100;
+            survivors::a_collective_fails_though_a_living_member_never_enters[4] x 2;
+            survivors::the_survivors_of_two_deaths_at_once_regroup_by_themselves[6] x 2;
+            survivors::the_survivors_agree_whenever_half_of_the_ranks_die[6] x 12;
+            survivors::ranks_that_disagree_on_a_group_get_an_error[3] x 2;
             leaving::finalizing_with_traffic_in_flight_loses_and_leaks_nothing[3];
             leaving::an_exit_without_finalize_is_a_death_after_its_ids[2] x 2;
             leaving::finalize_waits_for_no_rank_beyond_the_timeout[3];

@@ -27,6 +27,11 @@ impl Circle {
         Self { members, started: vec![0; ranks], ended: vec![Vec::new(); ranks] }
     }
 
+    /// Whether `rank` has started a collective of which `peer` is a member.
+    pub fn has_called(&self, rank: usize, peer: usize) -> bool {
+        self.started[rank] > 0 && self.members.contains(&peer)
+    }
+
     /// Whether `rank` has a collective that has not ended.
     pub fn awaits(&self, rank: usize) -> bool {
         self.ended[rank].contains(&false)

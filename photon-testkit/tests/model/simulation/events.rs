@@ -66,6 +66,9 @@ impl Job<'_> {
             Event::PeerLost { peer, error, .. } => {
                 // A rank that finalizes gives up its own connections.
                 let explained = self.model.lives[peer] == Life::Dead || self.is_leaving(rank);
+                // A collective cannot tell a member that finalized before the first contact from a dead one.
+                let is_member = self.circles.iter().any(|circle| circle.has_called(rank, peer));
+                let explained = explained || (self.is_leaving(peer) && is_member);
                 assert!(explained, "rank {rank} loses a rank that did not die: {error:?}");
                 let after_ids = [filter, filter.peer(peer)].contains(&Filter::ANY.peer(peer));
                 let before = self.model.pair(rank, peer).lost.replace(after_ids);

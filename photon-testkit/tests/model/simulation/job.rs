@@ -274,8 +274,8 @@ impl<'a> Job<'a> {
             engine.set_ticking(true);
             let (before, agenda) = (engine.activity(), engine.slow_progress());
             engine.progress();
-            program.ticking =
-                agenda.polled || agenda.timers || engine.is_busy() || engine.activity() != before;
+            let is_timed = agenda.polled || agenda.timers || agenda.heartbeat.is_some();
+            program.ticking = is_timed || engine.is_busy() || engine.activity() != before;
             engine.set_ticking(program.ticking);
         }
         if self.model.lives[rank] != Life::Finalizing {

@@ -65,7 +65,7 @@ fn passes(plan: &Plan, tally: &mut Tally) -> bool {
     catch_unwind(AssertUnwindSafe(|| Job::new(plan.clone(), tally).run())).is_ok()
 }
 
-fn variable(name: &str) -> Option<u64> {
+pub fn variable(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.replace('_', "").parse().expect(name))
 }
 
