@@ -43,6 +43,10 @@ pub(super) enum Test {
     Allgather,
     /// A block from each rank to each
     Alltoall,
+    /// An agreement of all ranks, of which none dies
+    Agree,
+    /// A new group of them
+    Shrink,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -89,7 +93,7 @@ impl Test {
 
     pub(super) fn is_collective(self) -> bool {
         use Test::*;
-        matches!(self, Barrier | Allreduce | Broadcast | Allgather | Alltoall)
+        matches!(self, Barrier | Allreduce | Broadcast | Allgather | Alltoall | Agree | Shrink)
     }
 
     pub(super) fn is_message(self) -> bool {
@@ -100,8 +104,8 @@ impl Test {
     pub(super) fn sizes(self, given: &[usize], summary: bool) -> Vec<usize> {
         use Test::*;
         let (few, largest_power): (&[u32], _) = match self {
-            Barrier => return vec![0],
-            AtomicLatency | AtomicStream => return vec![8],
+            Barrier | Shrink => return vec![0],
+            AtomicLatency | AtomicStream | Agree => return vec![8],
             PutLatency | GetLatency => (&[3, 6, 9, 12, 14, 16, 20], 22),
             PutRate => (&[3, 6, 9, 12], 12),
             PutBandwidth | GetBandwidth => (&[9, 12, 14, 16, 18, 20], 22),

@@ -41,7 +41,7 @@ pub(super) fn run(
 ) -> Result<Option<Timing>> {
     let (rank, size, count) = (endpoint.rank(), endpoint.size(), bytes / 8);
     let (given_blocks, taken_blocks) = match test {
-        Test::Barrier => (0, 0),
+        Test::Barrier | Test::Agree | Test::Shrink => (0, 0),
         Test::Broadcast => (usize::from(rank == ROOT), usize::from(rank != ROOT)),
         Test::Allgather => (1, size),
         Test::Alltoall => (size, size),
@@ -54,9 +54,9 @@ pub(super) fn run(
     let mut timing = None;
     if rank == ROOT {
         timing = Some(sample_timed(time, &mut member)?);
-        member.agree(0)?;
+        member.synchronize(0)?;
     } else {
-        while let calls @ 1.. = member.agree(0)? {
+        while let calls @ 1.. = member.synchronize(0)? {
             (0..calls).try_for_each(|_| member.once())?;
         }
     }
@@ -66,7 +66,7 @@ pub(super) fn run(
 
 impl Member<'_> {
     /// Gives every rank the number of `calls` that the root makes next; 0 is the end.
-    fn agree(&mut self, calls: u64) -> Result<u64> {
+    fn synchronize(&mut self, calls: u64) -> Result<u64> {
         let mut calls = [calls];
         self.endpoint.broadcast(&Group::ALL, ROOT, &mut calls)?;
         self.endpoint.barrier(&Group::ALL)?;
@@ -88,6 +88,19 @@ impl Member<'_> {
         Ok(())
     }
 
+    fn agree(&mut self) -> Result<()> {
+        let agreement = self.endpoint.agree(&Group::ALL, !(1 << (self.rank % 64)))?;
+        let due = u64::MAX.checked_shl(self.size as u32).unwrap_or(0);
+        ensure!(agreement.value == due && agreement.lost.is_empty(), "wrong result: {agreement:?}");
+        Ok(())
+    }
+
+    fn shrink(&mut self) -> Result<()> {
+        let group = self.endpoint.shrink(&Group::ALL)?;
+        ensure!(self.endpoint.members(&group)?.len() == self.size, "a rank is lost");
+        Ok(())
+    }
+
     fn check_all(&self) -> Result<()> {
         (0..self.output.len()).try_for_each(|at| {
             let (block, index) = (at / self.count, at % self.count);
@@ -99,13 +112,16 @@ impl Member<'_> {
 
 impl Timed for Member<'_> {
     fn announce(&mut self, calls: u64) -> Result<()> {
-        self.agree(calls).map(drop)
+        self.synchronize(calls).map(drop)
     }
 
     #[inline(always)]
     fn once(&mut self) -> Result<()> {
-        if self.test == Test::Barrier {
-            return Ok(self.endpoint.barrier(&Group::ALL)?);
+        match self.test {
+            Test::Barrier => return Ok(self.endpoint.barrier(&Group::ALL)?),
+            Test::Agree => return self.agree(),
+            Test::Shrink => return self.shrink(),
+            _ => {}
         }
         self.round += 1.0;
         let Self { rank, count, round, touch, .. } = *self;

@@ -19,8 +19,9 @@ fn colour(test: Test) -> RGBColor {
         GetLatency | GetBandwidth | Broadcast => RGBColor(213, 94, 0),
         AtomicLatency | AtomicStream | Accumulate | Allgather => RGBColor(0, 158, 115),
         MessageLatency | MessageBandwidth | Alltoall => RGBColor(204, 121, 167),
-        StridedPut | PutStream => RGBColor(86, 180, 233),
+        StridedPut | PutStream | Agree => RGBColor(86, 180, 233),
         StridedGet | Barrier => RGBColor(230, 159, 0),
+        Shrink => RGBColor(0, 0, 0),
     }
 }
 

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::support::{PHOTON, command, finish, has_libfabric, photon, start};
 
-const TESTS: [&str; 18] = [
+const TESTS: [&str; 20] = [
     "put-latency",
     "get-latency",
     "atomic-latency",
@@ -24,6 +24,8 @@ const TESTS: [&str; 18] = [
     "broadcast",
     "allgather",
     "alltoall",
+    "agree",
+    "shrink",
 ];
 const COLLECTIVES: &[&str] = TESTS.split_at(13).1;
 
