@@ -21,6 +21,14 @@ const ENVIRONMENT: [(&str, &str); 7] = [
 
 /// Runs `words` under a time limit, and returns what it printed if it is installed.
 fn launch(words: &[&str], settings: &[(&str, &str)]) -> Option<(String, String)> {
+    launch_for_status(words, settings, 0)
+}
+
+fn launch_for_status(
+    words: &[&str],
+    settings: &[(&str, &str)],
+    wanted: i32,
+) -> Option<(String, String)> {
     if Command::new(words[0]).arg("--version").output().is_err() {
         missing(&format!("{} (`cargo test --workspace` builds the photon command)", words[0]));
         return None;
@@ -36,7 +44,7 @@ fn launch(words: &[&str], settings: &[(&str, &str)]) -> Option<(String, String)>
     let Output { status, stdout, stderr } =
         command.envs(ENVIRONMENT).envs(settings.iter().copied()).output().unwrap();
     let [out, err] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert!(status.success(), "{words:?} with {settings:?}: {status}\n{out}{err}");
+    assert!(status.code() == Some(wanted), "{words:?} with {settings:?}: {status}\n{out}{err}");
     Some((out, err))
 }
 
@@ -58,10 +66,14 @@ fn has_libfabric() -> bool {
     }
 }
 
+fn backends() -> impl Iterator<Item = &'static str> {
+    ["shm", "fabric"].into_iter().filter(|&name| name == "shm" || has_libfabric())
+}
+
 /// Checks that a job prints `wanted` on each backend.
 fn check(launcher: &[&str], ranks: &str, program: &[&str], wanted: &str) {
     let words = [launcher, &["-n", ranks], program].concat();
-    for backend in ["shm", "fabric"].into_iter().filter(|&name| name == "shm" || has_libfabric()) {
+    for backend in backends() {
         let Some((out, _)) = launch(&words, &[("PHOTON_BACKEND", backend)]) else { return };
         assert!(out.contains(wanted) && out.contains(&format!(", on {backend}\n")), "{out}");
     }
@@ -103,6 +115,29 @@ fn gups_makes_no_errors() {
 }
 
 #[test]
+fn the_solver_restarts_from_its_neighbours_checkpoints() {
+    const KILLED: i32 = 128 + 9;
+    let job = [&photon_command(), "run", "--keep-going", "-n", "5", env!("CARGO_BIN_EXE_restart")];
+    let runs: [(&[&str], _, _); 3] = [
+        (&[], 0, "[0, 1, 2, 3, 4]"),
+        (&["2@170"], KILLED, "[0, 1, 3, 4]"),
+        (&["0@149", "3@149", "1@399"], KILLED, "[2, 4]"),
+    ];
+    for (backend, (deaths, status, survivors)) in
+        backends().flat_map(|it| runs.map(|run| (it, run)))
+    {
+        let settings = [("PHOTON_BACKEND", backend), ("PHOTON_TIMEOUT", "5s")];
+        let Some((out, err)) = launch_for_status(&[&job, deaths].concat(), &settings, status)
+        else {
+            return;
+        };
+        let wanted =
+            format!("the ranks {survivors} have the answer that one gets alone, on {backend}\n");
+        assert!(out == wanted && !err.contains("panicked"), "{out}{err}");
+    }
+}
+
+#[test]
 fn the_stencil_agrees_with_its_mpi_twin() {
     #[cfg(not(feature = "mpi"))]
     missing("the feature mpi");
@@ -130,7 +165,7 @@ fn the_guide_quotes_the_programs() {
     let read = |path: &Path| std::fs::read_to_string(path).unwrap();
     let programs = root.join("src/bin").read_dir().unwrap();
     let sources: Vec<_> = programs.map(|entry| squeeze(&read(&entry.unwrap().path()))).collect();
-    let guide = read(&root.join("../docs/guide.md"));
+    let guide = read(&root.join("../docs/guide.md")) + &read(&root.join("../docs/recovery.md"));
     let snippets = guide.split("```rust").skip(1).flat_map(|rest| rest.split("```").next());
     let (quoted, stale): (Vec<_>, Vec<_>) =
         snippets.partition(|snippet| sources.iter().any(|text| text.contains(&squeeze(snippet))));
