@@ -5,23 +5,26 @@
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
-use std::io::Read;
+use std::sync::Once;
 
-use procfs::process::{MMPermissions, MMapPath, Process, Stat, StatFlags};
+use procfs::process::{MMapPath, Process, Stat, StatFlags};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 
-/// An ELF note, with a name and no contents. Linkers put notes at the start of the file.
-#[repr(C)]
-struct Note {
-    header: [u32; 3],
-    name: [u8; 12],
+/// The name of an empty mapping, by which its descendants know a rank. It takes no descriptor, and ends with `exec`.
+const MARK: &str = "photon-rank";
+
+/// Lets the programs that this process starts see that it has joined a job.
+pub(crate) fn mark_as_rank() {
+    static MARKED: Once = Once::new();
+    MARKED.call_once(|| {
+        // SAFETY: the mapping is new, and is never touched.
+        let map = |file| unsafe {
+            mmap(std::ptr::null_mut(), 1, ProtFlags::empty(), MapFlags::PRIVATE, file, 0)
+        };
+        let _ = memfd_create(MARK, MemfdFlags::CLOEXEC).and_then(map);
+    });
 }
-
-/// By this, a program or library that contains Photon is known.
-#[unsafe(link_section = ".note.photon")]
-#[used]
-static NOTE: Note = Note { header: [12, 0, 1], name: *b"photon-rdma\0" };
-const NOTES_WITHIN: u64 = 4096;
 
 pub(crate) struct Ancestor {
     process: Process,
@@ -60,37 +63,29 @@ impl Ancestor {
         self.stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0
     }
 
-    pub(crate) fn contains_photon(&self) -> bool {
-        // The reference also makes the linker take the note from an archive.
-        let Note { header, name } = std::hint::black_box(&NOTE);
-        let note = [header.map(u32::to_ne_bytes).as_flattened(), name].concat();
-        let has_note = |file: File| {
-            let mut start = Vec::new();
-            let _ = file.take(NOTES_WITHIN).read_to_end(&mut start);
-            start.windows(note.len()).any(|bytes| bytes == note)
-        };
-        let code = self.process.maps().into_iter().flatten();
-        code.filter(|map| map.perms.contains(MMPermissions::EXECUTE)).any(|map| {
-            matches!(map.pathname, MMapPath::Path(path) if path.is_file() && File::open(&path).is_ok_and(has_note))
-        })
+    pub(crate) fn is_rank(&self) -> bool {
+        let mut maps = self.process.maps().into_iter().flatten();
+        maps.any(|map| matches!(map.pathname, MMapPath::Path(path) if path.to_string_lossy().starts_with(&format!("/memfd:{MARK} "))))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::Read;
     use std::process::{Command, Stdio};
 
     use super::*;
 
     #[test]
-    fn a_program_with_photon_is_told_from_one_without() {
-        assert!(Ancestor::line().next().unwrap().contains_photon());
+    fn a_rank_is_told_from_the_programs_that_it_starts() {
+        mark_as_rank();
+        assert!(Ancestor::line().next().unwrap().is_rank());
         let mut sh = Command::new("sh");
         sh.args(["-c", "echo; read -r line"]).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut shell = sh.spawn().unwrap();
         shell.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
         let seen = Ancestor::read(Process::new(shell.id() as i32).unwrap()).unwrap();
-        assert!(!seen.contains_photon() && !seen.is_fork() && seen.shares("PATH"));
+        assert!(!seen.is_rank() && !seen.is_fork() && seen.shares("PATH"));
         shell.wait().unwrap();
     }
 }

@@ -14,7 +14,7 @@ mod session;
 
 use std::time::Duration;
 
-use photon_core::{Error, ErrorKind, MAX_RANKS, Result, error};
+use photon_core::{Error, MAX_RANKS, Result, error};
 
 #[cfg(feature = "mpi")]
 pub use collective::linked::{from_mpi, from_mpi_raw, mpi_members};
@@ -24,7 +24,7 @@ use launcher::Launcher;
 pub use mpi;
 use nesting::Nesting;
 use place::Place;
-pub use place::WRAPPED;
+
 #[doc(hidden)]
 pub use pmi::{exchange_once, line};
 
@@ -70,6 +70,7 @@ pub fn from_launcher(timeout: Duration) -> Result<Box<dyn Bootstrap>> {
         Launcher::Pmix => session::join::<pmix::Client>(place()?, timeout),
         Launcher::Mute(claim) => place().and(Err(claim.unreachable())),
     })?;
+    ancestry::mark_as_rank();
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
     tracing::debug!(bootstrap = bootstrap.name(), rank, size, "joined the job");
     Ok(bootstrap)
@@ -91,7 +92,7 @@ pub fn launcher_rank() -> Option<usize> {
             &["PMI_ID", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID", "SLURM_PROCID"]
         }
     };
-    let is_helper = place::check_parents(&nesting).is_err_and(|e| e.kind() == ErrorKind::Bootstrap);
+    let is_helper = place::check_parents(&nesting).is_err();
     let rank = names.iter().find_map(|name| nesting.variable(name)?.parse().ok());
     (!is_helper).then_some(rank.unwrap_or(0))
 }

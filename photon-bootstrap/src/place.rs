@@ -1,14 +1,14 @@
 //! A launcher has one place for each rank, and the programs that a rank starts must not take it.
 //!
-//! They inherit the same variables. The place belongs to the first program with Photon in it that
-//! the launcher starts, through whatever shells and tools, and is reserved from its first init on.
+//! They inherit the same variables. The place belongs to the first process that calls init, through
+//! whatever shells and drivers the launcher has started it.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use photon_core::{Error, Result, error};
-use photon_sys::settings::{Kind, Setting, Settings};
+
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::net::{
     AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, connect, listen, socket_with,
@@ -19,14 +19,6 @@ use crate::digest;
 use crate::launcher::Launcher;
 use crate::nesting::{Nesting, variable};
 use crate::pmi::descriptor::{Descriptor, Withheld};
-
-/// It is read from the environment alone, like the launcher's own variables.
-pub const WRAPPED: Setting = Setting {
-    name: "PHOTON_WRAPPED",
-    default: "no",
-    kind: Kind::Switch,
-    help: "let a program be the rank although another with Photon in it has started it",
-};
 
 /// What to do about a program that is refused.
 pub(crate) const APART: &str = "give it a job of its own with `photon run -n 1 PROGRAM`";
@@ -51,23 +43,16 @@ pub(crate) fn check_fork() -> Result<()> {
     }
 }
 
-/// Fails in a program that a rank has started, whether or not that rank has reached its init.
+/// Fails in a program that a rank has started, even if the place is held by that rank's MPI.
 pub(crate) fn check_parents(nesting: &Nesting) -> Result<()> {
-    let mut settings = Settings::default();
-    settings.set(WRAPPED.name, &variable(WRAPPED.name).unwrap_or_default());
-    if HOLDER.load(Relaxed) != 0 || settings.switch(&WRAPPED)? == Some(true) {
-        return Ok(());
+    match nesting.parents().find(|parent| HOLDER.load(Relaxed) == 0 && parent.is_rank()) {
+        Some(rank) => Err(no_rank(format_args!(
+            "but was started by one ({}, process {}): {APART}",
+            rank.name(),
+            rank.id()
+        ))),
+        None => Ok(()),
     }
-    let Some(rank) = nesting.parents().find(|parent| parent.contains_photon()) else {
-        return Ok(());
-    };
-    Err(no_rank(format_args!(
-        "but was started by one ({}, process {}): {APART}. If that program never calls init, and \
-         this one is meant to be the rank, set {}=yes",
-        rank.name(),
-        rank.id(),
-        WRAPPED.name
-    )))
 }
 
 impl Place {

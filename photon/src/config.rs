@@ -90,7 +90,6 @@ pub fn all_settings() -> impl Iterator<Item = &'static Setting> {
         LOG,
         COUNTERS,
         TRACE,
-        photon_bootstrap::WRAPPED,
     ];
     OWN.iter().chain(NETWORKS.iter().flat_map(|network| network.settings))
 }

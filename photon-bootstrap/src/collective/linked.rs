@@ -24,6 +24,7 @@ pub fn from_mpi(comm: &impl Communicator, timeout: Duration) -> Result<Box<dyn B
 /// # Safety
 /// `comm` is null, or points to a live handle of the MPI that this crate is linked to.
 pub unsafe fn from_mpi_raw(comm: *const c_void, timeout: Duration) -> Result<Box<dyn Bootstrap>> {
+    crate::ancestry::mark_as_rank();
     // SAFETY: the caller's promise; `examine` passes only an intracommunicator of a running MPI.
     unsafe { examine(comm).and_then(|(calls, comm)| join(calls, comm, timeout)) }
 }

@@ -66,7 +66,6 @@ fn step(step: &str) -> Result<()> {
         "dawdle" => std::thread::sleep(Duration::from_millis(300) * u32::from(second)),
         "suspend" => suspend(second)?,
         "helpers" => start_helpers()?,
-        "early-helper" => run_helper(Command::new("env"), "refused"),
         "wrap" => {
             std::process::exit(again(Command::new("env"), "join").status().unwrap().code().unwrap())
         }
@@ -325,11 +324,11 @@ fn the_other_mpis_launcher_is_explained() {
 fn a_ranks_helpers_are_refused_and_the_job_goes_on() {
     for (launcher, how) in [(own(2), "pmi 2"), (hydra(2), "pmi 2"), (mpirun(2), "pmix 2")] {
         let Some(mut launcher) = launcher else { continue };
-        assert_joined(follow(&mut launcher, "early-helper helpers join", ""), how, 2);
+        assert_joined(follow(&mut launcher, "helpers join", ""), how, 2);
     }
     for (launcher, mpi) in [(hydra(2), MPICH), (mpirun(2), OPEN_MPI)] {
         let Some(mut launcher) = launcher else { continue };
-        let plan = "MPI_Init early-helper helpers join MPI_Finalize";
+        let plan = "MPI_Init helpers join MPI_Finalize";
         assert_joined(follow(&mut launcher, plan, mpi), "mpi 2", 2);
     }
 }
@@ -337,8 +336,7 @@ fn a_ranks_helpers_are_refused_and_the_job_goes_on() {
 #[test]
 fn a_rank_may_hand_its_place_to_another_program() {
     assert_joined(follow(&mut own(2).unwrap(), "join exec", ""), "pmi 2", 4);
-    follow(&mut own(2).unwrap(), "wrap", "").fails(9, "PHOTON_WRAPPED=yes");
-    assert_joined(follow(own(2).unwrap().env("PHOTON_WRAPPED", " Yes"), "wrap", ""), "pmi 2", 2);
+    assert_joined(follow(&mut own(2).unwrap(), "wrap", ""), "pmi 2", 2);
 }
 
 fn nested(outer: Option<Command>, inner: Option<Command>) -> Option<Command> {

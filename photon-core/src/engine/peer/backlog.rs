@@ -31,6 +31,7 @@ pub struct Backlog {
 }
 
 /// What leaves a backlog.
+#[allow(clippy::large_enum_variant, reason = "it is only ever passed on")]
 pub enum Turn {
     Post(Op, Completer),
     /// A fence that nobody has posted.
