@@ -132,6 +132,10 @@ impl Fabric {
             // SAFETY: the caller vouches for the memory.
             let enrolment = unsafe { lock.register(start, len, access) };
             let enrolment = enrolment.map_err(|code| {
+                // In 1.17, `ofi_rxm` adds the right to write to whatever it is asked for.
+                if access == Access::ReadOnly && code == libc::EFAULT {
+                    return error!(Unavailable, "the provider takes no read-only memory");
+                }
                 pinning_failure(&self.choice, &format!("register {}", size_text(len as u64)), code)
             })?;
             registration.parts.push((lock.clone(), enrolment));

@@ -7,6 +7,7 @@ use std::ffi::c_int;
 
 use photon_core::backend::{LocalPlace, PortEvent, Refusal, Report, Token, Write, share};
 use photon_core::error;
+use photon_sys::spare_descriptor;
 
 use crate::ffi::*;
 use crate::operations::{MOST_PARTS, Operation, SPARE_BYTES, Waiter, spare};
@@ -210,9 +211,13 @@ impl Traffic {
             // With nothing open to the peer, what is lacking is the connection.
             FI_EAGAIN if idle => self.peers.start_waiting(peer),
             FI_EAGAIN | libc::EINTR => {}
-            libc::EMFILE | libc::ENFILE if !self.peers.entry(peer).reached => {
-                let error = self.choice.library.failure(&format!("connect to rank {peer}"), code);
-                self.decline(peer, error);
+            // Providers do not agree on how they report that a connection lacks a descriptor.
+            _ if !self.peers.entry(peer).reached
+                && ([libc::EMFILE, libc::ENFILE].contains(&code)
+                    || spare_descriptor().is_err()) =>
+            {
+                let what = format!("connect to rank {peer}");
+                self.decline(peer, self.choice.library.failure(&what, libc::EMFILE));
             }
             libc::EINVAL | libc::ENOMEM | libc::ENOSYS | libc::EMSGSIZE | libc::EOPNOTSUPP => {
                 let what = format!("post to rank {peer}");

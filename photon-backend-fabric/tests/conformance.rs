@@ -22,6 +22,7 @@ conformance!(sockets, on("sockets").map(|target| target.scale(0.1)));
 photon_testkit::trials!(trials, on("net").map(|target| target.scale(0.05)));
 // Unlike `net`, this provider has one queue for all peers, and a poll with a deep stack.
 photon_testkit::trials!(@module tcp_rxm_trials, on("tcp;ofi_rxm").map(|target| target.scale(0.05));
+    descriptors::a_pair_works_after_a_moment_without_descriptors[4];
     guest::no_call_needs_16_kib_of_stack[3];
     pressure::a_flood_to_stopped_peers_does_not_hold_up_a_healthy_one[8];
 );

@@ -24,7 +24,8 @@ int photon_cancel(photon_rid request, int flags);
 
 /* ---- Registration ---- */
 
-/* Lets peers read and write a range. One inside a region adds a reference to that region. */
+/* Lets peers read and write a range, or only read it if one of its pages is read-only. One
+ * inside a region adds a reference to that region. */
 int photon_register_buffer(void *buf, uint64_t size);
 
 /* Drops a reference, and releases the region with the last. */

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::backend::{Access, Backend, LocalPlace, Registration, RemotePlace};
 use crate::host::Host;
-use crate::{Result, error};
+use crate::{ErrorKind, Result, error};
 
 /// Memory that operations can hold on to, and that the network device, if any, knows.
 pub struct Memory {
@@ -51,8 +51,11 @@ impl Registrar {
         let mut registration = None;
         if let Some(backend) = self.backend.as_ref().filter(|_| len > 0) {
             // SAFETY: the registration is dropped before the owner.
-            registration =
-                Some((unsafe { backend.register(start, len, access) }?, backend.clone()));
+            match unsafe { backend.register(start, len, access) } {
+                Err(error)
+                    if access == Access::ReadOnly && error.kind() == ErrorKind::Unavailable => {}
+                outcome => registration = Some((outcome?, backend.clone())),
+            }
         }
         Ok(Memory {
             start,
@@ -115,6 +118,11 @@ impl Memory {
     #[inline(always)]
     pub fn is_read_only(&self) -> bool {
         self.access == Access::ReadOnly
+    }
+
+    /// Whether a device knows it.
+    pub(crate) fn has_device(&self) -> bool {
+        self.registration.is_some()
     }
 
     /// Notes that it is at this offset of the rank's arena, if it is there, where neighbours map it.

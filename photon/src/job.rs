@@ -275,10 +275,11 @@ impl Photon {
         Region::allocate(&self.0.space, len)
     }
 
-    /// Exposes `len` bytes of the caller's own memory, at any alignment, to peers.
+    /// Exposes `len` bytes of the caller's own memory, at any alignment, to peers. If a page of them is
+    /// read-only, the whole region is, and serves only as a source.
     ///
     /// # Safety
-    /// The memory stays readable and writable until the region has been dropped and every operation
+    /// The memory stays mapped with its rights until the region has been dropped and every operation
     /// that uses it as a source or a destination has ended. Meanwhile peers may write it at any
     /// time, so no Rust reference to it may be in use while they do. Bytes are initialised before
     /// they are read through the region.

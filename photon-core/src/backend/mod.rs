@@ -372,6 +372,7 @@ pub trait Backend: Send + Sync {
 
     /// Registers `len` bytes, at least one, at any alignment, for all ports. Any thread may call
     /// it while ports are in use, even from an allocator's hook inside a port's own call.
+    /// A device that takes no read-only memory says `Unavailable`, and the core then copies it.
     ///
     /// # Safety
     /// The memory stays mapped until the registration is dropped, and writable if the access allows that.

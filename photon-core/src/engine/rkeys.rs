@@ -81,6 +81,11 @@ impl Rkey {
         self.device.offset(offset)
     }
 
+    /// Whether only its owner's CPU can read it, since it is read-only memory that the device has not taken.
+    pub fn is_served(&self) -> bool {
+        is_read_only(self.handle()) && self.device == RemotePlace::default()
+    }
+
     /// False if the region is known to have been released.
     pub fn is_live(&self) -> bool {
         // SAFETY: an rkey is reached only through a `Mapped`, or a cache that holds it.

@@ -384,14 +384,17 @@ pub fn read_by_cpu(all: Extent<'_>, link: &mut Link, via: &mut Transport) -> boo
 /// Whether a device reads all of an extent at once, and in place.
 pub fn is_one_read(all: Extent<'_>, can: &Capabilities) -> bool {
     let addresses = all.rkey.device(all.offset).address as usize | all.local.addr() | all.len;
-    all.memory.is_some() && all.len <= can.max_transfer && addresses & (can.read_alignment - 1) == 0
+    all.memory.is_some()
+        && !all.rkey.is_served()
+        && all.len <= can.max_transfer
+        && addresses & (can.read_alignment - 1) == 0
 }
 
 /// Issues the next fragment of a get. Without a device, that is all of it.
 #[inline(always)]
 pub fn read(rest: Extent<'_>, channel: &mut Channel, via: &mut Transport) -> Try<(usize, Awaited)> {
     let mut len = rest.len;
-    if let Some(net) = channel.link.device(via) {
+    if let Some(net) = channel.link.device(via).filter(|_| !rest.rkey.is_served()) {
         // The target's CPU serves the ragged ends that the device cannot read.
         let below = net.can().read_alignment - 1;
         match (rest.rkey.device(rest.offset).address as usize).wrapping_neg() & below {

@@ -192,7 +192,10 @@ impl Segment {
         let (rkey, offset) = self.region.as_ref()?;
         Some(Extent {
             local: self.local.start().wrapping_add(done),
-            memory: if let Local::Held(_, memory) = &self.local { Some(memory) } else { None },
+            memory: match &self.local {
+                Local::Held(_, memory) if memory.has_device() => Some(memory),
+                _ => None,
+            },
             len: self.len - done,
             rkey,
             offset: offset + done as u64,

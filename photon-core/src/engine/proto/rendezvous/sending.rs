@@ -199,7 +199,8 @@ impl Sending {
                     transfer.borrowed =
                         unsafe { cx.env.registrar.borrow(*start, *len, Access::Local) };
                 }
-                let known = transfer.borrowed.is_some() || matches!(keeper, Keeper::Memory(_));
+                let known = transfer.borrowed.is_some()
+                    || matches!(keeper, Keeper::Memory(it) if it.has_device());
                 place.filter(|_| known).map_or(Stage::Streaming, Stage::Writing)
             }
             Control::Fin => Stage::Over,
