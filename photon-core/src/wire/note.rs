@@ -12,8 +12,9 @@ pub const LONGEST: usize = 8 * (8 + MAX_RANKS);
 #[derive(Clone)]
 pub enum Note {
     /// The sender has long waited for the receiver: in an agreement, or else in a collective. With an `origin`,
-    /// that rank waits for the sender in turn, by way of any others.
-    Inquiry { agrees: bool, origin: Option<usize> },
+    /// that rank waits for the sender in turn, by way of any others. One that `is_indirect` is to a member
+    /// for which the sender waits only through others, so that the receiver may have done its part long ago.
+    Inquiry { agrees: bool, origin: Option<usize>, is_indirect: bool },
     /// The ranks of the job that the sender knows to have gone.
     Gone(Losses),
     /// No collective that the receiver has yet to enter can end well. If it is in none, it revokes the group.
@@ -40,8 +41,8 @@ impl Note {
             (vec![tag, code_of(error).into(), rank(error.peer())], error.to_string())
         };
         let (words, text) = match self {
-            &Self::Inquiry { agrees, origin } => {
-                (vec![0, agrees.into(), rank(origin)], String::new())
+            &Self::Inquiry { agrees, origin, is_indirect } => {
+                (vec![0, agrees.into(), rank(origin), is_indirect.into()], String::new())
             }
             Self::Gone(losses) => {
                 ([1].into_iter().chain(words_of(losses)).collect(), String::new())
@@ -68,7 +69,9 @@ impl Note {
             rank(peer).into_iter().fold(error_of(code as u32, &bytes[24..]), Error::with_peer)
         };
         Some(match words[..] {
-            [0, agrees, origin] => Self::Inquiry { agrees: agrees != 0, origin: rank(origin) },
+            [0, agrees, origin, way] => {
+                Self::Inquiry { agrees: agrees != 0, origin: rank(origin), is_indirect: way != 0 }
+            }
             [1, ref losses @ ..] => Self::Gone(losses_of(losses)),
             [2, code, peer, ..] => Self::Doom(error(code, peer)),
             [3, code, peer, ..] => Self::Deadlock(error(code, peer)),

@@ -167,6 +167,11 @@ impl Agreements {
         self.open.contains(&key)
     }
 
+    /// Whether this member has ever seen one of that group through.
+    pub fn has_decided(&self, key: u64) -> bool {
+        self.by_key.get(&key).is_some_and(|series| series.turn > 0)
+    }
+
     /// Adds a call, or gives the one that its caller had given up to the `completer`.
     pub fn start(
         &mut self,

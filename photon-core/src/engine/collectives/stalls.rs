@@ -45,8 +45,8 @@ pub struct Watch {
     /// Those that wait for this rank in what it has not entered, by key, `agrees` and rank, with the last look
     /// at which they said so.
     inquirers: BTreeMap<(u64, bool, usize), u32>,
-    /// The origins whose inquiries have been sent on in this round.
-    chased: BTreeSet<usize>,
+    /// The inquiries that have been sent on in this round, by origin, key and `agrees`.
+    chased: BTreeSet<(usize, u64, bool)>,
 }
 
 impl Watch {
@@ -137,7 +137,8 @@ impl Collectives {
             if looks >= STALLED && (is_round || looks < LOOKS_PER_ROUND) {
                 let fate =
                     self.state(key).filter(|_| !agrees).and_then(|state| state.run.fate(peers));
-                let note = fate.map_or(Note::Inquiry { agrees, origin: None }, Note::Doom);
+                let note = fate
+                    .map_or(Note::Inquiry { agrees, origin: None, is_indirect: false }, Note::Doom);
                 notes.push((key, note, awaited));
             }
         }
@@ -165,8 +166,15 @@ impl Collectives {
                     self.agreements.take((key, turn), vote, peer, cx);
                 }
             }
-            News::Note(Note::Inquiry { agrees, origin }) => {
-                self.answer((key, agrees, from), origin, peers, cx)
+            News::Note(Note::Inquiry { agrees, origin, is_indirect }) => {
+                let has_used = if agrees {
+                    self.agreements.has_decided(key)
+                } else {
+                    self.state(key).is_some()
+                };
+                if !(is_indirect && has_used) {
+                    self.answer((key, agrees, from), origin, peers, cx);
+                }
             }
             News::Note(Note::Gone(mut losses)) => {
                 losses.retain(|&rank, _| rank < cx.env.layout.ranks && rank != cx.env.rank);
@@ -232,12 +240,28 @@ impl Collectives {
             );
             return self.break_deadlock(None, &error.with_peer(from), peers, cx);
         }
-        let edges: Vec<_> = stuck.into_iter().map(|it| (it.key, it.agrees, it.awaited)).collect();
-        if self.watch.chased.insert(chased) {
-            for (key, agrees, ranks) in edges {
-                let note = Note::Inquiry { agrees, origin: Some(chased) };
-                ranks.into_iter().for_each(|rank| tell(rank, key, &note, peers, cx));
+        // A call that this rank has entered is held up by its own members alone, and any other by all that is stuck.
+        let mut notes = Vec::new();
+        for wait in stuck.iter().filter(|it| is_absent || (it.key, it.agrees) == (key, agrees)) {
+            let note = |is_indirect| Note::Inquiry {
+                agrees: wait.agrees,
+                origin: Some(chased),
+                is_indirect,
+            };
+            let direct = wait.awaited.iter().map(|&rank| (rank, note(false)));
+            let is_member = is_absent && wait.group.index(from).is_some();
+            let indirect = (is_member && origin.is_none() && !wait.awaited.contains(&from))
+                .then(|| (from, note(true)));
+            notes.push((wait.key, wait.agrees, Vec::from_iter(direct), indirect));
+        }
+        for (key, agrees, mut direct, indirect) in notes {
+            if !self.watch.chased.insert((chased, key, agrees)) {
+                direct.clear();
             }
+            direct
+                .into_iter()
+                .chain(indirect)
+                .for_each(|(rank, note)| tell(rank, key, &note, peers, cx));
         }
     }
 

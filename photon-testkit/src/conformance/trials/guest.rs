@@ -235,6 +235,12 @@ pub fn no_call_needs_16_kib_of_stack(launch: &Launch) {
         processes[2].kill();
     }
     check("a death", &mut |r| assert!(matches!(r.event(), Event::PeerLost { peer: 2, .. })));
+    check("recovery", &mut |r| {
+        r.endpoint.barrier(&Group::ALL).unwrap_err();
+        assert_eq!(r.endpoint.agree(&Group::ALL, 0).unwrap().lost, [2]);
+        let group = r.endpoint.shrink(&Group::ALL).unwrap();
+        r.endpoint.revoke(&group).unwrap();
+    });
     launch.barrier();
     check("finalize", &mut |r| r.photon.finalize().unwrap());
 }

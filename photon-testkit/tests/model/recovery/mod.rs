@@ -110,26 +110,28 @@ fn a_collective_fails_though_all_who_know_of_the_death_stay_away() {
 
 #[test]
 fn ranks_that_disagree_on_the_members_get_an_error() {
-    let views: [&[&[usize]]; 5] = [
+    let views: [&[&[usize]]; 6] = [
         &[&[0, 1], &[0, 1, 2], &[0, 1, 2]],
         &[&[0, 1, 2], &[0, 1, 2], &[1, 2]],
         &[&[0, 1], &[1, 2], &[2, 3], &[3, 4], &[4, 0]],
         &[&[0, 2, 3], &[0, 1, 3], &[0, 1, 2], &[1, 2, 3]],
         &[&[0, 1], &[1, 2], &[0, 2], &[0, 3], &[3, 4]],
+        // Rank 0 waits first for one that makes no call.
+        &[&[0, 1, 2], &[], &[0, 2]],
     ];
     for (seed, views, agrees) in
         SEEDS.flat_map(|seed| views.map(|views| (seed, views, seed % 2 == 1)))
     {
         let mut job = Job::new(views.len(), seed);
         let results = job.all(TIMEOUT + 2 * MOMENT, |job, rank| {
-            let group = Group::new(views[rank].iter().copied()).unwrap();
+            let Ok(group) = Group::new(views[rank].iter().copied()) else { return };
             if agrees {
                 job.agree(rank, &group, Purpose::Agree(1))
             } else {
                 job.barrier(rank, &group)
             }
         });
-        for error in errors(results, views.len()) {
+        for error in errors(results, views.iter().filter(|view| !view.is_empty()).count()) {
             assert!(
                 error.kind() == ErrorKind::Deadlock && error.to_string().contains("group"),
                 "{error:?}"
@@ -152,6 +154,24 @@ fn a_late_member_is_no_deadlock_however_long_a_chain_waits_for_it() {
             job.barrier(rank, &pair(rank - 1));
             assert_eq!(job.run(MOMENT / 2)[rank - 1], Some(Ok(Vec::new())));
         }
+    }
+}
+
+/// Rank 0 has entered both groups, and rank 1 enters the second when rank 2 has come to the first.
+#[test]
+fn a_member_that_is_ahead_in_another_group_is_no_deadlock() {
+    for seed in SEEDS {
+        let (mut job, first) = (Job::new(3, seed), &Group::ALL);
+        let second = &Group::new([0, 1]).unwrap();
+        job.barrier(0, second);
+        let ahead = job.ranks[0].request.take().unwrap();
+        (0..2).for_each(|rank| job.barrier(rank, first));
+        assert_eq!(job.run(3 * TIMEOUT), [const { None }; 3]);
+        job.barrier(2, first);
+        assert!(job.run(MOMENT).into_iter().flatten().all(|result| result.is_ok()));
+        job.ranks[0].request = Some(ahead);
+        job.barrier(1, second);
+        assert_eq!(job.run(MOMENT)[0], Some(Ok(Vec::new())));
     }
 }
 
