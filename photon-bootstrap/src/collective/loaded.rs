@@ -56,7 +56,9 @@ fn objects() -> Vec<OsString> {
 fn running() -> Option<Library> {
     // SAFETY: it loads nothing, so no initialiser runs.
     let reopen = |path| unsafe { Library::open(Some(path), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok();
-    let local = objects().into_iter().filter(|path| !path.is_empty()).filter_map(reopen);
+    // Only the likely ones, since glibc leaks a little for each dependency that is opened by name.
+    let is_likely = |path: &OsString| path.to_string_lossy().to_lowercase().contains("mpi");
+    let local = objects().into_iter().filter(is_likely).filter_map(reopen);
     std::iter::once(Library::this()).chain(local).find(|mpi| {
         // SAFETY: the standard fixes the type of both.
         let ask = |name| unsafe { symbol::<Query>(mpi, name) }.is_some_and(holds);
