@@ -26,6 +26,7 @@ mod exclusion;
 pub mod host;
 pub mod layout;
 pub mod make;
+mod memcheck;
 pub mod memory;
 mod notify;
 pub mod number;

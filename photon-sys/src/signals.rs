@@ -45,6 +45,17 @@ pub fn spawn<T: Send + 'static>(
     Builder::new().name(name.into()).spawn(work)
 }
 
+/// Frees what is left of a thread whose work has ended. It gives up after a second or two, since the
+/// caller may be a signal handler that has interrupted something that the thread needs to end.
+pub fn reap<T>(thread: JoinHandle<T>) {
+    // SAFETY: the thread is joinable, and its handle is given up. An all-zero time is valid.
+    unsafe {
+        let until = libc::timespec { tv_sec: libc::time(null_mut()) + 2, ..zeroed() };
+        let thread = std::os::unix::thread::JoinHandleExt::into_pthread_t(thread);
+        libc::pthread_timedjoin_np(thread as _, null_mut(), &until);
+    }
+}
+
 /// Runs `work` with signals blocked, so that the threads that it starts take none.
 pub fn blocked<T>(work: impl FnOnce() -> T) -> T {
     let _saved = SavedMask::block(libc::SIG_BLOCK);

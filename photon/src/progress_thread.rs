@@ -4,6 +4,7 @@
 //! it looks every tick whether the program is probing, and does the endpoint's work if not. Once
 //! there is nothing left to do it arms the network and sleeps.
 
+use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -43,7 +44,8 @@ const ALARM: u64 = u64::MAX;
 const QUESTION: u64 = ALARM - 1;
 
 pub struct ProgressThread {
-    thread: JoinHandle<()>,
+    /// Until it has retired.
+    thread: Cell<Option<JoinHandle<()>>>,
     stop: Arc<AtomicBool>,
     last_call: Arc<AtomicBool>,
     system: Arc<System>,
@@ -86,28 +88,36 @@ impl ProgressThread {
         };
         let thread = signals::spawn("photon", move || worker.run(rounds, watchdog))
             .map_err(|error| error!(Exhausted, "cannot start the progress thread: {error}"))?;
-        Ok(Self { thread, stop, last_call, system: system.clone() })
+        Ok(Self { thread: Cell::new(Some(thread)), stop, last_call, system: system.clone() })
     }
 
     pub fn stop(self) {
         self.stop.store(true, SeqCst);
         self.system.alarm.raise();
-        let _ = self.thread.join();
+        let _ = self.thread.take().map(JoinHandle::join);
     }
 
     /// Has the thread send what was accepted, and end. It gives up after a moment and returns
-    /// false, since the caller may be a signal handler that has interrupted a call.
+    /// false, since the caller may be a signal handler that has interrupted a call. A call after
+    /// one that has returned true returns false too.
     pub fn retire(&self) -> bool {
+        let Some(thread) = self.thread.take() else { return false };
         self.last_call.store(true, SeqCst);
         self.stop.store(true, SeqCst);
         self.system.alarm.raise();
         // It counts naps, since the interrupted call may hold the clock.
         let mut waited = Duration::ZERO;
-        while !self.thread.is_finished() && waited < LAST_CALL * 2 {
+        while !thread.is_finished() && waited < LAST_CALL * 2 {
             std::thread::sleep(NAP);
             waited += NAP;
         }
-        self.thread.is_finished()
+        let is_finished = thread.is_finished();
+        if is_finished {
+            signals::reap(thread);
+        } else {
+            self.thread.set(Some(thread));
+        }
+        is_finished
     }
 }
 

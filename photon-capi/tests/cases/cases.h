@@ -21,6 +21,7 @@ enum { LONGEST_ID = 40, LEDGER_ENTRIES = 512 };
     X(messages_are_owned_and_bounded)                  \
     X(messages_land_in_the_receives_that_they_fit)     \
     X(receives_match_in_any_order)                     \
+    X(long_messages_fill_fresh_memory)                 \
     X(a_short_or_cancelled_receive_takes_nothing)      \
     X(a_posted_event_wakes_a_waiter)                   \
     X(parts_share_one_completion)                      \

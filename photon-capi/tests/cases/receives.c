@@ -102,3 +102,27 @@ void receives_match_in_any_order(void)
     OK(photon_cancel_receive(0, 0, &cancelled));
     CHECK(!cancelled);
 }
+
+/* The sender may write part of it from its own process, which valgrind does not see. */
+void long_messages_fill_fresh_memory(void)
+{
+    enum { SIZE = 1 << 20 };
+    struct window w = open_window(SIZE, 0);
+    fill(w.bytes, SIZE, 1);
+    for (int round = 0; round < 4; round++) {
+        unsigned char *fresh = malloc(SIZE);
+        if (SELF == RANKS - 1)
+            OK(photon_receive_message(0, 0, NULL, fresh, SIZE, 1));
+        barrier();
+        if (SELF == 0)
+            OK(photon_send_from(0, RANKS - 1, SIZE, &w.own, 2, 0, 3));
+        if (SELF == RANKS - 1) {
+            next_event(0, LEDGER, PHOTON_EVENT_KIND_RECEIVED);
+            CHECK(!memcmp(fresh, w.bytes, SIZE));
+        }
+        if (SELF == 0)
+            expect_local(3);
+        free(fresh);
+    }
+    close_window(&w);
+}

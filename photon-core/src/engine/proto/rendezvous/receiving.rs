@@ -9,6 +9,7 @@ use crate::engine::channel::Channel;
 use crate::engine::context::Context;
 use crate::engine::mail::Report;
 use crate::engine::transport::Job;
+use crate::memcheck::mark_written;
 use crate::memory::{Memory, Span};
 use crate::number::{Operands, Operator};
 use crate::wire::{Control, Offer};
@@ -371,6 +372,7 @@ impl Incoming {
         }
         if shares && len >= SHARED_FROM {
             own = (len + HEAD_START) / 2 / 4096 * 4096;
+            mark_written(to.wrapping_add(own), len - own);
             board.post(Job {
                 number,
                 offset: taken + own,
