@@ -81,7 +81,9 @@ typedef enum {
     PHOTON_CAUSE_PEER_LEFT,
     PHOTON_CAUSE_NOT_INITIALIZED,
     PHOTON_CAUSE_TIMEOUT,
-    PHOTON_CAUSE_TRANSPORT
+    PHOTON_CAUSE_TRANSPORT,
+    PHOTON_CAUSE_REVOKED, /* see photon_revoke */
+    PHOTON_CAUSE_DEADLOCK /* ranks disagree on a group's members, or on the order of collectives */
 } photon_cause;
 
 /* Why the calling thread's last failed call failed. Never NULL, and valid until its next one. */
@@ -380,6 +382,29 @@ int photon_collective_post_with(int endpoint, const struct photon_collective_t *
 
 /* Frees a group, even while its collectives are open or after photon_finalize. NULL is allowed. */
 int photon_collective_comm_free(photon_coll_comm group);
+
+/* The members of a group, in ascending order, which is that of their blocks in a collective. `ranks`
+ * has room for all of them. It or `count` may be NULL. */
+int photon_group_members(photon_coll_comm group, int *ranks, int *count);
+
+/* As photon_exchange, but as a collective of a group, in which the launcher has no part. */
+int photon_group_exchange(int endpoint, photon_coll_comm group, const void *mine, void *all,
+                          uint64_t size);
+
+/* ---- Recovery. These work on a group whose collectives have failed. NULL is all ranks. ---- */
+
+/* Every survivor calls it, and all get the same results, even if more die meanwhile: in *value the
+ * bitwise and of their values, and in `lost` the *count members that have died or finalized, in
+ * ascending order. `lost` has room for every member. It or `count` may be NULL. */
+int photon_agree(int endpoint, photon_coll_comm group, uint64_t *value, int *lost, int *count);
+
+/* Every survivor calls it, and gets the same new group, of the members that are not lost. They keep
+ * their ranks. Each frees it with photon_collective_comm_free. A failure leaves *survivors as it was. */
+int photon_shrink(int endpoint, photon_coll_comm group, photon_coll_comm *survivors);
+
+/* Fails the group's open and later collectives on all members, with PHOTON_CAUSE_REVOKED. One member
+ * calls it, and does not wait. */
+int photon_revoke(int endpoint, photon_coll_comm group);
 
 /* ---- Asking ---- */
 

@@ -20,6 +20,7 @@ pub const PROBE_LEDGER: c_int = 2;
 
 pub const ANY_SOURCE: c_int = -1;
 
+pub const UINT8: c_int = 1;
 pub const INT64: c_int = 6;
 pub const UINT64: c_int = 7;
 

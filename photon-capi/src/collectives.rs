@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use api::internal::c::{self, Kind, Plan, error};
 use api::{Event, Group, Result};
 
-use crate::abi::{Array, Cid, Out, required};
+use crate::abi::{Array, Cid, Out, UINT8, required};
 use crate::collective_call::{Call, Extras};
 use crate::endpoint::CEndpoint;
 use crate::errors::guard;
@@ -15,10 +15,11 @@ use crate::heap;
 use crate::ids::Marked;
 use crate::library::{Library, library};
 
-/// The values of `photon_collective_kind` that the classic calls have.
+/// The values of `photon_collective_kind` that calls without a `kind` have.
 const BARRIER: c_int = 1;
 const ALLREDUCE: c_int = 4;
 const SCAN: c_int = 5;
+const ALLGATHER: c_int = 7;
 
 /// The longest result of a posted collective that is stored only when its event is taken.
 const STORED_LATE: usize = 4 << 20;
@@ -241,4 +242,20 @@ extern "C" fn photon_collective_post_with(
             (library.checked_endpoint(endpoint)?, library.groups.get(call.group)?);
         post((call, &group), extras.unwrap_or(&Extras::NONE), endpoint, Ending::Event(id))
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn photon_group_exchange(
+    endpoint: c_int,
+    group: Handle,
+    input: Array<u8>,
+    output: Out<u8>,
+    count: u64,
+) -> c_int {
+    if count > 0 && !input.is_given() {
+        return guard(|| library().and(required(None, "mine")));
+    }
+    let call =
+        Call { kind: ALLGATHER, group, root: 0, input, output, count, datatype: UINT8, op: 0 };
+    photon_collective_run(endpoint, Some(&call))
 }

@@ -44,6 +44,8 @@ pub fn cause(kind: ErrorKind) -> c_int {
         ErrorKind::PeerLeft => 10,
         ErrorKind::Finalized => 11,
         ErrorKind::Timeout => 12,
+        ErrorKind::Revoked => 14,
+        ErrorKind::Deadlock => 15,
         _ => 13,
     }
 }

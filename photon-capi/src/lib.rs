@@ -30,6 +30,7 @@ mod parts;
 mod pgas;
 mod probe;
 mod queue;
+mod recovery;
 mod registry;
 mod rendezvous;
 mod requests;
