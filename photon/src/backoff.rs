@@ -21,6 +21,10 @@ const YIELD_ALONE: Duration = Duration::from_millis(1);
 const TIME_SLICE: Duration = Duration::from_millis(1);
 const SLEEPS_PER_LOST_SLICE: u32 = 256;
 
+/// A provider that serves peers' gets in software gives no sign of them, except that they end a sleep at once.
+/// A call then stays awake for this long, as more are likely to follow.
+const SERVING: Duration = Duration::from_millis(8);
+
 /// What a call is named as, and its peer.
 pub type Name = (&'static str, Option<usize>);
 
@@ -63,6 +67,14 @@ impl<'a> Backoff<'a> {
         self.look_at_clock(activity)
     }
 
+    /// Notes that the network has ended a sleep that began at `start`.
+    pub fn note_wake(&mut self, start: Instant) {
+        let now = Instant::now();
+        if let Some((_, lively)) = self.times.as_mut().filter(|_| now - start < YIELD) {
+            *lively = if self.state.oversubscribed { now } else { now + SERVING };
+        }
+    }
+
     #[cold]
     fn look_at_clock(&mut self, activity: u64) -> Next {
         let (now, state) = (Instant::now(), self.state);
@@ -70,7 +82,7 @@ impl<'a> Backoff<'a> {
         if std::mem::replace(&mut self.activity, activity) != activity {
             *lively = now;
         }
-        let (waited, idle) = (watch.read(now), now - *lively);
+        let (waited, idle) = (watch.read(now), now.saturating_duration_since(*lively));
         let limit = self.timeout.or_else(|| state.time_limit());
         if let Some(limit) = limit.filter(|&limit| waited >= limit) {
             return Next::Expired(limit);

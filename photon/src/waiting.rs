@@ -3,7 +3,7 @@
 use std::sync::PoisonError;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use photon_core::collective::{Collective, Group};
 use photon_core::engine::{self, Engine, Lock, Mode, Output, Post, Request, Status, What};
@@ -191,7 +191,7 @@ impl<A: Access> Handle<A> {
                 Some(found) => return Ok(Ok(found)),
                 None => match backoff.next(activity) {
                     Next::Again => {}
-                    Next::Sleep(most) => self.sleep(filter, activity, most),
+                    Next::Sleep(most) => self.sleep(&mut backoff, filter, activity, most),
                     Next::Expired(limit) => return Ok(Err(limit)),
                 },
             }
@@ -218,7 +218,13 @@ impl<A: Access> Handle<A> {
     }
 
     #[cold]
-    fn sleep(&self, filter: Option<Filter>, activity: u64, most: Option<Duration>) {
+    fn sleep(
+        &self,
+        backoff: &mut Backoff<'_>,
+        filter: Option<Filter>,
+        activity: u64,
+        most: Option<Duration>,
+    ) {
         let state = &*self.state;
         if state.driven.load(Relaxed) {
             return std::thread::sleep(most.map_or(YIELD, |most| most.min(YIELD)));
@@ -236,13 +242,20 @@ impl<A: Access> Handle<A> {
             return;
         }
         state.clear_wakeups();
+        let (start, mut is_woken) = (Instant::now(), false);
         if self.arm_since(filter, Some(activity)) {
             let timeout = most.and_then(|most| Timespec::try_from(most).ok());
             let descriptor = state.descriptor();
             // After a signal the caller tries again, and comes back here.
-            let _ = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.as_ref());
+            is_woken =
+                poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.as_ref()) == Ok(1);
         }
-        state.disarm(&mut self.lock(false));
+        let mut locked = self.lock(false);
+        state.disarm(&mut locked);
+        if is_woken && locked.engine.port().is_some() {
+            backoff.note_wake(start);
+        }
+        drop(locked);
         let mut sleepers = lock(&state.sleepers);
         (sleepers.led, sleepers.wakings) = (false, sleepers.wakings + 1);
         if A::SHARED {
@@ -287,7 +300,12 @@ impl<A: Access> Handle<A> {
                 Next::Again => {}
                 Next::Sleep(_) if word.load(Acquire) != value => {}
                 Next::Sleep(left) => {
-                    self.sleep(None, activity, Some(left.map_or(nap, |left| left.min(nap))));
+                    self.sleep(
+                        &mut backoff,
+                        None,
+                        activity,
+                        Some(left.map_or(nap, |left| left.min(nap))),
+                    );
                     nap = (nap * 2).min(Duration::from_millis(2));
                 }
                 Next::Expired(limit) => expired = Some(limit),
