@@ -247,6 +247,12 @@ impl Photon {
 
     /// Whether the job's ranks on this host outnumber the CPUs that they were allowed at init. A loop of
     /// the program's own that spins on memory should then give up the CPU.
+    ///
+    /// ```
+    /// let alone = photon::Photon::init(photon::Config::new())?;
+    /// assert!(!alone.is_oversubscribed());
+    /// # Ok::<(), photon::Error>(())
+    /// ```
     pub fn is_oversubscribed(&self) -> bool {
         self.0.space.system.oversubscribed
     }
