@@ -173,12 +173,16 @@ extern "C" fn photon_context_free(context: usize) -> c_int {
         if context == DEFAULT {
             return Err(error!(InvalidArgument, "the default context cannot be freed"));
         }
-        publish(|_| match find(context).ok_or_else(|| unknown(context))? {
-            found if found.library().is_none() => Ok(found.handle.store(0, Release)),
-            _ => Err(error!(
-                InvalidArgument,
-                "the context has a job: call photon_finalize in it first"
-            )),
+        publish(|_| {
+            let found = find(context).ok_or_else(|| unknown(context))?;
+            if found.library().is_some() {
+                return Err(error!(
+                    InvalidArgument,
+                    "the context has a job: call photon_finalize in it first"
+                ));
+            }
+            found.handle.store(0, Release);
+            Ok(())
         })
     })
 }

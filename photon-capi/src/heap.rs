@@ -248,9 +248,9 @@ unsafe impl GlobalAlloc for Heap {
 /// Keeps the heap usable in a forked child.
 pub fn guard_forks() {
     static HANDLERS: Once = Once::new();
-    // SAFETY: the library is never unloaded.
     HANDLERS.call_once(|| {
-        _ = unsafe { libc::pthread_atfork(Some(acquire), Some(release), Some(release)) }
+        // SAFETY: the library is never unloaded.
+        unsafe { libc::pthread_atfork(Some(acquire), Some(release), Some(release)) };
     });
 }
 

@@ -148,7 +148,10 @@ fn handle_exit(backend: &'static str) {
 /// HPX-5 never finalizes.
 extern "C" fn at_exit() {
     for library in context::all().filter_map(Context::library) {
-        guard(|| Ok(c::at_exit(&library.photon)));
+        guard(|| {
+            c::at_exit(&library.photon);
+            Ok(())
+        });
     }
 }
 
