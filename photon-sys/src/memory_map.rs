@@ -81,9 +81,8 @@ impl MemoryMap {
         let (page, len) =
             (start.wrapping_sub(lead).cast(), lead + (range.end - range.start) as usize);
         // SAFETY: the advice changes no byte, and the kernel checks the range.
-        if range.is_empty()
-            || (len <= SHORT && unsafe { madvise(page, len, Advice::LinuxPopulateWrite) }.is_ok())
-        {
+        let populates = || unsafe { madvise(page, len, Advice::LinuxPopulateWrite) }.is_ok();
+        if range.is_empty() || (len <= SHORT && populates()) {
             return Some(WRITABLE);
         }
         let read = self.0.as_ref().and_then(|(_, text)| lock(text).rights(range).ok());

@@ -46,7 +46,6 @@ pub fn piece(left: usize) -> usize {
 
 static UNPOLLED: Watch = Watch::unpolled();
 
-#[expect(clippy::large_enum_variant, reason = "a link is in a box already")]
 enum Medium {
     /// A neighbour that has yet to answer. The rings have no memory.
     Pending,
