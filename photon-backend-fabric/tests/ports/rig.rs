@@ -110,7 +110,7 @@ impl Rank {
                     self.port.disconnect(peer);
                     self.lost.push((peer, why));
                 }
-                event @ (PortEvent::Declined(..) | PortEvent::Device(_)) => panic!("{event:?}"),
+                event => panic!("{event:?}"),
             }
         }
     }

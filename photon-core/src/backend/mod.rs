@@ -5,6 +5,7 @@
 //! hardware says. Ledgers, credit, fragmenting, coalescing, heartbeats, and stand-ins for whatever
 //! [`Capabilities`] denies are the core's.
 
+pub mod datagram;
 pub mod share;
 
 use std::os::fd::BorrowedFd;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use self::datagram::{DatagramPort, DatagramSupport};
 use crate::{Error, Result, error};
 
 /// Fewer bytes are copied faster than a card pins them.
@@ -247,6 +249,8 @@ pub enum PortEvent {
     Declined(usize, Error),
     /// The device has news. One port of the backend reports it.
     Device(DeviceEvent),
+    /// A datagram has come, from anybody at all: the core checks it.
+    Datagram(Vec<u8>),
 }
 
 /// Every rank's [`Port::address`] for one port index, by rank.
@@ -305,6 +309,11 @@ pub trait Port: Send {
     /// Whether a write without an immediate leaves in one message with the next write of its run.
     fn joins_writes(&self) -> bool {
         false
+    }
+
+    /// Its datagram side, if the backend [has one](Backend::datagrams).
+    fn datagrams(&mut self) -> Option<&mut dyn DatagramPort> {
+        None
     }
 
     /// Makes progress, and appends a bounded number of events. This is the fast path.
@@ -366,6 +375,11 @@ pub trait Backend: Send + Sync {
 
     /// What the device can do.
     fn capabilities(&self) -> Capabilities;
+
+    /// What its ports' datagrams can do. It is asked once all ports are open.
+    fn datagrams(&self) -> DatagramSupport {
+        DatagramSupport::default()
+    }
 
     /// Opens port `index`. All ports are opened, in order, before anything is registered.
     fn open_port(&self, index: usize) -> Result<Box<dyn Port>>;

@@ -109,6 +109,7 @@ impl Side {
         for event in events {
             match event {
                 PortEvent::Device(news) => self.news.push(news),
+                PortEvent::Datagram(bytes) => panic!("a datagram of {} bytes", bytes.len()),
                 PortEvent::Immediate(code) => self.immediates.push(code),
                 PortEvent::Done(token, outcome) => self.ended.push((token, outcome)),
                 PortEvent::Lost(peer, error) | PortEvent::Declined(peer, error) => {

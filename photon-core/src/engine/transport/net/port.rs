@@ -172,6 +172,7 @@ impl Net {
             PortEvent::Lost(rank, error) => News::Lost(rank, error),
             PortEvent::Declined(rank, error) => News::Declined(rank, error),
             PortEvent::Device(event) => News::Device(event),
+            PortEvent::Datagram(_) => return self.take_news(),
         })
     }
 
