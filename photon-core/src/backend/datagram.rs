@@ -27,6 +27,8 @@ pub struct DatagramSupport {
     pub max_len: usize,
     /// Whether groups can be joined and sent to.
     pub multicast: bool,
+    /// A number for the subnet that its multicast covers. A job on several subnets fans out.
+    pub subnet: u64,
 }
 
 impl DatagramSupport {
@@ -34,7 +36,8 @@ impl DatagramSupport {
     pub fn least(self, other: Self) -> Self {
         Self {
             max_len: self.max_len.min(other.max_len),
-            multicast: self.multicast && other.multicast,
+            multicast: self.multicast && other.multicast && self.subnet == other.subnet,
+            subnet: self.subnet,
         }
     }
 
@@ -62,7 +65,7 @@ impl DatagramSupport {
 pub type GroupId = u64;
 
 /// Where a datagram goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Destination {
     /// To the port with this port's index of another rank, whose address is part of its
     /// [`Port::address`](super::Port::address).
