@@ -34,9 +34,9 @@ fn masks() -> BTreeMap<String, u64> {
     read_dir("/proc/self/task").unwrap().flatten().filter_map(read).collect()
 }
 
-/// Whether `path` is an ordinary file that still has a name.
+/// Whether `path` is an ordinary file that still has a name, and would outlive the process.
 fn is_a_file(path: &str) -> bool {
-    std::fs::metadata(path).is_ok_and(|found| found.is_file())
+    !path.starts_with("/proc/") && std::fs::metadata(path).is_ok_and(|found| found.is_file())
 }
 
 pub fn signals_files_and_listeners_are_as_a_guest_leaves_them(launch: &Launch) {
