@@ -304,8 +304,10 @@ impl Backend for Dapl {
         let Shared { adapter, plan, .. } = &*self.0;
         let access = match access {
             Access::Local => abi::LOCAL_ACCESS,
-            Access::Remote if plan.atomics => abi::REMOTE_ACCESS | abi::ATOMIC_ACCESS,
-            Access::Remote => abi::REMOTE_ACCESS,
+            Access::Remote | Access::Rings if plan.atomics => {
+                abi::REMOTE_ACCESS | abi::ATOMIC_ACCESS
+            }
+            Access::Remote | Access::Rings => abi::REMOTE_ACCESS,
             Access::ReadOnly => abi::READ_ACCESS,
         };
         // SAFETY: our caller makes the same promise.

@@ -93,7 +93,7 @@ impl Registrar {
     ) -> Result<Enrolment, c_int> {
         let rights = match access {
             Access::Local => FI_READ | FI_WRITE,
-            Access::Remote => FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE,
+            Access::Remote | Access::Rings => FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE,
             // `FI_WRITE` is the right to be a write's source.
             Access::ReadOnly => FI_WRITE | FI_REMOTE_READ,
         };

@@ -154,7 +154,8 @@ impl Pinned {
         len: usize,
         access: Access,
     ) -> Result<Self> {
-        let queue = if access == Access::Remote { domain.destination } else { null_mut() };
+        let is_written = matches!(access, Access::Remote | Access::Rings);
+        let queue = if is_written { domain.destination } else { null_mut() };
         let flags =
             if access == Access::ReadOnly { sys::MEM_READ_ONLY } else { sys::MEM_READWRITE };
         let (held, mut handle) = (domain.lock.lock(), [0; 2]);

@@ -205,7 +205,9 @@ impl Memory {
     ) -> io::Result<Self> {
         let access = match access {
             Access::Local => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0,
-            Access::Remote => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 | domain.remote_access(),
+            Access::Remote | Access::Rings => {
+                ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 | domain.remote_access()
+            }
             Access::ReadOnly => ibv_access_flags::IBV_ACCESS_REMOTE_READ.0,
         };
         // SAFETY: the caller vouches for the memory, and a new region's keys are set.

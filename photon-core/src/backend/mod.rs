@@ -106,6 +106,9 @@ pub enum Access {
     Local,
     /// Peers too: reads, writes with and without an immediate, and atomics.
     Remote,
+    /// As [`Remote`](Self::Remote), for what the protocol's own writes go to: a mailbox, or a slab of ring
+    /// areas or windows. An endpoint has about 20 at most, and keeps them until its port is dropped.
+    Rings,
     /// Anybody, but only to read it: it is the source of this process's writes and of peers' reads.
     ReadOnly,
 }

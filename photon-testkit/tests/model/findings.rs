@@ -177,3 +177,56 @@ fn records_that_no_rank_can_have_meant_end_the_link() {
     // A collective message with more than its load fails the collective, whose result the rig checks.
     assert!(!is_given_up_for(1, COLLECTIVE, allgather, &[0, 8, 1, 2]));
 }
+
+/// Has rank 0 send each of `peers` an id, and expects all to arrive.
+fn greet(ranks: &mut Ranks, peers: std::ops::Range<usize>) {
+    for peer in peers.clone() {
+        ranks.put(peer, Span::of_slice(&[peer as u8]), Notify::remote(peer as u64));
+    }
+    let events = ranks.run(40);
+    for peer in peers {
+        let id = peer as u64;
+        assert!(matches!(events[peer][..], [Event::Remote { id: it, .. }] if it == id), "{peer}");
+        assert_eq!(ranks.regions[peer].bytes(0..1), [peer as u8]);
+    }
+}
+
+#[test]
+fn ring_areas_come_from_a_few_slabs_that_are_at_least_half_full() {
+    let mut ranks = Ranks::new(200, 0, CAPABLE);
+    let before = ranks.world.network.counts(0);
+    let mut met = 1;
+    for (peers, slabs, areas) in [(1, 1, 4), (4, 1, 4), (5, 2, 8), (64, 5, 64), (199, 7, 200)] {
+        greet(&mut ranks, std::mem::replace(&mut met, peers + 1)..peers + 1);
+        let (now, each) = (ranks.world.network.counts(0), ranks.engines[0].counters(Some(1)));
+        assert_eq!(now.registrations - before.registrations, slabs, "{peers} peers");
+        assert_eq!(now.registered_bytes - before.registered_bytes, areas * each.registered_bytes);
+    }
+}
+
+#[test]
+fn a_slab_that_cannot_be_registered_gives_way_to_a_smaller_one() {
+    let mut ranks = Ranks::new(8, 0, CAPABLE);
+    let before = ranks.world.network.counts(0);
+    let faults = Faults { descriptors: false, ..Faults::NONE };
+    let fail_registration_every = before.registrations + 1;
+    ranks.world.network.set_faults(Faults { fail_registration_every, ..faults });
+    greet(&mut ranks, 1..2);
+    let bytes = ranks.world.network.counts(0).registered_bytes - before.registered_bytes;
+    assert_eq!(bytes, 2 * ranks.engines[0].counters(Some(1)).registered_bytes);
+}
+
+#[test]
+fn a_lost_peer_keeps_its_ring_area_from_those_that_come_later() {
+    let mut ranks = Ranks::new(4, 0, CAPABLE);
+    greet(&mut ranks, 1..2);
+    ranks.engines[0].lose(1, error!(PeerLost, "rank 1 is given up"));
+    assert!(matches!(ranks.run(1)[0][..], [Event::PeerLost { peer: 1, .. }]));
+    greet(&mut ranks, 2..3);
+    let layout = photon_core::layout::Layout { ranks: 4, endpoints: 1, ledger_bytes: 8 << 10 };
+    let area = ranks.world.nodes[0].machine.first_ring_area(&layout).unwrap() as *mut u8;
+    // SAFETY: it is the first peer's inbound area, which that may write at any time.
+    unsafe { area.write_bytes(0xff, layout.rings_bytes()) };
+    greet(&mut ranks, 2..4);
+    assert_eq!(ranks.engines[0].peer_state(2), Ok(PeerState::Active));
+}

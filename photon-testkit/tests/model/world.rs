@@ -88,10 +88,10 @@ impl Machine {
         self.called.store(true, Relaxed);
     }
 
-    /// The address of the first allocation that holds two ring areas' rings.
+    /// The address of the first slab of ring areas.
     pub fn first_ring_area(&self, layout: &Layout) -> Option<usize> {
         let wanted = 2 * layout.rings_bytes().next_multiple_of(128);
-        lock(&self.allocations).iter().find(|found| found.1 == wanted).map(|found| found.0)
+        lock(&self.allocations).iter().find(|found| found.1 % wanted == 0).map(|found| found.0)
     }
 }
 

@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use super::codes::{STATUS_WORDS, WriteKind, unguard};
 use super::port::Net;
 use super::sender::Sender;
+use super::slabs::Piece;
 use super::windows::WINDOW_BYTES;
 use crate::Result;
-use crate::backend::{Access, Immediate, RemotePlace};
+use crate::backend::{Immediate, RemotePlace};
 use crate::coverage::Path;
 use crate::engine::env::Env;
 use crate::engine::transport::rings::Rings;
-use crate::memory::Memory;
 use crate::rcq::{Code64, Cursor};
 use crate::ring::Reader;
 use crate::wire::Control;
@@ -20,16 +20,16 @@ use crate::wire::Control;
 pub struct NetLink {
     pub sender: Sender,
     /// The inbound ring area, and then the mirror.
-    area: Memory,
+    area: Piece,
     width: Immediate,
     statuses_seen: u32,
     /// In periods of the heartbeat timer: since the link was made, and since anything was heard.
     age: u32,
     silence: u32,
     /// The window that the peer was granted.
-    window: Option<Memory>,
+    window: Option<Piece>,
     /// The mirror of the peer's, from the query on.
-    mirror: Option<Memory>,
+    mirror: Option<Piece>,
     /// Whether a window was not to be had in this period.
     refused: bool,
     /// How far the peer's window had been written when the period began.
@@ -39,9 +39,10 @@ pub struct NetLink {
 impl NetLink {
     /// Makes a ring area for `peer`, and starts to connect.
     pub fn open(peer: usize, net: &mut Net, env: &Env) -> Result<(Self, Rings)> {
-        let half = env.layout.rings_bytes().next_multiple_of(128);
-        let area = env.registrar.allocate(&*env.host, 2 * half, Access::Remote)?;
+        net.areas.reserve(env)?;
         net.port_mut().connect(peer)?;
+        let area = net.areas.cut(env)?;
+        let half = area.size() / 2;
         let width = net.can().immediate;
         // SAFETY: the memory is zeroed, holds both halves, and outlives the port and the link.
         let (rings, sender) = unsafe {
@@ -89,7 +90,7 @@ impl NetLink {
     }
 
     /// All that the device may still be using.
-    pub fn into_memory(self, net: Option<&mut Net>) -> [Option<Memory>; 3] {
+    pub fn into_memory(self, net: Option<&mut Net>) -> [Option<Piece>; 3] {
         if let Some(net) = net {
             self.window.iter().for_each(|_| net.windows.give(None));
             self.mirror.iter().for_each(|_| net.mirrors.give(None));
@@ -100,7 +101,7 @@ impl NetLink {
     pub fn ask_for_window(&mut self, rings: &mut Rings, net: &mut Net) {
         if self.mirror.is_none() && !self.refused && rings.control_out.room() > 0 {
             let env = net.env().clone();
-            self.mirror = net.mirrors.take(Access::Local, &env);
+            self.mirror = net.mirrors.take(&env);
             self.refused = self.mirror.is_none();
             self.mirror.iter().for_each(|_| Control::WindowQuery.write(&mut rings.control_out, 0));
         }
@@ -116,8 +117,8 @@ impl NetLink {
         let env = net.env().clone();
         match control {
             Control::WindowQuery if self.window.is_none() => {
-                self.window = net.windows.take(Access::Remote, &env);
-                rings.bounce_in.set_start(self.window.as_ref().map(Memory::start));
+                self.window = net.windows.take(&env);
+                rings.bounce_in.set_start(self.window.as_ref().map(Piece::start));
                 return Some(Some(Control::Window(
                     self.window.as_ref().map(|it| it.remote(env.index)),
                 )));

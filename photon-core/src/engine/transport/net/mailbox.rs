@@ -31,7 +31,7 @@ pub struct Mailbox {
 impl Mailbox {
     pub fn new(env: &Env) -> Result<Self> {
         let len = (1 + env.layout.ranks) * WIREUP_BYTES;
-        let memory = env.registrar.allocate(&*env.host, len, Access::Remote)?;
+        let memory = env.registrar.allocate(&*env.host, len, Access::Rings)?;
         Ok(Self { memory, places: Box::default() })
     }
 

@@ -6,6 +6,7 @@ mod link;
 mod mailbox;
 mod port;
 mod sender;
+mod slabs;
 mod staging;
 mod windows;
 

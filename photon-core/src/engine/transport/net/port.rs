@@ -5,14 +5,18 @@ use std::time::Duration;
 
 use super::codes::WriteKind;
 use super::mailbox::Mailbox;
+use super::slabs::Slabs;
 use super::staging::{Staged, Staging};
 use super::windows::Windows;
 use crate::backend::{
-    Capabilities, DeviceEvent, Directory, Immediate, Port, PortEvent, RemotePlace,
+    Access, Capabilities, DeviceEvent, Directory, Immediate, Port, PortEvent, RemotePlace,
 };
 use crate::engine::env::Env;
 use crate::rcq::Code64;
 use crate::{Error, Result};
+
+/// How many ring areas the first contact registers.
+const FIRST_AREAS: usize = 4;
 
 /// A network port, and what the whole job may ask of it.
 pub struct NetworkSetup {
@@ -47,6 +51,8 @@ pub struct Net {
     events: Vec<PortEvent>,
     taken: usize,
     staging: Staging,
+    /// Each is an inbound ring area, and then the mirror of the peer's.
+    pub(super) areas: Slabs,
     pub(super) windows: Windows,
     pub(super) mirrors: Windows,
     mailbox: Mailbox,
@@ -64,6 +70,7 @@ pub struct Net {
 impl Net {
     pub fn new(setup: NetworkSetup, env: &Env) -> Result<Self> {
         let NetworkSetup { port, capabilities: can, device_atomics } = setup;
+        let area_bytes = 2 * env.layout.rings_bytes().next_multiple_of(128);
         Ok(Self {
             mailbox: Mailbox::new(env)?,
             joins_writes: port.joins_writes()
@@ -75,8 +82,9 @@ impl Net {
             events: Vec::new(),
             taken: 0,
             staging: Staging::default(),
-            windows: Windows::default(),
-            mirrors: Windows::default(),
+            areas: Slabs::new(area_bytes, Access::Rings, [FIRST_AREAS, env.layout.ranks]),
+            windows: Windows::new(Access::Rings),
+            mirrors: Windows::new(Access::Local),
             deferred: Vec::new(),
             blocked: VecDeque::new(),
             scanned: 0,
