@@ -62,13 +62,14 @@ impl Region {
     pub(crate) fn allocate(space: &Arc<Space>, len: usize) -> Result<Self> {
         space.check_not_inherited()?;
         check_size(len)?;
+        let claim = space.system.memory_limits.claim(len, space.arena.is_some())?;
         let (pages, offset) = match &space.arena {
             Some(arena) => arena.allocate(len).map(|(pages, offset)| (pages, Some(offset)))?,
             None => (space.system.allocate(len)?, None),
         };
         // SAFETY: the pages are the owner.
         let memory = unsafe {
-            space.registrar.register(pages.start(), len, Access::Remote, Box::new(pages))
+            space.registrar.register(pages.start(), len, Access::Remote, Box::new((pages, claim)))
         };
         Self::expose(space, memory?.in_arena(offset))
     }

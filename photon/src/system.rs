@@ -8,6 +8,7 @@ use photon_backend_shm::Mapping;
 use photon_core::Result;
 use photon_core::host::{Host, Mark, Pages, Scope};
 use photon_core::sync::LightFence;
+use photon_sys::cgroup::MemoryLimits;
 use photon_sys::{EventFd, MemoryMap, heavy_fence, os_error};
 
 use crate::blocked::BlockedCalls;
@@ -22,7 +23,7 @@ pub fn new_alarm() -> Result<EventFd> {
 pub struct System {
     start: Instant,
     pub fence: LightFence,
-    /// Whether the host's ranks outnumber the CPUs that they may use together.
+    /// Whether the host's ranks outnumber the CPUs that they may use together, or a cgroup's quota.
     pub oversubscribed: bool,
     /// Wakes the progress thread.
     pub alarm: EventFd,
@@ -35,6 +36,7 @@ pub struct System {
     pub blocked: BlockedCalls,
     pub timeline: Option<Timeline>,
     pub memory_map: MemoryMap,
+    pub memory_limits: MemoryLimits,
 }
 
 /// The progress thread looks every tick.
@@ -66,6 +68,7 @@ impl System {
             paces,
             blocked,
             timeline,
+            memory_limits: MemoryLimits::find(),
             memory_map: MemoryMap::open()?,
         })
     }

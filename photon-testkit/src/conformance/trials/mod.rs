@@ -13,6 +13,8 @@
 #[doc(hidden)]
 pub mod backlogs;
 #[doc(hidden)]
+pub mod containers;
+#[doc(hidden)]
 pub mod deaths;
 #[doc(hidden)]
 pub mod descriptors;
@@ -154,6 +156,8 @@ macro_rules! shared_memory_trials {
             host::limits_on_file_size_and_address_space_are_named[2];
             host::freed_regions_do_not_stay_mapped[2];
             host::init_names_the_descriptor_limit_wherever_it_strikes[2];
+            containers::ranks_that_outnumber_a_cgroups_quota_are_oversubscribed[2] after with_cgroups;
+            containers::alloc_names_the_cgroups_limit_before_the_kernel_kills[1] after with_cgroups;
             strangers::another_user_cannot_attach[3] after with_other_users;
             strangers::stray_bytes_in_a_ledger_change_nothing_outside_a_region[3];
         );
