@@ -5,6 +5,7 @@
 
 pub mod backend;
 pub mod biased_lock;
+pub mod cards;
 pub mod cgroup;
 pub mod clock;
 mod descriptor;
