@@ -245,8 +245,8 @@ impl Photon {
         self.0.states.len()
     }
 
-    /// Whether the job's ranks on this host outnumber the CPUs that they were allowed at init. A loop of
-    /// the program's own that spins on memory should then give up the CPU.
+    /// Whether the job's ranks on this host outnumber the CPUs that they were allowed at init, by their affinity or by
+    /// a cgroup's quota. A loop of the program's own that spins on memory should then give up the CPU.
     ///
     /// ```
     /// let alone = photon::Photon::init(photon::Config::new())?;
@@ -277,6 +277,9 @@ impl Photon {
 
     /// Allocates `len` zeroed bytes, aligned to a page, and exposes them to peers. This is the
     /// fastest memory between the ranks of one host. No other rank takes part.
+    ///
+    /// It fails with `Exhausted` if the host has less memory, or if a cgroup's limit leaves less beside what is
+    /// used and what this process has allocated.
     pub fn alloc(&self, len: usize) -> Result<Region> {
         Region::allocate(&self.0.space, len)
     }
