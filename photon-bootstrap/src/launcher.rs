@@ -54,20 +54,26 @@ impl Claim {
                            PALS_PMI=pmix; with MPICH's mpiexec, leave out -pmi-port)";
         const OPEN_MPI: &str = "Let the PMIX_* variables of mpirun through to the program";
         const SLURM: &str = "Start it with `srun --mpi=pmix` or `srun --mpi=pmi2`";
+        const FLUX: &str = "Start it without `-o pmi=off`, or with `-o pmi=simple`";
         let number = |name| env(name)?.parse::<usize>().ok();
         let claim = |variable, remedy| Some(Self { variable, value: number(variable)?, remedy });
-
-        if let Some(size) = claim("PMI_SIZE", PMI).or(claim("OMPI_COMM_WORLD_SIZE", OPEN_MPI)) {
-            return Some(size).filter(|size| size.value > 1);
-        }
-        if env("PMI_PORT").is_some() {
-            return claim("PMI_ID", PMI);
-        }
         // An allocation's shell has the job's size too, and sbatch even makes it task 0.
         let step = number("SLURM_STEP_ID").or(number("SLURM_STEPID"));
         let in_step = step
             .map_or(env("SLURM_STEP_NUM_TASKS").is_some(), |id| id < FIRST_SPECIAL_STEP)
             && env("SLURM_PTY_PORT").is_none();
+
+        // `srun --mpi=cray_shasta` sets the variables of PALS, but takes none of its options.
+        let pmi = claim("PMI_SIZE", if in_step && env("PMI_PORT").is_none() { SLURM } else { PMI });
+        if let Some(size) = pmi.or(claim("OMPI_COMM_WORLD_SIZE", OPEN_MPI)) {
+            return Some(size).filter(|size| size.value > 1);
+        }
+        if env("PMI_PORT").is_some() {
+            return claim("PMI_ID", PMI);
+        }
+        if let Some(size) = env("FLUX_TASK_RANK").and(claim("FLUX_JOB_SIZE", FLUX)) {
+            return Some(size).filter(|size| size.value > 1);
+        }
         let tasks = claim("SLURM_STEP_NUM_TASKS", SLURM).or(claim("SLURM_NTASKS", SLURM));
         let ranks = [("SLURM_PROCID", SLURM), ("PMI_RANK", PMI), ("PALS_RANKID", PMI)];
         tasks.filter(|tasks| in_step && tasks.value > 1).or_else(|| {
@@ -123,6 +129,7 @@ mod tests {
             "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_PTY_PORT=4000",
             "SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0 SLURM_STEP_ID=2",
             "PMI_RANK=0 PMI_SIZE=1",
+            "FLUX_JOB_SIZE=1 FLUX_TASK_RANK=0 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4",
         ] {
             assert_eq!(read(shell), Launcher::Absent, "{shell}");
         }
@@ -135,6 +142,9 @@ mod tests {
             ("SLURM_STEP_NUM_TASKS=2", "--mpi=pmix"),
             ("SLURM_NTASKS=2 SLURM_PROCID=1", "--mpi=pmix"),
             ("PMI_RANK=0 PMI_SIZE=2", "PALS_PMI=pmix"),
+            ("PMI_RANK=0 PMI_SIZE=2 PALS_APID=7.0 SLURM_STEP_ID=0", "--mpi=pmix"),
+            ("FLUX_JOB_SIZE=4 FLUX_TASK_RANK=0", "-o pmi=off"),
+            ("FLUX_JOB_SIZE=4 FLUX_TASK_RANK=3 SLURM_STEP_NUM_TASKS=2", "-o pmi=off"),
             ("PMI_PORT=host:1 PMI_ID=0", "-pmi-port"),
             ("OMPI_COMM_WORLD_SIZE=2", "PMIX_*"),
         ] {

@@ -11,6 +11,8 @@ mod place;
 mod pmi;
 mod pmix;
 mod session;
+mod tree;
+mod wait;
 
 use std::time::Duration;
 
@@ -44,13 +46,29 @@ pub trait Bootstrap: Send {
 
     /// Gives every rank's bytes to every rank, in rank order. Lengths may differ, and may be 0.
     fn allgather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>>;
+
+    /// Whether this rank can [`publish`](Self::publish). The first allgather may end that, and then
+    /// does so on every rank.
+    fn can_publish(&self) -> bool {
+        false
+    }
+
+    /// Leaves every rank's bytes with the launcher, to be fetched when they are needed. It is a barrier.
+    fn publish(&mut self, _mine: &[u8]) -> Result<Fetch> {
+        Err(error!(Bootstrap, "the bootstrap \"{}\" keeps nothing for later", self.name()))
+    }
 }
+
+/// Gets the bytes that a rank has published, on any thread and within the timeout. That rank may have ended.
+pub type Fetch = Box<dyn Fn(usize) -> Result<Vec<u8>> + Send + Sync>;
 
 /// The most bytes that one rank may give to an allgather.
 #[doc(hidden)]
 pub const MAX_BLOCK: usize = 16 << 20;
-/// What a block grows by on its way through the launcher.
+/// What a job adds to each of its blocks but the first.
 const MARK_BYTES: usize = 8;
+/// The longest block with its mark, or with the contact for the tree.
+const MAX_ENTRY: usize = MAX_BLOCK + 256;
 
 /// Joins the job that a launcher started; without a launcher the job has one rank.
 ///
@@ -88,9 +106,14 @@ pub fn launcher_rank() -> Option<usize> {
         Launcher::Absent => return None,
         Launcher::Pmi => &["PMI_RANK"],
         Launcher::Pmix => &["PMIX_RANK"],
-        Launcher::Mute(_) => {
-            &["PMI_ID", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID", "SLURM_PROCID"]
-        }
+        Launcher::Mute(_) => &[
+            "PMI_ID",
+            "PMI_RANK",
+            "OMPI_COMM_WORLD_RANK",
+            "FLUX_TASK_RANK",
+            "PALS_RANKID",
+            "SLURM_PROCID",
+        ],
     };
     let is_helper = place::check_parents(&nesting).is_err();
     let rank = names.iter().find_map(|name| nesting.variable(name)?.parse().ok());
@@ -103,7 +126,7 @@ pub fn launcher_size() -> Option<usize> {
     let names: &[&str] = match Launcher::detect(&nesting) {
         Launcher::Absent => return Some(1),
         Launcher::Pmi => &["PMI_SIZE"],
-        _ => &["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"],
+        _ => &["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "FLUX_JOB_SIZE", "SLURM_STEP_NUM_TASKS"],
     };
     names.iter().find_map(|name| nesting.variable(name)?.parse().ok())
 }
@@ -162,6 +185,15 @@ fn never_arrived(rank: usize, size: usize, absent: &str, timeout: Duration) -> E
         "rank {rank} of {size} timed out after {timeout:?}: {absent} never arrived. Every rank \
          must call init, and each exchange, in the same order; raise PHOTON_TIMEOUT if some are slow"
     )
+}
+
+/// The error for an exchange that `rank` can no longer join.
+fn has_exited(rank: usize) -> Error {
+    error!(
+        PeerLost,
+        "rank {rank} has exited, and never arrived at an init or exchange that needs every rank"
+    )
+    .with_peer(rank)
 }
 
 /// The error for an exchange after one that broke off, when the ranks are no longer in step.

@@ -11,7 +11,7 @@ struct Protocol {
     prefixes: &'static [&'static str],
 }
 
-const PROTOCOLS: [Protocol; 5] = [
+const PROTOCOLS: [Protocol; 6] = [
     Protocol {
         marks: &["PMI_FD", "PMI_RANK", "PMI_SIZE"],
         prefixes: &["PMI_FD", "PMI_RANK", "PMI_SIZE"],
@@ -20,6 +20,7 @@ const PROTOCOLS: [Protocol; 5] = [
     Protocol { marks: &["PMIX_NAMESPACE"], prefixes: &["PMIX_", "OMPI_"] },
     Protocol { marks: &["SLURM_STEP_ID", "SLURM_JOB_ID"], prefixes: &["SLURM_"] },
     Protocol { marks: &["PALS_APID"], prefixes: &["PALS_", "PMI_RANK", "PMI_SIZE"] },
+    Protocol { marks: &["FLUX_JOB_ID"], prefixes: &["FLUX_"] },
 ];
 
 /// The value of a variable that is set and not blank.

@@ -5,6 +5,7 @@
 
 use std::ffi::{OsString, c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
+use std::path::Path;
 use std::time::Duration;
 
 use libloading::os::unix::{Library, RTLD_LAZY};
@@ -68,6 +69,15 @@ fn running() -> Option<Library> {
 
 pub(crate) fn mpi_is_running() -> bool {
     running().is_some()
+}
+
+/// Whether the process has an MPI or another client of PMI, running or not.
+pub(crate) fn mpi_is_loaded() -> bool {
+    let is_client = |path: &OsString| {
+        let name = Path::new(path).file_name().unwrap_or_default().as_encoded_bytes();
+        ["libmpi", "libpmi.", "libpmi2."].iter().any(|start| name.starts_with(start.as_bytes()))
+    };
+    objects().iter().any(is_client)
 }
 
 /// The binary interfaces that are known.

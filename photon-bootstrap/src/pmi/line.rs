@@ -1,6 +1,6 @@
 //! The lines of PMI-1, `cmd=put key=k value=v`, for the client here and the server in `photon run`.
 
-use crate::{MARK_BYTES, MAX_BLOCK};
+use crate::{MAX_BLOCK, MAX_ENTRY};
 
 /// `photon run` starts the name of its key space with this, to announce two more commands:
 ///
@@ -78,7 +78,7 @@ impl Lines {
 pub fn first_chunk(value: &str) -> Option<(usize, Vec<u8>)> {
     let (len, digits) = value.split_once(':')?;
     let (len, bytes) = (len.parse().ok()?, hex::decode(digits).ok()?);
-    (bytes.len()..=MAX_BLOCK + MARK_BYTES).contains(&len).then_some((len, bytes))
+    (bytes.len()..=MAX_ENTRY).contains(&len).then_some((len, bytes))
 }
 
 #[cfg(test)]

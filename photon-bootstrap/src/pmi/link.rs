@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use photon_core::{Error, Result, error};
 use photon_sys::clock::Deadline;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::descriptor::Descriptor;
 use super::line::{Line, Lines};
 use crate::place::APART;
+use crate::wait::any_ready;
 
 pub(super) struct Link {
     descriptor: Descriptor,
@@ -70,7 +71,8 @@ impl Link {
 
     /// The next line, or `None` if the time runs out.
     pub(super) fn receive(&mut self) -> Result<Option<Line>> {
-        let (mut buffer, deadline) = ([0; 4096], Deadline::after(self.timeout));
+        // A first contact comes here with little stack to spare.
+        let (mut buffer, deadline) = (vec![0; 4096], Deadline::after(self.timeout));
         loop {
             if let Some(line) = self.lines.pop().map_err(|_| lost("it sent an endless line"))? {
                 return Ok(Some(line));
@@ -78,7 +80,7 @@ impl Link {
             if !self.wait(PollFlags::IN, deadline)? {
                 return Ok(None);
             }
-            match recv(self.descriptor, &mut buffer, RecvFlags::DONTWAIT) {
+            match recv(self.descriptor, &mut buffer[..], RecvFlags::DONTWAIT) {
                 Ok((0, _)) => return Err(lost("the other end closed it")),
                 Ok((len, _)) => self.lines.push(&buffer[..len]),
                 Err(Errno::AGAIN | Errno::INTR) => {}
@@ -89,16 +91,7 @@ impl Link {
 
     /// Whether the socket became ready in time.
     fn wait(&self, flags: PollFlags, deadline: Deadline) -> Result<bool> {
-        loop {
-            let sleep = deadline.next_sleep();
-            let limit = Timespec::try_from(sleep.unwrap_or_default()).unwrap_or_default();
-            match poll(&mut [PollFd::new(&self.descriptor, flags)], Some(&limit)) {
-                Ok(0) if sleep.is_none() => return Ok(false),
-                Ok(0) | Err(Errno::INTR) => {}
-                Ok(_) => return Ok(true),
-                Err(cause) => return Err(lost(cause)),
-            }
-        }
+        any_ready(&mut [PollFd::new(&self.descriptor, flags)], deadline).map_err(lost)
     }
 
     fn silent(&self) -> Error {

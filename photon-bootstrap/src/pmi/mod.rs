@@ -1,4 +1,4 @@
-//! PMI-1 on the wire, which MPICH's `mpiexec`, `srun --mpi=pmi2` and `photon run` serve.
+//! PMI-1 on the wire, which MPICH's `mpiexec`, `srun --mpi=pmi2`, Flux and `photon run` serve.
 
 pub(crate) mod descriptor;
 pub mod line;
@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use photon_core::{Error, Result, error};
 
-use crate::collective::loaded::mpi_is_running;
-use crate::{check_place, nesting, never_arrived, session};
+use crate::collective::loaded::{mpi_is_loaded, mpi_is_running};
+use crate::{check_place, has_exited, nesting, never_arrived, session};
 use line::{Line, PHOTON_RUN};
 use link::{Link, expect};
 
@@ -69,12 +69,7 @@ impl Client {
         for rank in 0..self.size {
             let Some(line) = self.link.receive()? else { return Err(self.name_the_absent()) };
             if let Some(gone) = line.get("gone").and_then(|rank| rank.parse().ok()) {
-                let error = error!(
-                    PeerLost,
-                    "rank {gone} has exited, and never arrived at an init or exchange that needs \
-                     every rank"
-                );
-                return Err(error.with_peer(gone));
+                return Err(has_exited(gone));
             }
             blocks.push(decode(&expect(line, "block")?, rank)?);
         }
@@ -92,36 +87,12 @@ impl Client {
         never_arrived(self.rank, self.size, &absent, timeout)
     }
 
-    /// Requests go one at a time: Slurm's server takes whatever one read returns for one command.
-    fn gather_by_keys(&mut self, round: u64, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let Self { link, space, .. } = self;
-        let key = |rank, part| format!("kvsname={space} key=photon-{round}-{rank}-{part}");
-        let mut chunks = mine.chunks(self.chunk).map(hex::encode);
-        let first = format!("{}:{}", mine.len(), chunks.next().unwrap_or_default());
-        for (part, value) in std::iter::once(first).chain(chunks).enumerate() {
-            link.ask(&format!("cmd=put {} value={value}", key(self.rank, part)), "put_result")?;
-        }
-
-        link.send("cmd=barrier_in")?;
-        let timeout = link.timeout;
-        let late = || never_arrived(self.rank, self.size, "another rank", timeout);
-        expect(link.receive()?.ok_or_else(late)?, "barrier_out")?;
-
-        let mut fetch = |rank| {
-            let mut get = |part| link.ask(&format!("cmd=get {}", key(rank, part)), "get_result");
-            let first = get(0)?.get("value").and_then(line::first_chunk);
-            let (len, mut block) = first.ok_or_else(|| damaged(rank))?;
-            for part in 1..len.div_ceil(self.chunk) {
-                block.extend(decode(&get(part)?, rank)?);
-            }
-            if block.len() == len { Ok(block) } else { Err(damaged(rank)) }
-        };
-        (0..self.size)
-            .map(|rank| if rank == self.rank { Ok(mine.to_vec()) } else { fetch(rank) })
-            .collect()
+    fn key(&self, round: u64, rank: usize, part: usize) -> String {
+        format!("kvsname={} key=photon-{round}-{rank}-{part}", self.space)
     }
 }
 
+/// Requests go one at a time: Slurm's server takes whatever one read returns for one command.
 impl session::Client for Client {
     const NAME: &str = "pmi";
 
@@ -140,13 +111,50 @@ impl session::Client for Client {
         (self.rank, self.size)
     }
 
-    fn allgather(&mut self, round: u64, mine: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
+    fn gathers_at_once(&self) -> bool {
+        self.space.starts_with(PHOTON_RUN)
+    }
+
+    /// A reply goes to whichever client reads first, and `MPI_Finalize` closes the line.
+    fn is_contested() -> bool {
+        mpi_is_loaded()
+    }
+
+    fn put(&mut self, round: u64, mine: &[u8], timeout: Duration) -> Result<()> {
         self.link.timeout = timeout;
-        if self.space.starts_with(PHOTON_RUN) {
-            self.gather_at_once(mine)
-        } else {
-            self.gather_by_keys(round, mine)
+        let mut chunks = mine.chunks(self.chunk).map(hex::encode);
+        let first = format!("{}:{}", mine.len(), chunks.next().unwrap_or_default());
+        for (part, value) in std::iter::once(first).chain(chunks).enumerate() {
+            let request = format!("cmd=put {} value={value}", self.key(round, self.rank, part));
+            self.link.ask(&request, "put_result")?;
         }
+        self.link.send("cmd=barrier_in")?;
+        let late = || never_arrived(self.rank, self.size, "another rank", timeout);
+        expect(self.link.receive()?.ok_or_else(late)?, "barrier_out").map(drop)
+    }
+
+    fn get(&mut self, round: u64, rank: usize, timeout: Duration) -> Result<Vec<u8>> {
+        self.link.timeout = timeout;
+        let chunk = self.chunk;
+        let mut get = |part| {
+            let request = format!("cmd=get {}", self.key(round, rank, part));
+            self.link.ask(&request, "get_result")
+        };
+        let first = get(0)?.get("value").and_then(line::first_chunk);
+        let (len, mut block) = first.ok_or_else(|| damaged(rank))?;
+        for part in 1..len.div_ceil(chunk) {
+            block.extend(decode(&get(part)?, rank)?);
+        }
+        if block.len() == len { Ok(block) } else { Err(damaged(rank)) }
+    }
+
+    fn allgather(&mut self, round: u64, mine: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
+        if self.gathers_at_once() {
+            self.link.timeout = timeout;
+            return self.gather_at_once(mine);
+        }
+        self.put(round, mine, timeout)?;
+        session::get_all(self, round, mine, timeout)
     }
 
     fn sign_off(&mut self) {

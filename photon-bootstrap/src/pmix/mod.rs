@@ -2,9 +2,9 @@
 
 mod sys;
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
 use photon_core::{Result, error};
@@ -31,6 +31,40 @@ unsafe extern "C" fn fence_ended(status: c_int, fence: *mut c_void) {
     let _ = fence.done.send(status);
 }
 
+/// The same for a get.
+struct Get {
+    owner: Proc,
+    key: CString,
+    done: SyncSender<(c_int, Option<Vec<u8>>)>,
+}
+
+/// Passes on the bytes of a number or a byte object.
+unsafe extern "C" fn get_ended(status: c_int, value: *mut Value, get: *mut c_void) {
+    // SAFETY: `get` is the box that `Client::read` leaked, and this is called once for it. On success
+    // the value is lent for the call, and `kind` says which member of its union is set.
+    let (get, bytes) = unsafe {
+        let bytes = match (status == sys::SUCCESS).then(|| value.as_ref()).flatten() {
+            Some(Value { kind: sys::UINT32, data }) => Some(data.uint32.to_ne_bytes().to_vec()),
+            Some(Value { kind: sys::BYTE_OBJECT, data }) if !data.bo.bytes.is_null() => {
+                Some(std::slice::from_raw_parts(data.bo.bytes, data.bo.size).to_vec())
+            }
+            _ => None,
+        };
+        (Box::from_raw(get.cast::<Get>()), bytes)
+    };
+    let _ = get.done.send((status, bytes));
+}
+
+/// Servers differ in whether they honour `PMIX_TIMEOUT`, so the time is kept here.
+fn within<T>(timeout: Duration, outcome: &Receiver<T>) -> Option<T> {
+    let deadline = Deadline::after(timeout);
+    std::iter::from_fn(|| deadline.next_sleep()).find_map(|sleep| outcome.recv_timeout(sleep).ok())
+}
+
+fn key(round: u64) -> CString {
+    CString::new(format!("photon.{round}")).unwrap_or_default()
+}
+
 impl Client {
     fn check(&self, call: &str, status: c_int) -> Result<()> {
         if matches!(status, sys::SUCCESS | sys::OPERATION_SUCCEEDED) {
@@ -46,28 +80,25 @@ impl Client {
     }
 
     /// The bytes of the number or byte object that `rank` has under `key`.
-    fn get(&self, rank: u32, key: &CStr) -> Result<Vec<u8>> {
-        let (owner, mut value) = (Proc { rank, ..self.me }, null_mut());
-        // SAFETY: the arguments outlive the call. On success `value` and a byte object's bytes
-        // are ours and come from malloc, and `kind` says which member of the union is set.
-        let bytes = unsafe {
-            self.check("PMIx_Get", (self.api.get)(&owner, key.as_ptr(), null(), 0, &mut value))?;
-            let bytes = match value.as_ref() {
-                Some(Value { kind: sys::UINT32, data }) => Some(data.uint32.to_ne_bytes().to_vec()),
-                Some(Value { kind: sys::BYTE_OBJECT, data }) if !data.bo.bytes.is_null() => {
-                    let bytes = std::slice::from_raw_parts(data.bo.bytes, data.bo.size).to_vec();
-                    libc::free(data.bo.bytes.cast_mut().cast());
-                    Some(bytes)
-                }
-                _ => None,
-            };
-            libc::free(value.cast());
-            bytes
-        };
+    fn read(&self, rank: u32, key: &CStr, timeout: Duration) -> Result<Vec<u8>> {
+        let (owner, (done, outcome)) = (Proc { rank, ..self.me }, sync_channel(1));
+        let get = Box::into_raw(Box::new(Get { owner, key: key.into(), done }));
+        // SAFETY: `get` lives until the callback, which PMIx makes only if it returns success.
+        unsafe {
+            let (owner, key) = (&raw const (*get).owner, (*get).key.as_ptr());
+            let status = (self.api.get_nb)(owner, key, null(), 0, get_ended, get.cast());
+            if status != sys::SUCCESS {
+                get_ended(status, null_mut(), get.cast());
+            }
+        }
+        let (status, bytes) = within(timeout, &outcome).ok_or_else(|| {
+            error!(Timeout, "timed out after {timeout:?} waiting for the launcher in PMIx_Get")
+        })?;
+        self.check("PMIx_Get", status)?;
         bytes.ok_or_else(|| error!(Bootstrap, "PMIx holds a value of the wrong type for {key:?}"))
     }
 
-    /// Servers differ in whether they honour `PMIX_TIMEOUT`, so the time is kept here.
+    /// It collects the data, so that a get needs neither its rank nor that rank's host to be alive.
     fn fence(&self, timeout: Duration) -> Result<()> {
         let value = Value { kind: sys::BOOL, data: Data { whole: [0; 3] } };
         let mut collect = Info { key: [0; 512], flags: 0, value };
@@ -84,9 +115,7 @@ impl Client {
                 fence_ended(status, fence.cast());
             }
         }
-        let deadline = Deadline::after(timeout);
-        let mut sleeps = std::iter::from_fn(|| deadline.next_sleep());
-        let status = sleeps.find_map(|sleep| outcome.recv_timeout(sleep).ok());
+        let status = within(timeout, &outcome);
         let late = || never_arrived(self.me.rank as usize, self.size, "another rank", timeout);
         self.check("PMIx_Fence", status.ok_or_else(late)?)
     }
@@ -100,7 +129,7 @@ impl session::Client for Client {
         &SESSION
     }
 
-    fn connect(_: Duration) -> Result<Self> {
+    fn connect(timeout: Duration) -> Result<Self> {
         let api = Api::load().map_err(|cause| {
             error!(
                 Unavailable,
@@ -112,7 +141,7 @@ impl session::Client for Client {
         // SAFETY: `me` is writable. PMIx counts its users, so an MPI may initialise it as well.
         let status = unsafe { (client.api.init)(&mut client.me, null_mut(), 0) };
         client.check("PMIx_Init", status)?;
-        let size = client.get(sys::RANK_WILDCARD, sys::JOB_SIZE)?;
+        let size = client.read(sys::RANK_WILDCARD, sys::JOB_SIZE, timeout)?;
         client.size = size.try_into().map_or(0, u32::from_ne_bytes) as usize;
         check_place(client.me.rank as usize, client.size)?;
         Ok(client)
@@ -122,9 +151,8 @@ impl session::Client for Client {
         (self.me.rank as usize, self.size)
     }
 
-    fn allgather(&mut self, round: u64, mine: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
-        let key = format!("photon.{round}\0");
-        let key = CStr::from_bytes_until_nul(key.as_bytes()).unwrap_or_default();
+    fn put(&mut self, round: u64, mine: &[u8], timeout: Duration) -> Result<()> {
+        let key = key(round);
         // One byte more, since some versions drop an empty object.
         let block = [mine, &[0]].concat();
         let bo = ByteObject { bytes: block.as_ptr(), size: block.len() };
@@ -134,13 +162,13 @@ impl session::Client for Client {
             self.check("PMIx_Put", (self.api.put)(sys::GLOBAL, key.as_ptr(), &mut value))?;
             self.check("PMIx_Commit", (self.api.commit)())?;
         }
-        self.fence(timeout)?;
-        let fetch = |rank| {
-            let mut block = self.get(rank, key)?;
-            block.pop();
-            Ok(block)
-        };
-        (0..self.size as u32).map(fetch).collect()
+        self.fence(timeout)
+    }
+
+    fn get(&mut self, round: u64, rank: usize, timeout: Duration) -> Result<Vec<u8>> {
+        let mut block = self.read(rank as u32, &key(round), timeout)?;
+        block.pop();
+        Ok(block)
     }
 
     fn sign_off(&mut self) {

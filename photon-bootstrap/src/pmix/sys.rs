@@ -51,6 +51,7 @@ pub(super) struct Info {
 }
 
 type Callback = unsafe extern "C" fn(c_int, *mut c_void);
+type ValueCallback = unsafe extern "C" fn(c_int, *mut Value, *mut c_void);
 
 pub(super) struct Api {
     pub(super) init: unsafe extern "C" fn(*mut Proc, *mut Info, usize) -> c_int,
@@ -65,12 +66,13 @@ pub(super) struct Api {
         Callback,
         *mut c_void,
     ) -> c_int,
-    pub(super) get: unsafe extern "C" fn(
+    pub(super) get_nb: unsafe extern "C" fn(
         *const Proc,
         *const c_char,
         *const Info,
         usize,
-        *mut *mut Value,
+        ValueCallback,
+        *mut c_void,
     ) -> c_int,
     pub(super) error_string: unsafe extern "C" fn(c_int) -> *const c_char,
 }
@@ -89,7 +91,7 @@ impl Api {
                 put: *library.get(b"PMIx_Put")?,
                 commit: *library.get(b"PMIx_Commit")?,
                 fence_nb: *library.get(b"PMIx_Fence_nb")?,
-                get: *library.get(b"PMIx_Get")?,
+                get_nb: *library.get(b"PMIx_Get_nb")?,
                 error_string: *library.get(b"PMIx_Error_string")?,
             })
         }
