@@ -283,6 +283,11 @@ impl Backend for Dapl {
         self.0.plan.capabilities(&self.0.adapter)
     }
 
+    fn agreed(&self) -> Vec<(String, String)> {
+        let shares = if self.0.plan.notice == Notice::Message { "yes" } else { "no" };
+        vec![("shared receives (PHOTON_DAPL_SHARED_RECEIVES)".into(), shares.into())]
+    }
+
     fn open_port(&self, index: usize) -> Result<Box<dyn Port>> {
         if index >= self.0.counters.len() {
             return Err(error!(InvalidArgument, "there is no endpoint {index}"));

@@ -115,7 +115,7 @@ impl Port for FabricPort {
 
     fn describe(&self, peer: usize) -> Option<String> {
         self.with(|traffic| {
-            let address = traffic.address_of(peer)?.text();
+            let address = traffic.whereabouts(peer)?;
             Some(match traffic.remedy(peer) {
                 Some(remedy) => format!("{address} ({remedy})"),
                 None => address,

@@ -14,6 +14,7 @@ use photon_core::backend::{DeviceKey, Registration, RemotePlace};
 use photon_sys::ForkGuard;
 use photon_sys::clock::Moment;
 
+use crate::address::Address;
 use crate::domain_lock::DomainLock;
 use crate::memory::Enrolment;
 use crate::operations::Waiter;
@@ -116,7 +117,8 @@ impl Fence {
 
 /// Posts the read to `peer`. Returns false if it has to be tried again.
 fn ask(traffic: &mut Traffic, peer: usize, fence: u64) -> bool {
-    let Some(remote) = traffic.address_of(peer).map(|address| address.beacon) else { return true };
+    let entry = traffic.directory.get(peer).unwrap_or_default();
+    let Some(remote) = Address::decode(&entry).map(|address| address.beacon) else { return true };
     let read = Transfer { local: traffic.scratch(), remote, len: size_of::<u64>() };
     // SAFETY: the scratch word stays registered for as long as the port.
     let posted =

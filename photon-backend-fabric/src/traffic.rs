@@ -97,8 +97,9 @@ impl Traffic {
         Address { beacon: self.beacon.enrolment.remote, name: &self.wire.name }.encode()
     }
 
-    pub fn address_of(&self, peer: usize) -> Option<Address<'_>> {
-        Address::decode(self.directory.get(peer)?)
+    /// Where `peer` is, for an error's text.
+    pub fn whereabouts(&self, peer: usize) -> Option<String> {
+        Address::decode(&self.directory.known(peer)?).map(|address| address.text())
     }
 
     /// Where a read of a peer's beacon goes.
@@ -110,7 +111,8 @@ impl Traffic {
     }
 
     pub fn connect(&mut self, peer: usize) -> Result<()> {
-        let Some(name) = self.address_of(peer).map(|address| address.padded_name()) else {
+        let entry = self.directory.get(peer)?;
+        let Some(name) = Address::decode(&entry).map(|address| address.padded_name()) else {
             return Err(error!(InvalidArgument, "rank {peer} has no libfabric address"));
         };
         if self.peers.get(peer).is_some_and(|known| !known.declined || known.lost) {
@@ -343,7 +345,7 @@ impl Traffic {
 
     pub fn loss(&mut self, peer: usize, why: &str) -> Error {
         let verb = if self.peers.entry(peer).reached { "lost" } else { "cannot reach" };
-        let address = self.address_of(peer).map(|address| address.text()).unwrap_or_default();
+        let address = self.whereabouts(peer).unwrap_or_default();
         let remedy = self.remedy(peer).map(|remedy| format!("; {remedy}")).unwrap_or_default();
         let (provider, place) = (&self.choice.provider.name, self.choice.place());
         error!(

@@ -18,6 +18,6 @@ mod socket;
 pub use arena::Arena;
 pub use pages::{Mapping, check_size};
 pub use port::{ShmPort, Sockets};
-pub use socket::Name;
 #[doc(hidden)]
 pub use socket::parse as parse_message;
+pub use socket::{Name, Scout};

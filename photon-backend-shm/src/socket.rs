@@ -49,6 +49,22 @@ impl Name {
     }
 }
 
+/// Looks for ranks, at one system call each, and at no cost to them.
+pub struct Scout(Socket);
+
+impl Scout {
+    /// It takes a descriptor.
+    pub fn new() -> photon_core::Result<Self> {
+        let socket = Socket::open(SocketType::DGRAM);
+        socket.map(Self).map_err(|errno| os_error("look for neighbours", errno))
+    }
+
+    /// Whether the rank of this name shares this process's kernel and network namespace.
+    pub fn finds(&self, name: Name) -> bool {
+        name.bell(0).and_then(|bell| net::connect(&self.0, &bell)).is_ok()
+    }
+}
+
 /// What one message says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Word {

@@ -352,7 +352,8 @@ impl Port for UgniPort {
     }
 
     fn describe(&self, peer: usize) -> Option<String> {
-        let address: Address = bytemuck::try_pod_read_unaligned(self.directory.get(peer)?).ok()?;
+        let address: Address =
+            bytemuck::try_pod_read_unaligned(&self.directory.known(peer)?).ok()?;
         Some(format!("NIC {:#x}", address.nic))
     }
 
@@ -363,8 +364,7 @@ impl Port for UgniPort {
     }
 
     fn connect(&mut self, peer: usize) -> Result<()> {
-        let bytes = self.directory.get(peer).map_or(&[][..], |bytes| bytes);
-        let address: Address = bytemuck::try_pod_read_unaligned(bytes)
+        let address: Address = bytemuck::try_pod_read_unaligned(&self.directory.get(peer)?)
             .map_err(|_| unreachable_peer(peer, "it has no uGNI address"))?;
         self.peers[peer] = Some(Box::new(Peer {
             channel: Channel::new(&self.domain, peer, address.nic, address.instance)?,

@@ -31,7 +31,17 @@ fn inject(function: &str, argument: u32) {
 
 fn device(rank: usize, size: usize, identity: Identity) -> Ugni {
     let (timeout, settings) = (Duration::from_secs(30), settings());
-    let context = Context { rank, size, endpoints: 1, job: 1, one_host: true, timeout, settings };
+    let context = Context {
+        rank,
+        size,
+        local_rank: rank,
+        local_size: size,
+        endpoints: 1,
+        job: 1,
+        one_host: true,
+        timeout,
+        settings,
+    };
     Ugni::new(load(&context.settings).unwrap(), identity, &context).unwrap()
 }
 

@@ -405,6 +405,11 @@ impl Backend for Verbs {
         self.capabilities
     }
 
+    fn agreed(&self) -> Vec<(String, String)> {
+        let layer = if self.shared.path.own.ethernet != 0 { "Ethernet" } else { "InfiniBand" };
+        vec![("the port's link layer (PHOTON_VERBS_DEVICE)".into(), layer.into())]
+    }
+
     fn open_port(&self, index: usize) -> Result<Box<dyn Port>> {
         let counters = Arc::<Counters>::default();
         let port = VerbsPort::new(&self.shared, index, counters.clone()).map_err(|error| {

@@ -18,6 +18,10 @@ pub struct Context {
     pub rank: usize,
     /// The number of ranks.
     pub size: usize,
+    /// This rank's index among those of its kernel, which may share its cards.
+    pub local_rank: usize,
+    /// The number of those.
+    pub local_size: usize,
     /// How many ports will be opened.
     pub endpoints: usize,
     /// A random number that the job's ranks share. Connections that do not know it are refused.

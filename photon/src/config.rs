@@ -33,6 +33,12 @@ pub const TRACE: Setting = Setting {
     kind: Kind::Text,
     help: "a folder in which each rank writes a timeline for Perfetto",
 };
+pub const GATHER_ADDRESSES: Setting = Setting {
+    name: "PHOTON_GATHER_ADDRESSES",
+    default: "no",
+    kind: Kind::Switch,
+    help: "get every rank's address at init, and none from the launcher at first contact",
+};
 const ENDPOINTS: Setting = Setting {
     name: "PHOTON_ENDPOINTS",
     default: "1",
@@ -90,6 +96,7 @@ pub fn all_settings() -> impl Iterator<Item = &'static Setting> {
         LOG,
         COUNTERS,
         TRACE,
+        GATHER_ADDRESSES,
     ];
     OWN.iter().chain(NETWORKS.iter().flat_map(|network| network.settings))
 }

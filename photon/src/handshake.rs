@@ -3,9 +3,12 @@
 //! Every message starts with the protocol's version and says whether its sender has failed, so that
 //! all ranks fail together, with the cause.
 
+use photon_backend_fabric::subnets::Candidate;
 use photon_bootstrap::Bootstrap;
 use photon_core::backend::Capabilities;
+use photon_core::backend::datagram::DatagramSupport;
 use photon_core::{Error, ErrorKind, Result, error};
+use photon_sys::cgroup::Quota;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -22,36 +25,110 @@ const KINDS: [ErrorKind; 4] =
 
 type Envelope<T> = std::result::Result<T, (usize, String)>;
 
-/// A rank's first message.
+/// The backends that `auto` could take on a host, and its IP addresses.
+pub type Networks = (u32, Vec<Candidate>);
+
+/// A rank's first message. What a host's ranks have in common comes first, and so travels once.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Hello {
     /// The values of the settings on which ranks must agree.
     pub agreed: Vec<String>,
-    /// The name of its sockets.
-    pub name: u64,
-    /// The boot id of its kernel.
-    pub kernel: u128,
-    /// The CPUs that it may run on, a bit each.
-    pub cpus: Vec<u8>,
+    /// Whether it can fetch addresses from the launcher when it needs them.
+    pub fetches: bool,
     /// Whether it has `membarrier`.
     pub asymmetric: bool,
-    /// Rank 0's becomes the job's number.
-    pub random: u64,
+    /// The networks that it could use.
+    pub networks: Networks,
+    /// The boot id of its kernel.
+    pub kernel: u128,
+    /// Its user's number, and the namespace of that.
+    pub user: (u32, u64),
+    /// The limits of its cgroups on CPU time.
+    pub quotas: Vec<Quota>,
+    /// The CPUs that it may run on, a bit each.
+    pub cpus: Vec<u8>,
     /// Its time of day, in nanoseconds. Timelines start at rank 0's.
     pub time: u64,
+    /// The name of its sockets.
+    pub name: u64,
+    /// Rank 0's becomes the job's number.
+    pub random: u64,
 }
 
-/// A rank's provider, and what its network device can do.
-pub type Offer = (String, Capabilities);
+/// A rank's second message, in the same order.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Report {
+    /// Its network, if it has opened one.
+    pub offer: Option<Offer>,
+    /// The first rank that it can share memory with, which stands for their host.
+    pub host: u32,
+    /// Its endpoints' addresses, unless peers fetch them.
+    pub addresses: Vec<u8>,
+}
 
-/// Gives this rank's message, or its failure, to all, and returns everybody's.
+/// A rank's network.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Offer {
+    /// The values on which ranks must agree.
+    pub agreed: Vec<String>,
+    /// What its device can do.
+    pub capabilities: Capabilities,
+    /// Its datagrams.
+    pub datagrams: DatagramSupport,
+}
+
+impl Offer {
+    /// What both can do.
+    pub fn least(mut self, other: Self) -> Self {
+        let (can, theirs) = (&mut self.capabilities, other.capabilities);
+        can.immediate = can.immediate.min(theirs.immediate);
+        can.atomics = can.atomics.min(theirs.atomics);
+        can.inline = can.inline.min(theirs.inline);
+        can.max_transfer = can.max_transfer.min(theirs.max_transfer);
+        can.ordered_writes &= theirs.ordered_writes;
+        can.read_alignment = can.read_alignment.max(theirs.read_alignment);
+        Self { datagrams: self.datagrams.least(other.datagrams), ..self }
+    }
+}
+
+/// Compares a list of values on every rank with rank 0's.
+#[derive(Default)]
+pub struct Agreement {
+    first: Vec<String>,
+    /// The first rank whose list differs.
+    dissent: Option<(usize, Vec<String>)>,
+}
+
+impl Agreement {
+    pub fn add(&mut self, rank: usize, values: Vec<String>) {
+        if rank == 0 {
+            self.first = values;
+        } else if self.dissent.is_none() && values != self.first {
+            self.dissent = Some((rank, values));
+        }
+    }
+
+    /// `names` says what each value is.
+    pub fn check(self, names: impl IntoIterator<Item = impl ToString>) -> Result<()> {
+        let Some((rank, values)) = self.dissent else { return Ok(()) };
+        let at = self.first.iter().zip(&values).take_while(|(first, value)| first == value).count();
+        let name = names.into_iter().nth(at).map_or("the network".into(), |name| name.to_string());
+        let [first, value] = [&self.first, &values].map(|all| all.get(at).map_or("none", |it| it));
+        Err(error!(
+            Setting,
+            "the ranks disagree on {name}: it is {first} on rank 0 and {value} on rank {rank}"
+        ))
+    }
+}
+
+/// Gives this rank's message, or its failure, to all. Everybody's are read one by one, as a job may have many.
 pub fn round<T: Serialize + DeserializeOwned>(
     bootstrap: &mut dyn Bootstrap,
     mine: Result<T>,
-) -> Result<Vec<T>> {
+) -> Result<impl Iterator<Item = Result<T>> + use<T>> {
     let all = bootstrap.allgather(&encode(&mine)?);
     mine?;
-    all?.iter().enumerate().map(|(rank, bytes)| decode(rank, bytes)).collect()
+    Ok(all?.into_iter().enumerate().map(|(rank, bytes)| decode(rank, &bytes)))
 }
 
 /// Writes one rank's message, or its failure.

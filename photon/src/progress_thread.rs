@@ -10,6 +10,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -51,7 +52,10 @@ pub struct ProgressThread {
     system: Arc<System>,
 }
 
-impl ProgressThread {
+/// One that does nothing until it is released, and ends if it is dropped.
+pub struct Gated(Option<(SyncSender<()>, ProgressThread)>);
+
+impl Gated {
     pub fn start(
         states: &[Arc<EndpointState>],
         system: &Arc<System>,
@@ -86,11 +90,31 @@ impl ProgressThread {
             stop: stop.clone(),
             last_call: last_call.clone(),
         };
-        let thread = signals::spawn("photon", move || worker.run(rounds, watchdog))
+        let (opener, gate) = sync_channel(1);
+        let run = move || gate.recv().map_or((), |()| worker.run(rounds, watchdog));
+        let thread = signals::spawn("photon", run)
             .map_err(|error| error!(Exhausted, "cannot start the progress thread: {error}"))?;
-        Ok(Self { thread: Cell::new(Some(thread)), stop, last_call, system: system.clone() })
+        let (thread, system) = (Cell::new(Some(thread)), system.clone());
+        Ok(Self(Some((opener, ProgressThread { thread, stop, last_call, system }))))
     }
 
+    pub fn release(mut self) -> ProgressThread {
+        let (opener, thread) = self.0.take().expect("only this and the drop take it");
+        let _ = opener.send(());
+        thread
+    }
+}
+
+impl Drop for Gated {
+    fn drop(&mut self) {
+        if let Some((opener, thread)) = self.0.take() {
+            drop(opener);
+            thread.stop();
+        }
+    }
+}
+
+impl ProgressThread {
     pub fn stop(self) {
         self.stop.store(true, SeqCst);
         self.system.alarm.raise();

@@ -1,5 +1,5 @@
 //! Jobs of thousands of ranks, of which two are real. The others only take part in init, where each
-//! sends a copy of rank 1's messages as if from another host.
+//! sends a copy of rank 1's messages.
 
 use std::hint::black_box;
 use std::sync::mpsc::channel;
@@ -18,6 +18,7 @@ pub const MEDIA: [&str; 3] =
 struct StandIns {
     rank: usize,
     size: usize,
+    is_first: bool,
     to_other: std::sync::mpsc::Sender<Vec<u8>>,
     from_other: std::sync::mpsc::Receiver<Vec<u8>>,
 }
@@ -39,16 +40,17 @@ impl photon_bootstrap::Bootstrap for StandIns {
         self.to_other.send(mine.to_vec()).expect("the other rank");
         let mut all = vec![mine.to_vec(), self.from_other.recv().expect("the other rank")];
         all.rotate_left(self.rank);
-        all.resize(self.size, from_another_host(&all[1]));
+        if std::mem::take(&mut self.is_first) && self.size > 2 {
+            all.push(with_cpus(&all[1], self.size)?);
+        }
+        all.resize(self.size, all[1].clone());
         Ok(all)
     }
 }
 
-/// An init message as a rank of another host would have sent it. Any but the first stays as it is.
-fn from_another_host(message: &[u8]) -> Vec<u8> {
-    let hello = decode::<Hello>(0, message).ok().filter(|hello| !hello.agreed.is_empty());
-    let moved = hello.and_then(|hello| encode(&Ok(Hello { kernel: !hello.kernel, ..hello })).ok());
-    moved.unwrap_or_else(|| message.to_vec())
+/// A first message that brings a CPU for each rank, so that the real ones do not yield.
+fn with_cpus(message: &[u8], size: usize) -> photon::Result<Vec<u8>> {
+    encode(&Ok(Hello { cpus: vec![0xff; size.div_ceil(8)], ..decode(1, message)? }))
 }
 
 fn network(medium: &str, size: usize) -> Option<Network> {
@@ -61,7 +63,7 @@ fn network(medium: &str, size: usize) -> Option<Network> {
 fn start(network: Option<&Network>, size: usize) -> [Endpoint; 2] {
     let ((to_one, from_zero), (to_zero, from_one)) = (channel(), channel());
     let join = |(rank, to_other, from_other)| {
-        let job = StandIns { rank, size, to_other, from_other };
+        let job = StandIns { rank, size, is_first: true, to_other, from_other };
         let bootstrap = bootstrap_from(|_| Ok(Box::new(job)));
         let photon = match network {
             Some(network) => init_over(&Config::new(), bootstrap, |_| Ok(network.backend(rank))),

@@ -54,13 +54,6 @@ impl DaplPort {
         self.links[peer].get_or_insert_with(|| Box::new(new()))
     }
 
-    pub(super) fn address_of(&self, peer: usize) -> Option<Address> {
-        bytemuck::try_pod_read_unaligned(
-            self.directory.get(peer).filter(|_| peer < self.links.len())?,
-        )
-        .ok()
-    }
-
     /// "rank 3 at 10.0.0.4".
     fn whereabouts(&self, peer: usize) -> String {
         let place = self.describe(peer).map_or(String::new(), |address| format!(" at {address}"));
@@ -68,9 +61,8 @@ impl DaplPort {
     }
 
     pub(super) fn call(&mut self, peer: usize) -> Result<()> {
-        let address = self
-            .address_of(peer)
-            .ok_or_else(|| error!(InvalidArgument, "there is no rank {peer}"))?;
+        let address: Address = bytemuck::try_pod_read_unaligned(&self.directory.get(peer)?)
+            .map_err(|_| error!(PeerLost, "rank {peer} gave no uDAPL address"))?;
         match &self.link(peer).state {
             State::Unused => {}
             State::Closed { reason, .. } => return Err(reason.clone()),

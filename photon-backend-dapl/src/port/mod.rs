@@ -44,8 +44,7 @@ const SHARED_RECEIVE: u64 = 1 << 63;
 struct Address {
     socket: SocketAddress,
     qualifier: [u8; 2],
-    shared_receives: u8,
-    padding: u8,
+    padding: [u8; 2],
 }
 
 pub(crate) struct DaplPort {
@@ -212,14 +211,15 @@ impl Port for DaplPort {
         let address = Address {
             socket: self.shared.adapter.address,
             qualifier: self.listener.qualifier.to_le_bytes(),
-            shared_receives: self.queues.inbox.is_some().into(),
-            padding: 0,
+            padding: [0; 2],
         };
         bytemuck::bytes_of(&address).to_vec()
     }
 
     fn describe(&self, peer: usize) -> Option<String> {
-        let address = self.address_of(peer)?.socket.ip();
+        let address =
+            bytemuck::try_pod_read_unaligned::<Address>(&self.directory.known(peer)?).ok()?;
+        let address = address.socket.ip();
         Some(match self.links.get(peer)?.as_ref().map(|link| &link.state) {
             Some(State::Up) => address.to_string(),
             _ => format!("{address} (as PHOTON_DAPL_ADAPTER chooses)"),
@@ -227,23 +227,6 @@ impl Port for DaplPort {
     }
 
     fn start(&mut self, directory: Directory) -> Result<()> {
-        for rank in 0..self.links.len() {
-            match directory
-                .get(rank)
-                .map(|bytes| bytemuck::try_pod_read_unaligned::<Address>(bytes))
-            {
-                Some(Ok(address))
-                    if (address.shared_receives != 0) == self.queues.inbox.is_some() => {}
-                Some(Ok(_)) => {
-                    return Err(error!(
-                        Setting,
-                        "of this rank and rank {rank}, only one shares its receives. Give all \
-                         ranks the same PHOTON_DAPL_SHARED_RECEIVES"
-                    ));
-                }
-                _ => return Err(error!(Bootstrap, "rank {rank} gave no uDAPL address")),
-            }
-        }
         self.directory = directory;
         Ok(())
     }

@@ -40,7 +40,17 @@ pub fn settings(provider: &str) -> Settings {
 
 pub fn context(provider: &str, rank: usize, size: usize) -> Context {
     let settings = settings(provider);
-    Context { rank, size, endpoints: 1, job: 7, one_host: true, timeout: PATIENCE, settings }
+    Context {
+        rank,
+        size,
+        local_rank: rank,
+        local_size: size,
+        endpoints: 1,
+        job: 7,
+        one_host: true,
+        timeout: PATIENCE,
+        settings,
+    }
 }
 
 /// Registered words.

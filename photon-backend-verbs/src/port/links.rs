@@ -63,9 +63,9 @@ impl Link {
 }
 
 impl VerbsPort {
-    fn address_of(&self, peer: usize) -> Address {
-        // `start` has checked the lengths.
-        bytemuck::pod_read_unaligned(&self.directory[peer])
+    fn address_of(&self, peer: usize) -> Result<Address> {
+        bytemuck::try_pod_read_unaligned(&self.directory.get(peer)?)
+            .map_err(|_| error!(PeerLost, "rank {peer} gave no verbs address").with_peer(peer))
     }
 
     /// The link to `peer`, which is made if there is none.
@@ -106,6 +106,8 @@ impl VerbsPort {
     }
 
     pub(super) fn call(&mut self, peer: usize) -> Result<()> {
+        // From here on it is known.
+        self.address_of(peer)?;
         let link = self.link(peer)?;
         match &link.state {
             State::Open(Stage::Up) => return Ok(()),
@@ -122,7 +124,7 @@ impl VerbsPort {
 
     /// Tells `peer` how far this side has come.
     fn send_wireup(&mut self, peer: usize) {
-        let address = self.address_of(peer);
+        let Ok(address) = self.address_of(peer) else { return };
         let (shared, Some(link)) = (&self.shared, &mut self.links[peer]) else { return };
         let (&State::Open(stage), Some(pair)) = (&link.state, &link.pair) else { return };
         let hello = Hello::new(shared.context.job, shared.context.rank, pair.number(), stage);
@@ -145,7 +147,9 @@ impl VerbsPort {
     pub(super) fn send_farewell(&mut self, peer: usize) {
         let Some(link) = self.links[peer].as_ref().filter(|link| link.is_up()) else { return };
         let (shared, route) = (&self.shared, link.route.as_ref());
-        if let Some(route) = route.filter(|_| !shared.is_looped(&self.address_of(peer))) {
+        if let Some(route) =
+            route.filter(|_| self.address_of(peer).is_ok_and(|it| !shared.is_looped(&it)))
+        {
             let _ = self
                 .datagrams
                 .send(route, Hello::farewell(shared.context.job, shared.context.rank));
@@ -168,7 +172,10 @@ impl VerbsPort {
         if hello.is_farewell() {
             return self.lose(peer, error!(PeerLost, "rank {peer} has closed its port"));
         }
-        let (address, path) = (self.address_of(peer), self.shared.path);
+        let (address, path) = match self.address_of(peer) {
+            Ok(address) => (address, self.shared.path),
+            Err(error) => return self.lose(peer, error),
+        };
         let timers = self.shared.timers(&address);
         let link = match self.link(peer) {
             Ok(link) => link,
@@ -199,7 +206,7 @@ impl VerbsPort {
         let mut calling = std::mem::take(&mut self.calling);
         let mut soonest = PAUSE.1.min(SLICE);
         calling.retain(|&peer| {
-            let address = self.address_of(peer);
+            let Ok(address) = self.address_of(peer) else { return false };
             let Some(link) = &mut self.links[peer] else { return false };
             let (State::Open(Stage::Created | Stage::Joined), Some(call)) = (&link.state, &mut link.call) else {
                 return false;

@@ -205,7 +205,8 @@ impl Port for VerbsPort {
     }
 
     fn describe(&self, peer: usize) -> Option<String> {
-        let address = bytemuck::try_from_bytes::<Address>(self.directory.get(peer)?).ok()?;
+        let address =
+            bytemuck::try_pod_read_unaligned::<Address>(&self.directory.known(peer)?).ok()?;
         Some(match self.links.get(peer)?.as_ref().is_some_and(|link| link.is_up()) {
             true => address.to_string(),
             false => {
@@ -215,21 +216,6 @@ impl Port for VerbsPort {
     }
 
     fn start(&mut self, directory: Directory) -> Result<()> {
-        let (name, size) = (&self.shared.name, self.links.len());
-        for rank in 0..size {
-            let address = directory
-                .get(rank)
-                .and_then(|bytes| bytemuck::try_from_bytes::<Address>(bytes).ok());
-            let address =
-                address.ok_or_else(|| error!(Bootstrap, "rank {rank} gave no verbs address"))?;
-            if address.ethernet != self.shared.path.own.ethernet {
-                return Err(error!(
-                    Setting,
-                    "of {name} and the port of rank {rank}, one is InfiniBand and the other \
-                     Ethernet. Choose ports on one network with PHOTON_VERBS_DEVICE"
-                ));
-            }
-        }
         self.directory = directory;
         Ok(())
     }

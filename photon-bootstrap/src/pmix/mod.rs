@@ -43,7 +43,8 @@ unsafe extern "C" fn get_ended(status: c_int, value: *mut Value, get: *mut c_voi
     // SAFETY: `get` is the box that `Client::read` leaked, and this is called once for it. On success
     // the value is lent for the call, and `kind` says which member of its union is set.
     let (get, bytes) = unsafe {
-        let bytes = match (status == sys::SUCCESS).then(|| value.as_ref()).flatten() {
+        let value = if status == sys::SUCCESS { value.as_ref() } else { None };
+        let bytes = match value {
             Some(Value { kind: sys::UINT32, data }) => Some(data.uint32.to_ne_bytes().to_vec()),
             Some(Value { kind: sys::BYTE_OBJECT, data }) if !data.bo.bytes.is_null() => {
                 Some(std::slice::from_raw_parts(data.bo.bytes, data.bo.size).to_vec())

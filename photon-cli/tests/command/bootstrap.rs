@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::Write;
+use std::mem::ManuallyDrop;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::ptr::null_mut;
@@ -12,16 +13,16 @@ use photon_core::Result;
 
 use crate::support::{Outcome, PHOTON, command, finish, installed, photon};
 
-const MPICH: &str = "libmpich.so.12";
-const OPEN_MPI: &str = "libmpi.so.40";
+pub const MPICH: &str = "libmpich.so.12";
+pub const OPEN_MPI: &str = "libmpi.so.40";
 const AS_RANK: &str = "--exact bootstrap::rank --ignored --nocapture --test-threads=1 -q";
 
-fn hydra(ranks: usize) -> Option<Command> {
+pub fn hydra(ranks: usize) -> Option<Command> {
     let words = format!("-launcher fork -iface lo -n {ranks}");
     installed("mpiexec.mpich").then(|| command("mpiexec.mpich", &words))
 }
 
-fn mpirun(ranks: usize) -> Option<Command> {
+pub fn mpirun(ranks: usize) -> Option<Command> {
     let words = format!("--oversubscribe --allow-run-as-root -n {ranks}");
     installed("mpirun.openmpi").then(|| command("mpirun.openmpi", &words))
 }
@@ -32,8 +33,12 @@ fn own(ranks: usize) -> Option<Command> {
 
 fn follow(launcher: &mut Command, plan: &str, mpi: &str) -> Outcome {
     launcher.arg(std::env::current_exe().unwrap()).args(AS_RANK.split(' '));
-    launcher.envs([("PLAN", plan), ("MPI", mpi), ("OMPI_MCA_oob_tcp_if_include", "lo")]);
-    finish(launcher.envs([("OMPI_MCA_btl", "self,vader"), ("OMPI_MCA_pml", "ob1")]))
+    finish(on_loopback(launcher.envs([("PLAN", plan), ("MPI", mpi)])))
+}
+
+pub fn on_loopback(launcher: &mut Command) -> &mut Command {
+    launcher.env("OMPI_MCA_oob_tcp_if_include", "lo");
+    launcher.envs([("OMPI_MCA_btl", "self,vader"), ("OMPI_MCA_pml", "ob1")])
 }
 
 #[track_caller]
@@ -84,16 +89,23 @@ fn step(step: &str) -> Result<()> {
                 child => assert_eq!(libc::waitpid(child, null_mut(), 0), child),
             }
         },
-        // SAFETY: `MPI_Init` takes two pointers, which may be null, and `MPI_Finalize` ignores them.
-        call => unsafe {
-            let scope = if std::env::var_os("LOCAL").is_some() { RTLD_LOCAL } else { RTLD_GLOBAL };
-            let mpi = Library::open(std::env::var_os("MPI"), RTLD_NOW | scope).unwrap();
-            type Call = unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int;
-            assert_eq!(mpi.get::<Call>(call.as_bytes()).unwrap()(null_mut(), null_mut()), 0);
-            mpi.into_raw();
-        },
+        call => call_mpi(call),
     }
     Ok(())
+}
+
+/// Loads the library in `MPI`, for good.
+pub fn load_mpi() -> ManuallyDrop<Library> {
+    let scope = if std::env::var_os("LOCAL").is_some() { RTLD_LOCAL } else { RTLD_GLOBAL };
+    // SAFETY: an MPI's initialisers are harmless.
+    ManuallyDrop::new(unsafe { Library::open(std::env::var_os("MPI"), RTLD_NOW | scope) }.unwrap())
+}
+
+pub fn call_mpi(name: &str) {
+    type Call = unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int;
+    // SAFETY: `MPI_Init` takes two pointers, which may be null, and `MPI_Finalize` ignores them.
+    let code = unsafe { load_mpi().get::<Call>(name.as_bytes()).unwrap()(null_mut(), null_mut()) };
+    assert_eq!(code, 0);
 }
 
 /// This program once more, started by `wrapper`, with another plan.
@@ -224,6 +236,8 @@ fn without_a_launcher_the_job_has_one_rank() {
 fn a_launcher_that_cannot_be_reached_is_explained() {
     for (variables, message) in [
         ("SLURM_STEP_ID=0 SLURM_NTASKS=4 SLURM_PROCID=0", "srun --mpi=pmix"),
+        ("SLURM_STEP_ID=0 PALS_APID=1.0 PMI_RANK=0 PMI_SIZE=4", "srun --mpi=pmix"),
+        ("FLUX_JOB_ID=f1 FLUX_JOB_SIZE=4 FLUX_TASK_RANK=0", "without `-o pmi=off`"),
         ("PMI_FD=999 PMI_RANK=0 PMI_SIZE=2", "PMI_FD=999 is not an open socket"),
         ("PMI_FD=-1 PMI_RANK=0 PMI_SIZE=2", "PMI_FD=-1 is not an open socket"),
         ("PMI_FD=1 PMI_RANK=0 PMI_SIZE=2", "PMI_FD=1 is not an open socket"),

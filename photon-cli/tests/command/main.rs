@@ -6,6 +6,7 @@ mod check;
 mod info;
 mod leftovers;
 mod run;
+mod scale;
 mod status;
 mod support;
 mod trace;

@@ -6,15 +6,16 @@
 //! [`Capabilities`] denies are the core's.
 
 pub mod datagram;
+mod directory;
 pub mod share;
 
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use self::datagram::{DatagramPort, DatagramSupport};
+pub use self::directory::{Directory, Lookup};
 use crate::{Error, Result, error};
 
 /// Fewer bytes are copied faster than a card pins them.
@@ -256,9 +257,6 @@ pub enum PortEvent {
     Datagram(Vec<u8>),
 }
 
-/// Every rank's [`Port::address`] for one port index, by rank.
-pub type Directory = Arc<[Box<[u8]>]>;
-
 /// One endpoint's access to the network.
 ///
 /// One thread uses it at a time, though not always the same one, and no call waits for a peer.
@@ -275,7 +273,7 @@ pub trait Port: Send {
         None
     }
 
-    /// Hands over the addresses, once, before anything below is called.
+    /// Hands over the directory, once, before anything below is called. It has no address yet.
     fn start(&mut self, directory: Directory) -> Result<()>;
 
     /// Starts connecting to `peer`, which may be this rank. It is called before the first
@@ -382,6 +380,12 @@ pub trait Backend: Send + Sync {
     /// What its ports' datagrams can do. It is asked once all ports are open.
     fn datagrams(&self) -> DatagramSupport {
         DatagramSupport::default()
+    }
+
+    /// What must be the same on every rank for their ports to work together: each thing, with the setting that
+    /// chooses it, and its value here.
+    fn agreed(&self) -> Vec<(String, String)> {
+        Vec::new()
     }
 
     /// Opens port `index`. All ports are opened, in order, before anything is registered.

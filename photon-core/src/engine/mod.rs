@@ -57,4 +57,4 @@ pub use self::peer::Open;
 pub use self::post::{Lock, Mode, Post, Section, Status, What, post};
 pub use self::progress::Agenda;
 pub use self::receives::Pattern;
-pub use self::transport::NetworkSetup;
+pub use self::transport::{NetworkSetup, Terms};

@@ -16,7 +16,7 @@ use super::peer::{Peer, Peers};
 use super::receives::Receives;
 use super::rkeys::{Mapped, RkeyCache};
 use super::scheduler::{Flag, Scheduler};
-use super::transport::{NetworkSetup, Transport};
+use super::transport::{NetworkSetup, Terms, Transport};
 use crate::backend::{Directory, Port};
 use crate::counters::Stats;
 use crate::host::SharedPort;
@@ -118,6 +118,14 @@ impl Engine {
     /// Takes every rank's [`address`](Self::address), if there is a network.
     pub fn start(&mut self, addresses: &Directory) -> Result<()> {
         self.cx.transport.net_mut().map_or(Ok(()), |net| net.start(addresses))
+    }
+
+    /// Replaces [`Env::hosts`] and what the network was set up with, before any peer is contacted.
+    pub fn settle(&mut self, hosts: Arc<[u32]>, terms: Option<Terms>) {
+        self.cx.env.hosts = hosts;
+        if let Some((net, terms)) = self.cx.transport.net_mut().zip(terms) {
+            net.settle(terms);
+        }
     }
 
     /// The endpoint's index.

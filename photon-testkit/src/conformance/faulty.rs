@@ -69,6 +69,10 @@ impl Backend for Faulty<dyn Backend> {
         self.0.capabilities()
     }
 
+    fn agreed(&self) -> Vec<(String, String)> {
+        self.0.agreed()
+    }
+
     fn open_port(&self, index: usize) -> Result<Box<dyn Port>> {
         Ok(Box::new(Faulty(self.0.open_port(index)?, self.1.clone())))
     }

@@ -46,7 +46,7 @@ impl Backend for Device {
             network: self.network.clone(),
             end: (self.rank, index),
             attention,
-            started: false,
+            directory: None,
             descriptor: state.faults.descriptors.then(OnceLock::new),
         }))
     }
@@ -113,7 +113,7 @@ struct SimPort {
     network: Network,
     end: End,
     attention: Arc<AtomicBool>,
-    started: bool,
+    directory: Option<Directory>,
     descriptor: Option<OnceLock<Arc<OwnedFd>>>,
 }
 
@@ -196,16 +196,18 @@ impl Port for SimPort {
     fn start(&mut self, directory: Directory) -> Result<()> {
         let mut state = self.network.lock();
         let whole = directory.len() == state.nodes.len();
-        let right = whole && *directory[self.end.0] == *self.address();
-        state.require(self.end.0, right, "the directory is not that of this port index");
-        state.require(self.end.0, !self.started, "start is called twice");
-        self.started = true;
+        state.require(self.end.0, whole, "the directory is not that of this job");
+        state.require(self.end.0, self.directory.is_none(), "start is called twice");
+        self.directory = Some(directory);
         Ok(())
     }
 
     fn connect(&mut self, peer: usize) -> Result<()> {
+        let entry = self.directory.as_ref().map(|directory| directory.get(peer)).transpose()?;
         let mut state = self.network.lock();
-        state.require(self.end.0, self.started, "connect comes before start");
+        state.require(self.end.0, entry.is_some(), "connect comes before start");
+        let right = entry.is_none_or(|entry| entry == address((peer, self.end.1)));
+        state.require(self.end.0, right, "the directory is not that of this port index");
         state.connect(self.end, peer);
         Ok(())
     }

@@ -24,6 +24,8 @@ pub fn context(rank: usize, size: usize, changes: &[(&str, &str)]) -> Context {
     Context {
         rank,
         size,
+        local_rank: 0,
+        local_size: 1,
         endpoints: 1,
         job,
         one_host: true,

@@ -12,7 +12,7 @@ use photon_sys::settings::Settings;
 
 pub use crate::backends::{NETWORKS, Network};
 pub use crate::config::all_settings;
-pub use crate::handshake::{Hello, INIT_PREFIX, Offer, decode, encode};
+pub use crate::handshake::{Hello, INIT_PREFIX, Report, decode, encode};
 pub use crate::status::{BlockedCall, Open, Status};
 use crate::{Bootstrap, Config, Error, Photon, Result};
 

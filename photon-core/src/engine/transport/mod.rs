@@ -12,6 +12,6 @@ mod shm;
 
 pub use self::board::Job;
 pub use self::link::{Link, SEGMENT, piece};
-pub use self::net::{Net, NetworkSetup, News, SLOT_BYTES, Staged, WriteKind, token};
+pub use self::net::{Net, NetworkSetup, News, SLOT_BYTES, Staged, Terms, WriteKind, token};
 pub use self::pool::Lease;
 pub use self::ports::Transport;

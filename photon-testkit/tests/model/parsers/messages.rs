@@ -1,6 +1,6 @@
 //! What ranks say at init, and what arrives at each backend's listener.
 
-use photon::internal::{Hello, Offer, decode};
+use photon::internal::{Hello, Report, decode};
 use photon_backend_fabric::parsers::Address;
 use photon_core::ErrorKind;
 
@@ -26,11 +26,7 @@ pub fn messages(input: &[u8]) -> bool {
     let bytes = expand(input, WORDS);
     for message in [bytes.clone(), [photon::internal::INIT_PREFIX.as_flattened(), &bytes].concat()]
     {
-        let errors = [
-            decode::<Hello>(0, &message).err(),
-            decode::<Offer>(0, &message).err(),
-            decode::<Vec<Vec<u8>>>(0, &message).err(),
-        ];
+        let errors = [decode::<Hello>(0, &message).err(), decode::<Report>(0, &message).err()];
         for error in errors.iter().flatten() {
             assert!(error.peer() == Some(0) && error.to_string().contains("rank 0"), "{error:?}");
         }

@@ -24,15 +24,15 @@ pub fn wireup(place: RemotePlace) -> [u64; 4] {
 
 pub struct Mailbox {
     memory: Memory,
-    /// Every rank's mailbox.
-    places: Box<[RemotePlace]>,
+    /// Each address starts with the place of a mailbox.
+    addresses: Directory,
 }
 
 impl Mailbox {
     pub fn new(env: &Env) -> Result<Self> {
         let len = (1 + env.layout.ranks) * WIREUP_BYTES;
         let memory = env.registrar.allocate(&*env.host, len, Access::Rings)?;
-        Ok(Self { memory, places: Box::default() })
+        Ok(Self { memory, addresses: Directory::default() })
     }
 
     /// Its place for peers of port `index`, and then that port's own `address`.
@@ -41,24 +41,20 @@ impl Mailbox {
     }
 
     /// Takes every rank's [`address`](Self::address), and returns the ports' own.
-    pub fn learn(&mut self, addresses: &Directory) -> Result<Directory> {
-        let mut places = Vec::with_capacity(addresses.len());
-        let ports = addresses.iter().enumerate().map(|(rank, address)| {
-            let (place, port) = address
-                .split_at_checked(PLACE_BYTES)
-                .ok_or_else(|| error!(Bootstrap, "rank {rank} sent no network address"))?;
-            let [address, first, second]: [u64; 3] = bytemuck::pod_read_unaligned(place);
-            places.push(RemotePlace { address, key: [first, second] });
-            Ok(port.into())
-        });
-        let ports = ports.collect();
-        self.places = places.into();
-        ports
+    pub fn learn(&mut self, addresses: &Directory) -> Directory {
+        self.addresses = addresses.clone();
+        addresses.view(|address| address.get(PLACE_BYTES..).map(Vec::from))
     }
 
     /// In the mailbox of `peer`: the slot of `rank`, or with `None` the flag.
-    pub fn place(&self, peer: usize, rank: Option<usize>) -> RemotePlace {
-        self.places[peer].offset(rank.map_or(0, |rank| (1 + rank) * WIREUP_BYTES) as u64)
+    pub fn place(&self, peer: usize, rank: Option<usize>) -> Result<RemotePlace> {
+        let whole = self.addresses.get(peer)?;
+        let place = whole.get(..PLACE_BYTES);
+        let place =
+            place.ok_or_else(|| error!(Bootstrap, "rank {peer} sent no network address"))?;
+        let [address, first, second]: [u64; 3] = bytemuck::pod_read_unaligned(place);
+        let offset = rank.map_or(0, |rank| (1 + rank) * WIREUP_BYTES);
+        Ok(RemotePlace { address, key: [first, second] }.offset(offset as u64))
     }
 
     fn words(&self) -> &[AtomicU64] {

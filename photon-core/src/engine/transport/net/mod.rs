@@ -12,6 +12,6 @@ mod windows;
 
 pub use self::codes::{WriteKind, token};
 pub use self::link::NetLink;
-pub use self::port::{Net, NetworkSetup, News};
+pub use self::port::{Net, NetworkSetup, News, Terms};
 pub use self::staging::{SLOT_BYTES, Staged};
 pub use self::windows::WINDOW_BYTES;

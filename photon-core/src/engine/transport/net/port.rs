@@ -8,6 +8,7 @@ use super::mailbox::Mailbox;
 use super::slabs::Slabs;
 use super::staging::{Staged, Staging};
 use super::windows::Windows;
+use crate::backend::datagram::DatagramSupport;
 use crate::backend::{
     Access, Capabilities, DeviceEvent, Directory, Immediate, Port, PortEvent, RemotePlace,
 };
@@ -26,6 +27,21 @@ pub struct NetworkSetup {
     pub capabilities: Capabilities,
     /// Whether the device, and not a CPU, carries out remote atomics.
     pub device_atomics: bool,
+}
+
+/// What a job's ranks settle on, once all have opened their networks.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    /// As in [`NetworkSetup`].
+    pub capabilities: Capabilities,
+    /// As in [`NetworkSetup`].
+    pub device_atomics: bool,
+    /// The least that the job's devices offer for datagrams.
+    pub datagrams: DatagramSupport,
+}
+
+fn joins_writes(port: &dyn Port, can: &Capabilities) -> bool {
+    port.joins_writes() && can.ordered_writes && can.immediate == Immediate::Bits64
 }
 
 /// What the port reports. Each but the last is about a rank.
@@ -73,9 +89,7 @@ impl Net {
         let area_bytes = 2 * env.layout.rings_bytes().next_multiple_of(128);
         Ok(Self {
             mailbox: Mailbox::new(env)?,
-            joins_writes: port.joins_writes()
-                && can.ordered_writes
-                && can.immediate == Immediate::Bits64,
+            joins_writes: joins_writes(&*port, &can),
             port,
             capabilities: can,
             device_atomics,
@@ -124,7 +138,12 @@ impl Net {
     }
 
     pub fn start(&mut self, addresses: &Directory) -> Result<()> {
-        self.port.start(self.mailbox.learn(addresses)?)
+        self.port.start(self.mailbox.learn(addresses))
+    }
+
+    pub fn settle(&mut self, terms: Terms) {
+        (self.capabilities, self.device_atomics) = (terms.capabilities, terms.device_atomics);
+        self.joins_writes = joins_writes(&*self.port, &self.capabilities);
     }
 
     pub fn wireup_of(&self, rank: usize) -> Option<RemotePlace> {

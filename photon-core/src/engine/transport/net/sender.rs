@@ -230,7 +230,7 @@ impl Sender {
                 WriteKind::Wireup => (WIREUP, WIREUP_BYTES, Some(net.env().rank)),
                 _ => (WIREUP + WIREUP_BYTES - 8, 8, None),
             };
-            let to = net.mailbox().place(self.peer, slot);
+            let to = net.mailbox().place(self.peer, slot)?;
             if !self.post(
                 Run { kind, from: self.mirror(offset), len, to, position: 0, coded: true },
                 net,
