@@ -2,19 +2,21 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use photon_core::backend::datagram::DatagramSupport;
 use photon_core::backend::{
     Access, Atomics, Attribute, Backend, Capabilities, Device, Immediate, Port, Registration,
 };
 use photon_core::{Error, Result, error, make};
 use photon_sys::backend::Context;
+use photon_sys::datagrams::lacking;
 use photon_sys::settings::{Kind, Setting, Settings, lock_limit_text, size_text, wrong};
 use photon_sys::spare_descriptor;
 use rustix::process::{Resource, getrlimit};
 
-use crate::dat::{self, Adapter, Failure, Inbox, Memory, abi};
+use crate::dat::{self, Adapter, DATAGRAM_EVENTS, DatagramLink, Failure, Inbox, Memory, abi};
 use crate::names;
 use crate::port::DaplPort;
 
@@ -28,7 +30,7 @@ const EXTENSIONS: Setting = Setting {
     name: "PHOTON_DAPL_EXTENSIONS",
     default: "yes",
     kind: Kind::Switch,
-    help: "Whether to use the provider's IB extensions: immediates and atomics",
+    help: "Whether to use the provider's IB extensions: immediates, atomics and datagrams",
 };
 const SHARED_RECEIVES: Setting = Setting {
     name: "PHOTON_DAPL_SHARED_RECEIVES",
@@ -137,6 +139,8 @@ pub(crate) enum Notice {
 pub(crate) struct Plan {
     pub notice: Notice,
     pub atomics: bool,
+    /// Where datagrams go, or why there are none.
+    pub datagrams: Result<DatagramLink, &'static str>,
     /// Posts to one peer.
     pub send: u32,
     /// Posts to all peers together.
@@ -150,8 +154,11 @@ impl Plan {
     fn new(adapter: &Arc<Adapter>, settings: &Settings, ranks: u32) -> Result<Self> {
         let (limits, extended) = (&adapter.limits, settings.switch(&EXTENSIONS)? == Some(true));
         let has = |name| extended && adapter.has(name);
-        let (room, requests) =
-            (limits.max_events.clamp(64, 1 << 16) as u32, limits.max_requests.max(4) as u32);
+        let datagrams =
+            if extended { DatagramLink::of(adapter) } else { Err("PHOTON_DAPL_EXTENSIONS is off") };
+        let reserved = datagrams.map_or(0, |_| DATAGRAM_EVENTS);
+        let room = (limits.max_events - reserved as i32).clamp(64, 1 << 16) as u32;
+        let requests = limits.max_requests.max(4) as u32;
         let each = (room / 2 / ranks).min(256).min(requests);
         let (asked, depth) = (settings.switch(&SHARED_RECEIVES)?, (room / 4).min(2048));
         // The providers deny having shared queues even where those work, so we try one.
@@ -174,7 +181,13 @@ impl Plan {
         let send = 1u32 << wanted.min(requests / 2).min(room / 8).ilog2();
         let all_sends = (2 * send).saturating_mul(ranks).min(room / 4);
         let atomics = has("DAT_IB_FETCH_AND_ADD") && has("DAT_IB_CMP_AND_SWAP");
-        Ok(Self { notice, atomics, send, all_sends, receive, events: 2 * all_sends + all_receives })
+        let events = 2 * all_sends + all_receives + reserved;
+        Ok(Self { notice, atomics, datagrams, send, all_sends, receive, events })
+    }
+
+    /// DAT has no call that joins a multicast group.
+    fn datagram_support(&self) -> Result<DatagramSupport, &'static str> {
+        self.datagrams.map(|link| DatagramSupport { max_len: link.max_len, ..Default::default() })
     }
 
     fn capabilities(&self, adapter: &Adapter) -> Capabilities {
@@ -218,13 +231,15 @@ pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
     let report = |entry: (String, bool)| {
         let opened = open_entry(&entry, None);
         let adapter = opened.as_ref().ok();
+        let plan = adapter.and_then(|adapter| Plan::new(adapter, settings, 1).ok());
+        let mut attributes = adapter.map_or(Vec::new(), |adapter| describe(adapter));
+        let support = plan.map(|plan| plan.datagram_support());
+        attributes.extend(support.map(|it| it.map_or_else(lacking, DatagramSupport::attribute)));
         Device {
             name: entry.0,
             rdma: opened.is_ok(),
-            capabilities: adapter.and_then(|adapter| {
-                Some(Plan::new(adapter, settings, 1).ok()?.capabilities(adapter))
-            }),
-            attributes: adapter.map_or(Vec::new(), |adapter| describe(adapter)),
+            capabilities: plan.zip(adapter).map(|(plan, adapter)| plan.capabilities(adapter)),
+            attributes,
             problem: opened.err().map(|error| error.to_string()),
         }
     };
@@ -250,7 +265,8 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
     let plan = Plan::new(&adapter, &context.settings, context.size as u32)?;
     tracing::info!("uDAPL uses {}", adapter.name);
     let counters = (0..context.endpoints).map(|_| Counters::default()).collect();
-    Ok(Box::new(Dapl(Arc::new(Shared { adapter, context: context.clone(), plan, counters }))))
+    let (context, lacks_datagrams) = (context.clone(), AtomicBool::new(false));
+    Ok(Box::new(Dapl(Arc::new(Shared { adapter, context, plan, lacks_datagrams, counters }))))
 }
 
 /// What one port has counted.
@@ -268,6 +284,8 @@ pub(crate) struct Shared {
     pub adapter: Arc<Adapter>,
     pub context: Context,
     pub plan: Plan,
+    /// Whether a port has failed to make the UD endpoint that the plan has.
+    pub lacks_datagrams: AtomicBool,
     /// By port.
     pub counters: Vec<Counters>,
 }
@@ -286,6 +304,11 @@ impl Backend for Dapl {
     fn agreed(&self) -> Vec<(String, String)> {
         let shares = if self.0.plan.notice == Notice::Message { "yes" } else { "no" };
         vec![("shared receives (PHOTON_DAPL_SHARED_RECEIVES)".into(), shares.into())]
+    }
+
+    fn datagrams(&self) -> DatagramSupport {
+        let support = self.0.plan.datagram_support().ok();
+        support.filter(|_| !self.0.lacks_datagrams.load(Relaxed)).unwrap_or_default()
     }
 
     fn open_port(&self, index: usize) -> Result<Box<dyn Port>> {

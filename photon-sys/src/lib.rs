@@ -8,6 +8,7 @@ pub mod biased_lock;
 pub mod cards;
 pub mod cgroup;
 pub mod clock;
+pub mod datagrams;
 mod descriptor;
 pub mod environment;
 mod fences;

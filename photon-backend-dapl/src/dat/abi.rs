@@ -21,6 +21,8 @@ constants! {
     QUALIFIER_IN_USE = 0x2_0000, "DAT_CONN_QUAL_IN_USE";
     INSUFFICIENT_RESOURCES = 0x3_0000, "DAT_INSUFFICIENT_RESOURCES";
     QUEUE_EMPTY = 0xd_0000, "DAT_QUEUE_EMPTY";
+    TIMEOUT_EXPIRED = 0xf_0000, "DAT_TIMEOUT_EXPIRED";
+    INVALID_ADDRESS = 0x12_0000, "DAT_INVALID_ADDRESS";
     NOT_IMPLEMENTED = 0x3fff_0000, "DAT_NOT_IMPLEMENTED";
     FOR_EVER = u32::MAX, "DAT_TIMEOUT_INFINITE";
     CLOSE_ABRUPT = 0, "DAT_CLOSE_ABRUPT_FLAG";
@@ -38,16 +40,21 @@ constants! {
     FETCH_ADD_OP = 0, "DAT_IB_FETCH_AND_ADD_OP";
     COMPARE_SWAP_OP = 1, "DAT_IB_CMP_AND_SWAP_OP";
     WRITE_IMMEDIATE_OP = 2, "DAT_IB_RDMA_WRITE_IMMED_OP";
+    UD_SEND_OP = 3, "DAT_IB_UD_SEND_OP";
     QUERY_COUNTERS_OP = 4, "DAT_IB_QUERY_COUNTERS_OP";
     TRANSFER_EVENT = 1, "DAT_DTO_COMPLETION_EVENT";
     CONNECTION_REQUEST = 0x2001, "DAT_CONNECTION_REQUEST_EVENT";
     ESTABLISHED = 0x4001, "DAT_CONNECTION_EVENT_ESTABLISHED";
     UNREACHABLE = 0x4008, "DAT_CONNECTION_EVENT_UNREACHABLE";
     IB_TRANSFER_EVENT = 0x4_0000, "DAT_IB_DTO_EVENT";
+    UD_REQUEST = 0x4_0001, "DAT_IB_UD_CONNECTION_REQUEST_EVENT";
+    UD_ESTABLISHED = 0x4_0002, "DAT_IB_UD_CONNECTION_EVENT_ESTABLISHED";
     IB_COLLECTIVE_EVENT = 0x4_0005, "DAT_IB_COLLECTIVE_EVENT";
     IMMEDIATE_DATA = 3, "DAT_IB_RDMA_WRITE_IMMED_DATA";
     MESSAGE_IMMEDIATE_DATA = 4, "DAT_IB_RECV_IMMED_DATA";
     FLUSHED = 1, "DAT_DTO_ERR_FLUSHED";
+    UD_SERVICE = 1, "DAT_IB_SERVICE_TYPE_UD";
+    ADDRESS_HANDLE_OFFSET = 16, "offsetof(DAT_IB_EXTENSION_EVENT_DATA, remote_ah)";
 }
 
 /// `DAT_IA_FIELD_ALL`.
@@ -113,7 +120,7 @@ structures! {
         attributes: *const NamedAttribute = "provider_specific_attr",
     }
     EndpointWishes = "DAT_EP_ATTR" {
-        _service: u32,
+        service: u32 = "service_type",
         max_message: u32 = "max_message_size",
         max_transfer: u32 = "max_rdma_size",
         _quality_and_flags: [u32; 3],
@@ -166,16 +173,46 @@ structures! {
         group_context: u64 = "coll.context",
         _rest: [u64; 4],
     }
+    AddressHandle = "DAT_IB_ADDR_HANDLE" {
+        verbs: *mut VerbsHandle = "ah",
+        queue_pair: u32 = "qpn",
+        _adapter: [u32; 7],
+    }
+    VerbsHandle = "struct ibv_ah" {
+        _device: *mut c_void,
+        domain: *mut c_void = "pd",
+        _handle: u32,
+    }
+    VerbsPath = "struct ibv_ah_attr" {
+        _global: [u64; 3],
+        lid: u16 = "dlid",
+        service_level: u8 = "sl",
+        _local: [u8; 3],
+        port: u8 = "port_num",
+    }
     Event = "DAT_EVENT" {
         number: u32 = "event_number",
         _dispatcher: Handle,
         endpoint: Handle = "event_data.connect_event_data.ep_handle",
         cookie: u64 = "event_data.dto_completion_event_data.user_cookie",
         status: u32 = "event_data.dto_completion_event_data.status",
-        _len: u32,
+        len: u32 = "event_data.dto_completion_event_data.transfered_length",
         request: Handle = "event_data.cr_arrival_event_data.cr_handle",
         _truncated: u64,
         extension: Extension = "event_extension_data",
+    }
+}
+
+impl Extension {
+    /// What the event of a UD endpoint's handshake has in place of the group.
+    pub fn address_handle(&self) -> AddressHandle {
+        // SAFETY: it lies inside, and any bytes are one.
+        unsafe {
+            (&raw const *self)
+                .byte_add(ADDRESS_HANDLE_OFFSET as usize)
+                .cast::<AddressHandle>()
+                .read()
+        }
     }
 }
 

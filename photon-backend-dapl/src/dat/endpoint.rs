@@ -130,7 +130,8 @@ pub(crate) struct Request {
 impl Request {
     /// The request that `event`, fresh from `queues`, announces, if it announces one.
     pub fn from_event(queues: &Queues, event: &Event) -> Option<Self> {
-        (event.number == abi::CONNECTION_REQUEST)
+        [abi::CONNECTION_REQUEST, abi::UD_REQUEST]
+            .contains(&event.number)
             .then(|| Self { handle: event.request, dat: queues.adapter.dat })
     }
 
@@ -167,18 +168,18 @@ impl Drop for Request {
     }
 }
 
-/// One end of a reliable connection.
+/// One end of a reliable connection, or a UD endpoint.
 pub(crate) struct Endpoint {
-    raw: Owned,
+    pub(super) raw: Owned,
     /// Where immediates wait, if they leave as messages.
     outbox: Option<Words>,
-    dat: &'static abi::Functions,
+    pub(super) dat: &'static abi::Functions,
 }
 
 impl Endpoint {
-    fn new(queues: &Queues, requests: u32, receives: u32, inbox: Option<&Inbox>) -> Outcome<Self> {
-        let Adapter { dat, limits, raw, zone, .. } = &*queues.adapter;
-        let wishes = EndpointWishes {
+    fn wishes(queues: &Queues, requests: u32, receives: u32) -> EndpointWishes {
+        let limits = &queues.adapter.limits;
+        EndpointWishes {
             max_message: 4,
             max_transfer: limits.max_transfer,
             receives: receives.max(1) as i32,
@@ -190,7 +191,11 @@ impl Endpoint {
             reads_in: limits.max_reads_in.min(16),
             reads_out: limits.max_reads_out.min(16),
             ..Zeroable::zeroed()
-        };
+        }
+    }
+
+    fn new(queues: &Queues, wishes: EndpointWishes, inbox: Option<&Inbox>) -> Outcome<Self> {
+        let Adapter { dat, raw, zone, .. } = &*queues.adapter;
         let (ia, zone, transfers, connections) =
             (raw.handle, zone.handle, queues.transfers.raw.handle, queues.connections.raw.handle);
         // SAFETY: the queues outlive the endpoint.
@@ -222,30 +227,32 @@ impl Endpoint {
         message: &[u8],
     ) -> Outcome<Self> {
         let per_post = 1 + u32::from(queues.inbox.is_some());
-        let mut endpoint = Self::new(queues, depth * per_post, 0, None)?;
+        let mut endpoint = Self::new(queues, Self::wishes(queues, depth * per_post, 0), None)?;
         endpoint.outbox =
             queues.inbox.as_ref().map(|_| Words::new(&queues.adapter, depth)).transpose()?;
-        let (address, len) = (std::ptr::from_ref(to.0).cast(), message.len() as i32);
+        endpoint.connect(to, message).map(|()| endpoint)
+    }
+
+    /// A UD endpoint for `depth` sends and as many receives, of up to `max_message` bytes.
+    pub(super) fn datagram(queues: &Queues, depth: u32, max_message: u32) -> Outcome<Self> {
+        let wishes = Self::wishes(queues, depth, depth);
+        Self::new(queues, EndpointWishes { service: abi::UD_SERVICE, max_message, ..wishes }, None)
+    }
+
+    /// Starts a handshake with a listener.
+    pub(super) fn connect(&self, to: (&SocketAddress, u16), message: &[u8]) -> Outcome {
+        let (address, qualifier) = (std::ptr::from_ref(to.0).cast(), to.1.into());
+        let (raw, len, data) = (self.raw.handle, message.len() as i32, message.as_ptr());
         // SAFETY: the library copies the address and the message.
         check(signals::blocked_without_sigpipe(|| unsafe {
-            (endpoint.dat.ep_connect)(
-                endpoint.raw.handle,
-                address,
-                to.1.into(),
-                abi::FOR_EVER,
-                len,
-                message.as_ptr(),
-                0,
-                0,
-            )
-        }))?;
-        Ok(endpoint)
+            (self.dat.ep_connect)(raw, address, qualifier, abi::FOR_EVER, len, data, 0, 0)
+        }))
     }
 
     /// An endpoint for a peer's posts. It shares the inbox, if there is one, and otherwise has room
     /// for `receives` of its own.
     pub fn incoming(queues: &Queues, receives: u32) -> Outcome<Self> {
-        Self::new(queues, 0, receives, queues.inbox.as_ref())
+        Self::new(queues, Self::wishes(queues, 0, receives), queues.inbox.as_ref())
     }
 
     /// The name by which connection events know it.

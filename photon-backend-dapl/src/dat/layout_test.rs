@@ -8,7 +8,7 @@ use crate::names;
 #[test]
 fn our_declarations_match_the_installed_headers() {
     let prelude = "#define DAT_EXTENSIONS 1\n#include <netinet/in.h>\n#include <dat2/udat.h>\n\
-                   #include <dat2/dat_ib_extensions.h>";
+                   #include <dat2/dat_ib_extensions.h>\n#include <infiniband/verbs.h>";
     if !headers::are_installed("libdapl-dev", prelude, &[]) {
         return;
     }

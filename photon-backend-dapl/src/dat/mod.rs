@@ -2,6 +2,7 @@
 
 pub(crate) mod abi;
 mod adapter;
+mod datagram;
 mod dispatcher;
 mod endpoint;
 #[cfg(test)]
@@ -14,6 +15,7 @@ use std::sync::OnceLock;
 
 use abi::{Functions, Handle, Status};
 pub(crate) use adapter::{Adapter, Memory, SocketAddress, adapter_names};
+pub(crate) use datagram::{DATAGRAM_EVENTS, DatagramLink, Datagrams};
 pub(crate) use dispatcher::Dispatcher;
 pub(crate) use endpoint::{Endpoint, Inbox, Listener, Queues, Request};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};

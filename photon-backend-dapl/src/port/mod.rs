@@ -3,6 +3,7 @@
 //! All its connections share one dispatcher for transfers and one for connection events. Cookies
 //! say whose an event is, so nothing depends on the order between connections or dispatchers.
 
+mod datagrams;
 mod links;
 
 use std::collections::HashMap;
@@ -13,6 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
+use photon_core::backend::datagram::DatagramPort;
 use photon_core::backend::{
     Atomic, Directory, LocalPlace, Port, PortEvent, Read, Refusal, RemotePlace, Token, Write,
 };
@@ -23,7 +25,7 @@ use photon_sys::send_queue::{Budget, Verb, token_of};
 use self::links::{Link, State};
 use crate::backend::{Counters, Notice, Shared, failure};
 use crate::dat::abi::{self, Event};
-use crate::dat::{Dispatcher, Inbox, Listener, Outcome, Queues, SocketAddress};
+use crate::dat::{Datagrams, Dispatcher, Inbox, Listener, Outcome, Queues, SocketAddress};
 use crate::names::{device_event, transfer_error};
 
 /// The most events that one poll takes.
@@ -37,6 +39,8 @@ const LINGER: Duration = Duration::from_millis(250);
 // peer or the receive's number.
 const OWN_RECEIVE: u64 = 1 << 62;
 const SHARED_RECEIVE: u64 = 1 << 63;
+/// A datagram's is this, plus the number of its buffer.
+const DATAGRAM: u64 = 3 << 62;
 
 /// What peers need in order to connect.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -44,11 +48,14 @@ const SHARED_RECEIVE: u64 = 1 << 63;
 struct Address {
     socket: SocketAddress,
     qualifier: [u8; 2],
-    padding: [u8; 2],
+    /// Those of the UD endpoint, or zero.
+    lid: [u8; 2],
+    queue_pair: [u8; 4],
 }
 
 pub(crate) struct DaplPort {
     // Fields are dropped in this order: all that uses the queues before the queues.
+    datagrams: Option<Box<Datagrams>>,
     links: Vec<Option<Box<Link>>>,
     listener: Listener,
     queues: Queues,
@@ -78,7 +85,7 @@ impl DaplPort {
             (5 * context.size as u32 + 64).min(adapter.limits.max_events as u32);
         let inbox = (plan.notice == Notice::Message)
             .then(|| Inbox::new(adapter, plan.receive, SHARED_RECEIVE));
-        let queues = Queues {
+        let mut queues = Queues {
             inbox: inbox.transpose()?,
             transfers: Dispatcher::new(adapter, plan.events, abi::TRANSFER_EVENTS, false)?,
             connections: Dispatcher::new(
@@ -90,9 +97,11 @@ impl DaplPort {
             adapter: adapter.clone(),
         };
         let seed = context.job.wrapping_add((context.rank * context.endpoints + index) as u64);
+        let listener = Listener::new(&queues, seed)?;
         Ok(Self {
+            datagrams: datagrams::open(shared, &mut queues, &listener),
             links: (0..context.size).map(|_| None).collect(),
-            listener: Listener::new(&queues, seed)?,
+            listener,
             queues,
             budget: Budget::new(plan.all_sends),
             owners: HashMap::new(),
@@ -177,6 +186,10 @@ impl DaplPort {
     }
 
     fn take_receive(&mut self, event: &Event, events: &mut Vec<PortEvent>) {
+        if event.cookie >= DATAGRAM {
+            let bytes = self.datagrams.as_mut().and_then(|datagrams| datagrams.complete(event));
+            return events.extend(bytes.map(PortEvent::Datagram));
+        }
         let (immediate, replaced) = match &self.queues.inbox {
             Some(inbox) => (inbox.immediate(event.cookie), inbox.listen(event.cookie)),
             None => {
@@ -208,10 +221,12 @@ impl DaplPort {
 
 impl Port for DaplPort {
     fn address(&self) -> Vec<u8> {
+        let (lid, queue_pair) = self.datagrams.as_ref().map_or((0, 0), |it| it.address());
         let address = Address {
             socket: self.shared.adapter.address,
             qualifier: self.listener.qualifier.to_le_bytes(),
-            padding: [0; 2],
+            lid: lid.to_le_bytes(),
+            queue_pair: queue_pair.to_le_bytes(),
         };
         bytemuck::bytes_of(&address).to_vec()
     }
@@ -264,6 +279,10 @@ impl Port for DaplPort {
         let Atomic { peer, word, operation, result, token } = *atomic;
         // SAFETY: our caller makes the same promise.
         unsafe { self.post(peer, Verb::Atomic(operation), (result, word, 8), Some(token)) }
+    }
+
+    fn datagrams(&mut self) -> Option<&mut dyn DatagramPort> {
+        self.datagrams.is_some().then_some(self)
     }
 
     fn poll(&mut self, events: &mut Vec<PortEvent>) {
@@ -322,7 +341,10 @@ impl Drop for DaplPort {
         let end = Moment::now() + LINGER.min(self.shared.context.timeout);
         let nothing =
             (LocalPlace { address: std::ptr::null_mut(), key: [0; 2] }, RemotePlace::default(), 0);
-        while !self.budget.is_idle() && Moment::now() < end {
+        let is_idle = |port: &Self| {
+            port.budget.is_idle() && port.datagrams.as_ref().is_none_or(|it| it.is_idle())
+        };
+        while !is_idle(self) && Moment::now() < end {
             for peer in 0..self.links.len() {
                 if self.links[peer].as_ref().is_some_and(|link| link.sends.ends_unsignalled()) {
                     // SAFETY: an empty write names no memory. Its event says that all before it
