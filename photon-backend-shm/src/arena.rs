@@ -39,7 +39,7 @@ impl Arena {
     }
 
     /// Adds `len` bytes at a multiple of `alignment`, and returns their offset.
-    fn grow(&self, len: u64, alignment: usize) -> Result<u64> {
+    pub fn grow(&self, len: u64, alignment: usize) -> Result<u64> {
         let mut end = lock(&self.end);
         let offset = end.next_multiple_of(alignment as u64);
         let wanted = offset.saturating_add(len.next_multiple_of(PAGE as u64));
@@ -59,11 +59,12 @@ impl Arena {
         Ok(offset)
     }
 
-    pub(crate) fn file(&self) -> BorrowedFd<'_> {
+    /// What another process needs in order to map it.
+    pub fn file(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
 
-    /// Maps part of what is reserved.
+    /// Maps part of what is reserved, or was added.
     pub fn map(&self, offset: u64, len: usize) -> Result<Mapping> {
         Mapping::shared(self.file(), offset, len)
     }

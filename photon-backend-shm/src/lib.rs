@@ -20,4 +20,4 @@ pub use pages::{Mapping, check_size};
 pub use port::{ShmPort, Sockets};
 #[doc(hidden)]
 pub use socket::parse as parse_message;
-pub use socket::{Name, Scout};
+pub use socket::{Name, Scout, Socket};

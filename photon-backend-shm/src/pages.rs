@@ -32,7 +32,7 @@ impl Mapping {
     }
 
     /// Part of a file that never shrinks.
-    pub(crate) fn shared(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
+    pub fn shared(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
         let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED);
         // Touching what lies beyond its end would raise SIGBUS.
         let size = rustix::fs::fstat(file).map_err(|errno| cannot_map(len, errno))?.st_size;

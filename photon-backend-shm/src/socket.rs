@@ -111,6 +111,19 @@ impl Socket {
         net::socket_with(AddressFamily::UNIX, kind, FLAGS, None).map(Uninherited::new).map(Self)
     }
 
+    /// Two that are connected to each other.
+    pub fn pair() -> Result<(Self, Self)> {
+        occupy_standard_descriptors();
+        let ends = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+        Ok((Self::adopt(ends.0), Self::adopt(ends.1)))
+    }
+
+    /// One of a [`pair`](Self::pair) that another process has handed over.
+    pub fn adopt(socket: OwnedFd) -> Self {
+        Self(Uninherited::new(socket))
+    }
+
+    /// A listener.
     pub fn listen(address: &SocketAddrUnix) -> Result<Self> {
         let socket = Self::open(SocketType::SEQPACKET)?;
         net::bind(&socket, address)?;
@@ -118,7 +131,7 @@ impl Socket {
         Ok(socket)
     }
 
-    pub fn bell(name: Name, index: usize) -> Result<Self> {
+    pub(crate) fn bell(name: Name, index: usize) -> Result<Self> {
         let socket = Self::open(SocketType::DGRAM)?;
         net::bind(&socket, &name.bell(index)?)?;
         Ok(socket)
@@ -143,7 +156,7 @@ impl Socket {
 
     /// Who is at the other end. The id of a process in another namespace is 0, which `rustix` cannot
     /// hold.
-    pub fn peer(&self) -> Result<libc::ucred> {
+    pub(crate) fn peer(&self) -> Result<libc::ucred> {
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
         let (socket, mut len) = (self.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
         let place = (&raw mut peer).cast();
@@ -156,7 +169,7 @@ impl Socket {
         }
     }
 
-    pub fn send(
+    pub(crate) fn send(
         &self,
         job: u64,
         rank: usize,
@@ -177,13 +190,13 @@ impl Socket {
 
     /// The next message, if one has come. The end of the connection, and anything that is not a
     /// message of this job, is an error.
-    pub fn receive(&self, job: u64) -> Result<Option<Message>> {
+    pub(crate) fn receive(&self, job: u64) -> Result<Option<Message>> {
         self.read(job, RecvFlags::empty())
     }
 
     /// The same for a message that may bring a file. If there is no descriptor for that, the message is given
     /// without it, and also stays.
-    pub fn receive_file(&self, job: u64) -> Result<Option<Message>> {
+    pub(crate) fn receive_file(&self, job: u64) -> Result<Option<Message>> {
         occupy_standard_descriptors();
         let message = self.read(job, RecvFlags::PEEK)?;
         if message.as_ref().is_some_and(|it| it.word != Word::Hello || it.file.is_some()) {
@@ -221,12 +234,12 @@ impl Socket {
     }
 
     /// Sends a datagram to a bell.
-    pub fn ring(&self, name: Name, index: usize) -> Result<()> {
+    pub(crate) fn ring(&self, name: Name, index: usize) -> Result<()> {
         net::sendto(self, &[0], SendFlags::NOSIGNAL, &name.bell(index)?).map(drop)
     }
 
     /// Empties a bell.
-    pub fn clear_wakeups(&self) {
+    pub(crate) fn clear_wakeups(&self) {
         for _ in 0..64 {
             if net::recv(self, &mut [0], RecvFlags::empty()).is_err() {
                 break;

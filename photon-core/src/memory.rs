@@ -95,6 +95,14 @@ impl Registrar {
 
     /// Allocates and registers zeroed pages that no neighbour maps.
     pub fn allocate(&self, host: &dyn Host, len: usize, access: Access) -> Result<Memory> {
+        if let Some(backend) = &self.backend
+            && let Some(allocation) = backend.allocate(len, access)
+        {
+            let ((pages, registration), identity) = (allocation?, self.identity);
+            let (start, registration) = (pages.start(), Some((registration, backend.clone())));
+            let (owner, arena_offset) = (Box::new(pages), None);
+            return Ok(Memory { start, len, registration, owner, identity, access, arena_offset });
+        }
         let pages = host.allocate(len)?;
         // SAFETY: the pages are the owner.
         unsafe { self.register(pages.start(), len, access, Box::new(pages)) }

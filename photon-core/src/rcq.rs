@@ -8,6 +8,8 @@
 //! | 29 | flag: 0 one put, 1 two puts |
 //! | 28-16 | the cursor, or its low 13 bits |
 //! | 15-0 | the sender's rank |
+//!
+//! Data with both the lead and the flag is a proxy's notice, which never reaches the engine.
 
 /// A position in a ledger that fits the 32-bit code, so that it cannot spill into the flag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use self::datagram::{DatagramPort, DatagramSupport};
 pub use self::directory::{Directory, Lookup};
+use crate::host::Pages;
 use crate::{Error, Result, error};
 
 /// Fewer bytes are copied faster than a card pins them.
@@ -99,6 +100,9 @@ pub trait Registration: Send + Sync {
     /// The first byte, as peers of port `port` address it.
     fn remote(&self, port: usize) -> RemotePlace;
 }
+
+/// Pages, and their registration.
+pub type Allocation = (Box<dyn Pages>, Box<dyn Registration>);
 
 /// Who may reach registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -276,6 +280,13 @@ pub trait Port: Send {
     /// Hands over the directory, once, before anything below is called. It has no address yet.
     fn start(&mut self, directory: Directory) -> Result<()>;
 
+    /// Whether a proxy stands between this rank and `peer`. Then the port is given only writes, between memory
+    /// of the core's own that it keeps until the port is dropped. The connection may be shared, so those can still
+    /// land after [`disconnect`](Self::disconnect), and need not be reported then.
+    fn relays(&self, _peer: usize) -> bool {
+        false
+    }
+
     /// Starts connecting to `peer`, which may be this rank. It is called before the first
     /// post, whether or not the peer has connected already or is doing so now. The other side
     /// accepts inside `poll` or `slow_progress`, and takes writes without having called this.
@@ -418,6 +429,11 @@ pub trait Backend: Send + Sync {
         let worth_pinning = len >= WORTH_PINNING && !self.capabilities().costly_posts;
         // SAFETY: the caller's. A card refuses memory that it cannot write.
         worth_pinning.then(|| unsafe { self.register(start, len, access) }.ok())?
+    }
+
+    /// Zeroed and registered memory for the core's own use, if not just any will do.
+    fn allocate(&self, _len: usize, _access: Access) -> Option<Result<Allocation>> {
+        None
     }
 
     /// The device in use, its sizes, depths and timers, and counters summed over the ports.

@@ -6,7 +6,7 @@ use photon_core::{Error, ErrorKind, Result, error};
 use serde::{Deserialize, Serialize};
 
 use super::route::{Entry, Route, best_first, entries};
-use super::{Card, Kind};
+use super::{Card, Kind, Reach};
 
 /// libfabric's part of a host. Loading it is slow, so its cards are foreseen until one of them would win.
 pub struct Libfabric {
@@ -22,6 +22,13 @@ pub struct Offer {
     /// A bit for each kind that it can use. With none it has no say, and will report for itself what is wrong.
     kinds: u16,
     entries: Vec<Entry>,
+}
+
+impl Offer {
+    /// The kinds of those of its cards that may lead to other hosts.
+    pub fn ways_out(&self) -> impl Iterator<Item = Kind> {
+        self.entries.iter().filter(|it| it.merit.reach > Reach::Down).map(|it| it.kind)
+    }
 }
 
 /// A rank's place on its host.

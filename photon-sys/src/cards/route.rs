@@ -16,7 +16,7 @@ const MOST: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Entry {
     pub kind: Kind,
-    merit: Merit,
+    pub merit: Merit,
     subnet: Subnet,
     /// The same for the addresses of one interface.
     device: u8,

@@ -236,7 +236,7 @@ impl Direct<'_> {
         }
         ((blocks || to.is_registered()) && len > 0 && self.may_stand_alone()).then_some(())?;
         let mut memory = None;
-        if let Some(net) = self.peer.channel.link.device(&mut self.cx.transport) {
+        if let Some(net) = self.peer.channel.link.direct_device(&mut self.cx.transport) {
             memory =
                 to.hold().ok()?.filter(|held| held.identity() == self.cx.env.registrar.identity);
             let one = rma::is_one_read(Extent { memory: memory.as_deref(), ..all }, net.can());

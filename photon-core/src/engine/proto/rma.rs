@@ -260,7 +260,7 @@ fn issue_one(
 /// those are coalesced. On a card a put needs no CPU at the target, and stays so.
 #[inline(always)]
 pub fn is_command(len: usize, link: &Link, via: &Transport) -> bool {
-    !link.has_device() || (link.is_costly(via) && (len <= MAX_PAYLOAD || link.bounces(len, via)))
+    !link.is_direct() || (link.is_costly(via) && (len <= MAX_PAYLOAD || link.bounces(len, via)))
 }
 
 fn write(
@@ -280,9 +280,10 @@ fn write(
         channel.link.widen(via);
     }
     let streams = sequel == Sequel::Nameless && is_command(rest.len, &channel.link, via);
-    if let Some(net) = channel.link.device(via).filter(|_| !streams) {
+    if let Some(net) = channel.link.direct_device(via).filter(|_| !streams) {
         return write_by_device(rest, sequel == Sequel::Signal && net.runs_atomics(), channel, net);
     }
+    channel.widen(rest.len, via);
     let number = number_for(sequel, channel)?;
     let bulk = channel.pack(2, rest.bytes(), 1, via).ok_or(Stop::Blocked)?;
     if let Bulk::Inline(_) = bulk { Path::SoftwareWrite } else { Path::BouncedWrite }.taken();
@@ -394,7 +395,7 @@ pub fn is_one_read(all: Extent<'_>, can: &Capabilities) -> bool {
 #[inline(always)]
 pub fn read(rest: Extent<'_>, channel: &mut Channel, via: &mut Transport) -> Try<(usize, Awaited)> {
     let mut len = rest.len;
-    if let Some(net) = channel.link.device(via).filter(|_| !rest.rkey.is_served()) {
+    if let Some(net) = channel.link.direct_device(via).filter(|_| !rest.rkey.is_served()) {
         // The target's CPU serves the ragged ends that the device cannot read.
         let below = net.can().read_alignment - 1;
         match (rest.rkey.device(rest.offset).address as usize).wrapping_neg() & below {

@@ -68,6 +68,7 @@ pub struct Link {
     peer: usize,
     medium: Medium,
     route: Route,
+    is_direct: bool,
     copier: Copier,
 }
 
@@ -83,6 +84,7 @@ impl Link {
             peer,
             medium: Medium::Pending,
             route,
+            is_direct: false,
             copier,
         }
     }
@@ -97,6 +99,7 @@ impl Link {
             (_, _, Some(net)) => {
                 let (medium, rings) = NetLink::open(peer, net, &transport.env)?;
                 (link.medium, link.rings) = (Medium::Net(medium), rings);
+                link.is_direct = !net.port().relays(peer);
             }
             _ => return Err(error!(Unavailable, "there is no route to rank {peer}")),
         }
@@ -186,6 +189,18 @@ impl Link {
     /// That device.
     pub fn device<'a>(&self, transport: &'a mut Transport) -> Option<&'a mut Net> {
         transport.net.as_mut().filter(|_| self.has_device())
+    }
+
+    /// Whether a device reaches the programs' memory at both ends. Through a proxy it reaches only the rings.
+    #[inline(always)]
+    pub fn is_direct(&self) -> bool {
+        self.is_direct
+    }
+
+    /// The device, if so.
+    #[inline(always)]
+    pub fn direct_device<'a>(&self, transport: &'a mut Transport) -> Option<&'a mut Net> {
+        transport.net.as_mut().filter(|_| self.is_direct)
     }
 
     /// The bytes of its rings that a device knows.
@@ -598,6 +613,7 @@ impl Link {
                 }
             };
         self.rings.bounce_out.set_start(None);
+        self.is_direct = false;
         (self.medium, self.pass) = (Medium::Closed { _inbound: inbound }, Pass::NONE);
     }
 }

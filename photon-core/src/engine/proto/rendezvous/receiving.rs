@@ -289,7 +289,7 @@ impl Incoming {
             // What is reduced in the sink must not land on the other operand, and should stay in the cache.
             let len = self.offer.len;
             let streams = |fold: Fold| len > ROUND || fold.with.addr().abs_diff(to.addr()) < len;
-            if !channel.link.has_device() || fold.is_some_and(streams) {
+            if !channel.link.is_direct() || fold.is_some_and(streams) {
                 self.memory = None;
             } else if place(&self.memory).is_none() {
                 // SAFETY: the sink stays until the transfer has ended, or its peer is disconnected.
