@@ -1,6 +1,6 @@
 /* A rank that says how large its job is. Its argument adds a hardship:
  *
- *   helpers   Each rank runs this program as a helper, before its init and after.
+ *   helpers   Each rank runs this program as a helper, which is refused.
  *   death     The last rank is killed, and the others go on without it.
  */
 #include "support.h"
@@ -35,11 +35,8 @@ int main(int argc, char **argv)
         REFUSED(photon_init(&config), "is no rank");
         return 0;
     }
-    int helpers = !strcmp(hardship, "helpers");
-    if (helpers)
-        run_helper(argv[0]);
     OK(photon_init(&config));
-    if (helpers)
+    if (!strcmp(hardship, "helpers"))
         run_helper(argv[0]);
 
     int rank = photon_rank(), size = count(NULL), ranks[8];
