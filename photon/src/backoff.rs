@@ -43,7 +43,7 @@ pub struct Backoff<'a> {
 
 pub enum Next {
     Again,
-    /// Sleep, for at most this long.
+    /// Sleep, for at most this long, [in slices](Backoff::in_slices).
     Sleep(Option<Duration>),
     /// It has waited for this long, and may not any more.
     Expired(Duration),
@@ -65,6 +65,23 @@ impl<'a> Backoff<'a> {
             return Next::Again;
         }
         self.look_at_clock(activity)
+    }
+
+    /// Repeats `sleep` until it says that it was woken, or `most` has passed. Only the clock is read in
+    /// between, since an attempt would wake the progress thread too.
+    pub fn in_slices(
+        &mut self,
+        most: Option<Duration>,
+        mut sleep: impl FnMut(Option<Duration>) -> bool,
+    ) {
+        let (Some(most), Some((watch, _))) = (most, &mut self.times) else {
+            sleep(None);
+            return;
+        };
+        let (end, mut left) = (watch.read(Instant::now()).saturating_add(most), most);
+        while !left.is_zero() && !sleep(Some(left.min(SLICE))) {
+            left = end.saturating_sub(watch.read(Instant::now()));
+        }
     }
 
     /// Notes that the network has ended a sleep that began at `start`.
@@ -101,7 +118,7 @@ impl<'a> Backoff<'a> {
             self.blocked = Some(Blocked::new(call, waited, &state.system));
         }
         if sleeps {
-            return Next::Sleep(limit.map(|limit| (limit - waited).min(SLICE)));
+            return Next::Sleep(limit.map(|limit| limit - waited));
         } else if is_overdue {
             std::thread::yield_now();
             if now.elapsed() >= TIME_SLICE {

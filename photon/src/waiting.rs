@@ -234,21 +234,26 @@ impl<A: Access> Handle<A> {
         drop(sleepers);
         if led {
             if self.arm_since(filter, Some(activity)) {
-                let (sleepers, most) = (lock(&state.sleepers), most.unwrap_or(Duration::MAX));
-                let woken =
-                    state.woken.wait_timeout_while(sleepers, most, |s| s.wakings == wakings);
-                drop(woken.unwrap_or_else(PoisonError::into_inner));
+                backoff.in_slices(most, |slice| {
+                    let (sleepers, slice) = (lock(&state.sleepers), slice.unwrap_or(Duration::MAX));
+                    let woken =
+                        state.woken.wait_timeout_while(sleepers, slice, |s| s.wakings == wakings);
+                    !woken.unwrap_or_else(PoisonError::into_inner).1.timed_out()
+                });
             }
             return;
         }
         state.clear_wakeups();
         let (start, mut is_woken) = (Instant::now(), false);
         if self.arm_since(filter, Some(activity)) {
-            let timeout = most.and_then(|most| Timespec::try_from(most).ok());
             let descriptor = state.descriptor();
-            // After a signal the caller tries again, and comes back here.
-            is_woken =
-                poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.as_ref()) == Ok(1);
+            backoff.in_slices(most, |slice| {
+                let timeout = slice.and_then(|slice| Timespec::try_from(slice).ok());
+                let ready = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.as_ref());
+                is_woken = ready == Ok(1);
+                // After a signal the caller tries again, and comes back here.
+                ready != Ok(0)
+            });
         }
         let mut locked = self.lock(false);
         state.disarm(&mut locked);
