@@ -59,7 +59,7 @@ pub trait Bootstrap: Send {
     }
 }
 
-/// Gets the bytes that a rank has published, on any thread and within the timeout. That rank may have ended.
+/// Gets the bytes that a rank has published, on any thread and within half the timeout. That rank may have ended.
 pub type Fetch = Box<dyn Fn(usize) -> Result<Vec<u8>> + Send + Sync>;
 
 /// The most bytes that one rank may give to an allgather.

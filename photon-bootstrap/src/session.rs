@@ -85,8 +85,7 @@ enum Carrier {
 /// It has a lock of its own, so that a thread can fetch while another waits in an allgather.
 struct Line<C> {
     client: C,
-    /// Why nothing more can be fetched.
-    closed: Option<Error>,
+    has_signed_off: bool,
 }
 
 pub(crate) struct Session<C> {
@@ -114,7 +113,7 @@ pub(crate) fn join<C: Client>(place: Place, timeout: Duration) -> Result<Box<dyn
                     true => Carrier::Launcher,
                     false => Carrier::Undecided,
                 },
-                line: Arc::new(Mutex::new(Line { client, closed: None })),
+                line: Arc::new(Mutex::new(Line { client, has_signed_off: false })),
                 owner: ForkGuard::this_process(),
                 rounds: 0,
                 has_published: false,
@@ -143,7 +142,7 @@ extern "C" fn sign_off<C: Client>() {
         // Another thread's fetch soon ends. This thread's own, which a signal handler has interrupted, never does.
         for _ in 0..1000 {
             if let Ok(mut line) = session.line.try_lock() {
-                line.closed = Some(error!(Bootstrap, "this process is exiting"));
+                line.has_signed_off = true;
                 return line.client.sign_off();
             }
             std::thread::sleep(Duration::from_millis(1));
@@ -218,9 +217,11 @@ impl<C: Client> Session<C> {
                 ));
             }
             let mut line = lock(&line);
-            line.closed.clone().map_or(Ok(()), Err)?;
-            // A late answer would be taken for that to the next request.
-            line.client.get(round, rank, timeout).inspect_err(|it| line.closed = Some(it.clone()))
+            if line.has_signed_off {
+                return Err(error!(Bootstrap, "this process is exiting"));
+            }
+            // The caller sends no heartbeats meanwhile, and its peers must not give it up.
+            line.client.get(round, rank, timeout / 2)
         }))
     }
 }

@@ -19,6 +19,8 @@ pub(super) struct Link {
     lines: Lines,
     /// The limit on each wait for the launcher.
     pub(super) timeout: Duration,
+    /// The error of a request whose reply is overdue, and would be taken for that to the next.
+    overdue: Option<Error>,
 }
 
 fn lost(cause: impl std::fmt::Display) -> Error {
@@ -38,14 +40,17 @@ impl Link {
                  launcher and this one, has closed it. A program that a rank starts is no rank: {APART}"
             )
         })?;
-        Ok(Self { descriptor, lines: Lines::default(), timeout })
+        Ok(Self { descriptor, lines: Lines::default(), timeout, overdue: None })
     }
 
     /// Sends `request`, and returns the successful reply named `reply`.
     pub(super) fn ask(&mut self, request: &str, reply: &str) -> Result<Line> {
+        self.overdue.clone().map_or(Ok(()), Err)?;
         self.send(request)?;
-        let line = self.receive()?.ok_or_else(|| self.silent())?;
-        expect(line, reply)
+        match self.receive()? {
+            Some(line) => expect(line, reply),
+            None => Err(self.overdue.insert(self.silent()).clone()),
+        }
     }
 
     pub(super) fn send(&mut self, request: &str) -> Result<()> {

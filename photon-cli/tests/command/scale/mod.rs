@@ -61,14 +61,21 @@ fn sixty_four_ranks_on_tcp_fetch_only_the_addresses_of_those_they_talk_to() {
     }
 }
 
-#[test]
-fn six_hundred_and_forty_ranks_each_ask_for_no_more() {
-    if !has_libfabric() {
-        return;
-    }
-    let all = count(640, |_| here("init", "fabric"));
+fn start_640(plan: &str) {
+    let all = count(640, |_| here(plan, "fabric"));
     assert_frugal(&all, 2);
     assert!(all.iter().all(|counts| counts.fetched.is_empty() && counts.bytes < 4096));
+}
+
+#[test]
+fn six_hundred_and_forty_ranks_each_ask_for_no_more() {
+    start_640("simulated");
+}
+
+#[test]
+#[ignore = "it takes over a minute on two cores, for libfabric to start 640 times"]
+fn six_hundred_and_forty_ranks_on_tcp_each_ask_for_no_more() {
+    start_640("init");
 }
 
 #[test]

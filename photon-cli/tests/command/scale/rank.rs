@@ -3,18 +3,21 @@
 use std::process::Command;
 use std::time::Duration;
 
-use photon::{Config, Endpoint, ErrorKind, Event, Group, Notify, Photon, Reduction, Result, Route};
+use photon::{
+    Bootstrap, Config, Endpoint, ErrorKind, Event, Group, Notify, Photon, Reduction, Result, Route,
+};
+use photon_testkit::sim::{CAPABLE, Faults, Network};
 
 use crate::bootstrap::{call_mpi, load_mpi};
 
 const AS_RANK: &str = "--exact scale::rank::rank --ignored --nocapture --test-threads=1 -q";
 /// Seconds after which a rank is killed.
-const TIME_LIMIT: u32 = 85;
+const TIME_LIMIT: u32 = 300;
 
 /// Has `wrapper` start a rank.
 pub fn following(mut wrapper: Command, plan: &str) -> Command {
     wrapper.arg(std::env::current_exe().unwrap()).args(AS_RANK.split(' ')).env("PLAN", plan);
-    wrapper.env("PHOTON_TIMEOUT", "80s");
+    wrapper.env("PHOTON_TIMEOUT", "240s");
     wrapper
 }
 
@@ -22,8 +25,15 @@ fn init() -> Result<Photon> {
     Photon::init(photon::internal::config_from_env())
 }
 
+/// It reaches no other process.
+fn init_on_a_simulated_device() -> Result<Photon> {
+    photon::internal::init_over(&Config::from_env()?, Bootstrap::launcher(), |context| {
+        Ok(Network::new(context.size, CAPABLE, Faults::NONE, 1).backend(context.rank))
+    })
+}
+
 fn hear(endpoint: &mut Endpoint, from: usize) -> Result<()> {
-    let event = endpoint.wait(Duration::from_secs(80))?;
+    let event = endpoint.wait(Duration::from_secs(240))?;
     assert!(matches!(event, Some(Event::Remote { peer, id: 7, .. }) if peer == from), "{event:?}");
     Ok(())
 }
@@ -51,6 +61,7 @@ fn rank() -> Result<()> {
             ("MPI_Init" | "MPI_Finalize", _) => call_mpi(step),
             ("refused", _) => says(init().unwrap_err().to_string()),
             ("init", _) => job = Some(init().and_then(|it| Ok((it.endpoint(0)?, it)))?),
+            ("simulated", _) => init_on_a_simulated_device()?.finalize()?,
             ("again", _) => Photon::init(Config::from_env()?)?.finalize()?,
             ("cut-off", Some((endpoint, photon))) => {
                 says(refusal(endpoint, (photon.rank() + 1) % photon.size()));
