@@ -22,6 +22,10 @@ const LARGEST_LEDGER: usize = 16 << 20;
 /// A ledger is this many times the room that it keeps for ids. The rest is for payloads.
 const LEDGER_PER_ID_ROOM: usize = 4;
 
+/// The original's provider and devices, which old programs pass whether or not their user has chosen them. They
+/// are the weakest of hints, and are taken only where the ranking puts them first by itself.
+const OLD_DEFAULTS: [&str; 2] = ["sockets", "qib0+mlx4_0"];
+
 /// A member that is not read, and that callers may leave uninitialised.
 type Unread<T> = MaybeUninit<T>;
 
@@ -165,12 +169,12 @@ impl CConfig {
             // The members of another backend may never have been set.
             let text = [owner, "auto"].contains(&backend).then(|| text.get()).flatten();
             match text {
+                Some(text) if OLD_DEFAULTS.contains(&&*text) => {}
                 Some(text) if owner == chosen && named.is_none() => {
                     set_if_unset(settings, name, text);
                 }
-                // Every old program names this provider, and any other is faster.
-                Some(text) if text != "sockets" => settings.set_hint(name, &text),
-                _ => {}
+                Some(text) => settings.set_hint(name, &text),
+                None => {}
             }
         }
         if chosen == "ugni" && self.ugni.bte_thresh >= 0 {
