@@ -9,8 +9,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ibverbs_sys::*;
+use photon_core::backend::Access;
 
-use super::{Domain, Owned, check};
+use super::{Domain, Memory, Owned, check};
 
 /// The provider's function for a fast-path verb, which the C header calls from inline code.
 macro_rules! provider {
@@ -80,7 +81,7 @@ impl CompletionQueue {
     }
 }
 
-/// A shared receive queue of empty receives, each good for one immediate.
+/// A shared receive queue whose receives are each good for one immediate.
 pub(crate) struct ReceiveQueue {
     pub(super) raw: Owned<ibv_srq>,
     /// Set by [`Context::news`](super::Context::news) when the limit event has fired.
@@ -90,10 +91,13 @@ pub(crate) struct ReceiveQueue {
     depth: u32,
     /// Receives that have completed and are not yet replaced.
     missing: u32,
-    _domain: Arc<Domain>,
+    _registration: Memory,
+    /// Broadcom's cards need an entry in each receive, which not all their drivers add. So all have this one, which
+    /// names the word beside it. A write with an immediate leaves that alone.
+    _entry: Box<(ibv_sge, u64)>,
 }
 
-// SAFETY: the chain points only into itself.
+// SAFETY: the chain points only into itself and to the entry.
 unsafe impl Send for ReceiveQueue {}
 
 impl ReceiveQueue {
@@ -107,8 +111,18 @@ impl ReceiveQueue {
         // SAFETY: the domain is live, and the flag is dropped after the queue.
         let raw =
             unsafe { Owned::new(ibv_create_srq(domain.raw.get(), &mut wanted), ibv_destroy_srq) }?;
+        let mut entry = Box::new((ibv_sge::default(), 0u64));
+        let word = &raw mut entry.1;
+        // SAFETY: the word never moves, and is dropped after its registration.
+        let registration = unsafe { Memory::new(domain, word.cast(), 8, Access::Local) }?;
+        entry.0 = ibv_sge { addr: word as u64, length: 8, lkey: registration.local_key };
         let mut chain = vec![
-            ibv_recv_wr { wr_id: id, ..Default::default() };
+            ibv_recv_wr {
+                wr_id: id,
+                sg_list: &raw mut entry.0,
+                num_sge: 1,
+                ..Default::default()
+            };
             (depth as usize / 4).clamp(1, 32)
         ];
         let first = chain.as_mut_ptr();
@@ -116,8 +130,15 @@ impl ReceiveQueue {
             // SAFETY: both are inside the vector, which never grows.
             unsafe { (*first.add(next - 1)).next = first.add(next) };
         }
-        let mut queue =
-            Self { raw, ran_low, chain, depth, missing: depth, _domain: domain.clone() };
+        let mut queue = Self {
+            raw,
+            ran_low,
+            chain,
+            depth,
+            missing: depth,
+            _registration: registration,
+            _entry: entry,
+        };
         queue.refill()?;
         Ok(queue)
     }
@@ -134,7 +155,7 @@ impl ReceiveQueue {
         while self.missing > 0 {
             let count = self.chain.len().min(self.missing as usize);
             let mut refused = null_mut();
-            // SAFETY: the tail is inside the chain, and its receives name no memory.
+            // SAFETY: the tail is inside the chain, and its receives name only the registered word.
             unsafe {
                 let tail = self.chain.as_mut_ptr().add(self.chain.len() - count);
                 let result = check(provider!(queue, post_srq_recv)(queue, tail, &mut refused));
