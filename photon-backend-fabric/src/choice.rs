@@ -1,18 +1,18 @@
-//! Chooses a provider and a device, and lists the others.
+//! Lists the providers and their devices, and finds the one to open.
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use photon_core::backend::{Attribute, Capabilities, Device};
 use photon_core::{Result, error, make};
+use photon_sys::cards::{Card, first_choice};
 use photon_sys::settings::{Settings, wrong};
 
 use crate::ffi::*;
-use crate::interface::{self, Merit};
 use crate::library::{Info, Library, Query};
+use crate::nic::Nic;
 use crate::provider::Provider;
-use crate::subnets::AGREED;
-use crate::{INTERFACE, LIBRARY, PORTS, PROVIDER};
+use crate::{INTERFACE, LIBRARY, PORTS, PROVIDER, cards};
 
 /// A provider on one device.
 #[derive(Clone)]
@@ -21,42 +21,23 @@ pub struct Choice {
     pub provider: Provider,
     pub domain: String,
     pub ip: Option<IpAddr>,
+    pub nic: Nic,
     pub capabilities: Capabilities,
 }
 
 impl Choice {
     /// What the settings ask for, or else the best that there is.
     pub fn make(settings: &Settings, one_host: bool) -> Result<Self> {
-        let library = load(settings)?;
-        let named = settings.text(&PROVIDER);
-        let providers: Vec<_> = match named {
-            Some(name) => vec![Provider::named(name, library.version)],
-            None => {
-                let hint = settings.hint(&PROVIDER).map(|n| Provider::named(n, library.version));
-                hint.into_iter().chain(Provider::by_preference(library.version)).collect()
-            }
-        };
-        let mut passed_over = Vec::new();
-        for provider in providers {
-            let devices = Self::all_of(library, &provider);
-            if let Some(best) = best(&devices, settings, one_host) {
-                return Ok(best.clone());
-            }
-            passed_over.extend(devices.iter().map(Self::place));
-        }
-        passed_over.sort();
-        passed_over.dedup();
-        let places = passed_over.join(", ");
-        Err(match settings.text(&INTERFACE) {
-            _ if places.is_empty() => no_provider(library, named),
-            Some(wanted) => wrong(&INTERFACE, wanted, format_args!("one of {places}")),
-            None => error!(
-                Unavailable,
-                "libfabric has no interface that {}, only {places}. Bring one up, or name one in {}",
-                if one_host { "is loopback" } else { "reaches other hosts" },
-                INTERFACE.name
-            ),
-        })
+        let (devices, cards) = list(settings, one_host)?;
+        Self::best(&devices, cards).cloned()
+    }
+
+    /// The one of `devices` that stands behind the best of their `cards`.
+    fn best(devices: &[Self], cards: Vec<Card>) -> Result<&Self> {
+        let card = first_choice(cards)?;
+        let place = (card.provider.as_ref(), &card.name, card.subnet.address());
+        let found = devices.iter().find(|it| (Some(&it.provider.name), &it.domain, it.ip) == place);
+        found.ok_or_else(|| error!(Unavailable, "libfabric does not offer {card}"))
     }
 
     fn all_of(library: &'static Library, provider: &Provider) -> Vec<Self> {
@@ -67,9 +48,16 @@ impl Choice {
         let mut all: Vec<Self> = Vec::new();
         for info in provider.offers(library) {
             if !all.iter().any(|known| known.is(&info)) {
-                let (domain, ip) = (info.domain(), info.ip());
+                let (domain, ip, nic) = (info.domain(), info.ip(), Nic::of(&info));
                 let capabilities = provider.capabilities(&info);
-                all.push(Self { library, provider: provider.clone(), domain, ip, capabilities });
+                all.push(Self {
+                    library,
+                    provider: provider.clone(),
+                    domain,
+                    ip,
+                    nic,
+                    capabilities,
+                });
             }
         }
         all
@@ -90,10 +78,6 @@ impl Choice {
         self.ip.map_or_else(|| self.domain.clone(), |ip| format!("{} ({ip})", self.domain))
     }
 
-    fn merit(&self) -> Option<Merit> {
-        Some(Merit::of(&self.domain, self.ip.filter(|_| self.provider.is_software())?))
-    }
-
     pub fn attributes(&self) -> Vec<Attribute> {
         let (major, minor) = self.library.version;
         vec![
@@ -108,25 +92,54 @@ fn load(settings: &Settings) -> Result<&'static Library> {
     Library::load(settings.text(&LIBRARY).unwrap_or(LIBRARY.default))
 }
 
-/// The device of one provider to use, if any will do.
-fn best<'a>(devices: &'a [Choice], settings: &Settings, one_host: bool) -> Option<&'a Choice> {
-    let is = |wanted, device: &Choice| interface::matches(wanted, &device.domain, device.ip);
-    let mut fit: Vec<_> = devices.iter().collect();
-    let software = devices.first()?.provider.is_software();
-    if let Some(wanted) = settings.text(&INTERFACE) {
-        fit.retain(|device| is(wanted, device));
-        fit.first()?;
-    } else if !one_host {
-        fit.retain(|device| device.merit().is_none_or(Merit::leaves_the_host));
+/// The devices of the provider that the settings name, or else of all for hardware and the best on sockets. With
+/// them come the cards that a job can take among those, of which at least one is usable.
+pub fn list(settings: &Settings, one_host: bool) -> Result<(Vec<Choice>, Vec<Card>)> {
+    let library = load(settings)?;
+    let named = settings.text(&PROVIDER);
+    let first =
+        named.or(settings.hint(&PROVIDER)).map(|name| Provider::named(name, library.version));
+    let others = Provider::by_preference(library.version).filter(|_| named.is_none());
+    let (mut devices, mut cards) = (Vec::new(), Vec::new());
+    for provider in first.clone().into_iter().chain(others) {
+        let own = Choice::all_of(library, &provider);
+        let own_cards = cards_of(&own, settings, one_host);
+        let works = own_cards.iter().any(Card::is_usable);
+        devices.extend(own);
+        if works || !provider.is_software() {
+            cards.extend(own_cards);
+        }
+        if works && (provider.is_software() || Some(provider) == first) {
+            break;
+        }
     }
-    if one_host && software {
-        // A setting that is meant for a cluster does not open a job on one host to the network.
-        let loopback = devices.iter().filter(|d| d.ip.is_some_and(|ip| ip.is_loopback()));
-        return loopback.min_by_key(|device| device.ip);
+    if cards.iter().any(Card::is_usable) {
+        return Ok((devices, cards));
     }
-    let hint = settings.hint(&AGREED).filter(|_| software).or(settings.hint(&INTERFACE));
-    // Of equals `max_by_key` takes the last, and libfabric lists its favourite first.
-    fit.into_iter().rev().max_by_key(|device| (hint.is_some_and(|h| is(h, device)), device.merit()))
+    let places =
+        std::collections::BTreeSet::from_iter(devices.iter().map(|device| {
+            device.place() + if device.nic.down { ", whose link is down" } else { "" }
+        }));
+    let places = Vec::from_iter(places).join(", ");
+    Err(match settings.text(&INTERFACE) {
+        _ if places.is_empty() => no_provider(library, named),
+        Some(wanted) => wrong(&INTERFACE, wanted, format_args!("one of {places}")),
+        None => error!(
+            Unavailable,
+            "libfabric has no interface that {}, only {places}. Bring one up, or name one in {}",
+            if one_host { "is loopback" } else { "reaches other hosts" },
+            INTERFACE.name
+        ),
+    })
+}
+
+fn cards_of(devices: &[Choice], settings: &Settings, one_host: bool) -> Vec<Card> {
+    if devices.is_empty() {
+        return Vec::new();
+    }
+    let mut cards = cards::describe(devices);
+    cards::restrict(&mut cards, settings, one_host);
+    cards
 }
 
 fn no_provider(library: &'static Library, named: Option<&str>) -> photon_core::Error {
@@ -176,7 +189,8 @@ pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
     let others = providers(library).into_iter().filter(|provider| *provider != chosen.provider);
     let describe = |provider: Provider| {
         let devices = Choice::all_of(library, &provider);
-        let best = best(&devices, settings, false).or_else(|| best(&devices, settings, true));
+        let best = |one_host| Choice::best(&devices, cards_of(&devices, settings, one_host)).ok();
+        let best = best(false).or_else(|| best(true));
         let places: Vec<_> = devices.iter().map(Choice::place).collect();
         let mut attributes = best.map(Choice::attributes).unwrap_or_default();
         attributes.push(make::fixed("interfaces", places.join(", ")));

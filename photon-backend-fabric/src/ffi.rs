@@ -78,6 +78,8 @@ constants! {
         FI_MR_ALLOCATED = 1 << 5;
         FI_MR_PROV_KEY = 1 << 6;
         FI_MR_ENDPOINT = 1 << 9;
+        FI_BUS_PCI = 1;
+        FI_LINK_DOWN = 1;
         FI_EP_MSG = 1;
         FI_EP_RDM = 3;
         FI_PROGRESS_MANUAL = 2;
@@ -123,6 +125,10 @@ structures! {
         mr_key_size: usize, cq_data_size: usize,
     }
     head fi_fabric_attr { fabric: Ptr, name: *mut c_char, prov_name: *mut c_char, }
+    head fid_nic { fid: fid, device_attr: Ptr, bus_attr: *const fi_bus_attr, link_attr: *const fi_link_attr, }
+    head fi_bus_attr { bus_type: c_int, attr: fi_pci_attr, }
+    whole fi_pci_attr { domain_id: u16, bus_id: u8, device_id: u8, function_id: u8, }
+    head fi_link_attr { address: Ptr, mtu: usize, speed: usize, state: c_int, }
 
     whole fid { fclass: usize, context: Ptr, ops: *const fi_ops, }
     head fi_ops {

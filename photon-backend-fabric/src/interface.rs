@@ -4,63 +4,30 @@ use std::ffi::c_char;
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 
+use photon_sys::cards::{self, Merit, Reach, within};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-use serde::{Deserialize, Serialize};
 
-/// How likely an interface is to reach other hosts, and quickly. The greatest is the best.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Merit {
-    pub reach: Reach,
-    pub megabits: u32,
-    pub default_route: bool,
-    pub ipv4: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Reach {
-    /// Loopback, or a link-local IPv6 address, whose scope means nothing on another host.
-    #[default]
-    Never,
-    /// No carrier.
-    Down,
-    /// An address in 169.254/16, which an interface takes when it gets no other.
-    LinkLocal,
-    /// A bridge, a dummy or a tunnel.
-    Doubtful,
-    /// Some other virtual interface: a veth, a VLAN, a bond.
-    Possible,
-    /// A card, or the way out by default.
-    Likely,
-}
-
-impl Merit {
-    /// The merit of address `ip` on the interface `name`.
-    pub fn of(name: &str, ip: IpAddr) -> Self {
-        if ip.is_loopback() || matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
-            return Self::default();
-        }
-        let routes = std::fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
-        let default_route = has_default_route(&routes, name);
-        let (running, driver, bus) = inspect(name).unwrap_or((true, String::new(), String::new()));
-        let card = !["", "N/A", "tun", "tap"].contains(&bus.as_str()) && driver != "bonding";
-        let reach = match driver.as_str() {
-            _ if !running => Reach::Down,
-            _ if matches!(ip, IpAddr::V4(ip) if ip.is_link_local()) => Reach::LinkLocal,
-            _ if card || default_route => Reach::Likely,
-            "bridge" | "dummy" | "tun" | "ifb" | "openvswitch" => Reach::Doubtful,
-            _ => Reach::Possible,
-        };
-        // Virtual interfaces make up their speed.
-        let speed = (card || driver == "bonding")
-            .then(|| std::fs::read_to_string(format!("/sys/class/net/{name}/speed")).ok());
-        let megabits = speed.flatten().and_then(|text| text.trim().parse().ok()).unwrap_or(0);
-        Self { reach, megabits, default_route, ipv4: ip.is_ipv4() }
+/// The merit of address `ip` on the interface `name`.
+pub fn merit(name: &str, ip: IpAddr) -> Merit {
+    if ip.is_loopback() || matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
+        return Merit { reach: Reach::Never, ipv4: ip.is_ipv4(), ..Merit::default() };
     }
-
-    /// Whether another host could use the address at all.
-    pub fn leaves_the_host(self) -> bool {
-        self.reach > Reach::Never
-    }
+    let routes = std::fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
+    let default_route = has_default_route(&routes, name);
+    let (running, driver, bus) = inspect(name).unwrap_or((true, String::new(), String::new()));
+    let card = !["", "N/A", "tun", "tap"].contains(&bus.as_str()) && driver != "bonding";
+    let reach = match driver.as_str() {
+        _ if !running => Reach::Down,
+        _ if matches!(ip, IpAddr::V4(ip) if ip.is_link_local()) => Reach::LinkLocal,
+        _ if card || default_route => Reach::Likely,
+        "bridge" | "dummy" | "tun" | "ifb" | "openvswitch" => Reach::Doubtful,
+        _ => Reach::Possible,
+    };
+    // Virtual interfaces make up their speed.
+    let speed = (card || driver == "bonding")
+        .then(|| std::fs::read_to_string(format!("/sys/class/net/{name}/speed")).ok());
+    let megabits = speed.flatten().and_then(|text| text.trim().parse().ok()).unwrap_or(0);
+    Merit { reach, megabits, default_route, ipv4: ip.is_ipv4(), ..Merit::default() }
 }
 
 /// Whether the kernel's table of `routes` sends everything else through `name`.
@@ -104,8 +71,12 @@ fn inspect(name: &str) -> Option<(bool, String, String)> {
     Some((running, field(DRIVER), field(BUS)))
 }
 
-/// Whether `wanted`, which is a name, an address or a subnet, means `ip` on the interface `name`.
-pub fn matches(wanted: &str, name: &str, ip: Option<IpAddr>) -> bool {
+/// Whether any of a `list` of names, addresses and subnets means `ip` on the interface `name`.
+pub fn matches(list: &str, name: &str, ip: Option<IpAddr>) -> bool {
+    cards::names(list).any(|wanted| means(wanted, name, ip))
+}
+
+fn means(wanted: &str, name: &str, ip: Option<IpAddr>) -> bool {
     let (address, bits) = wanted.split_once('/').unwrap_or((wanted, ""));
     let (Ok(address), Some(ip)) = (address.trim().parse(), ip) else {
         return wanted.eq_ignore_ascii_case(name);
@@ -118,16 +89,6 @@ pub fn matches(wanted: &str, name: &str, ip: Option<IpAddr>) -> bool {
     )
 }
 
-/// Whether `ip` starts with the same `bits` as `network`.
-pub fn within(ip: IpAddr, network: IpAddr, bits: u8) -> bool {
-    let (difference, width) = match (network, ip) {
-        (IpAddr::V4(a), IpAddr::V4(b)) => (u128::from(a.to_bits() ^ b.to_bits()), 32),
-        (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits(), 128),
-        _ => return false,
-    };
-    bits <= width && difference.checked_shr((width - bits).into()).unwrap_or(0) == 0
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -135,7 +96,8 @@ mod tests {
     #[test]
     fn an_interface_is_chosen_by_name_address_or_subnet() {
         let ip = "10.1.2.3".parse().ok();
-        for wanted in ["ib0", "IB0", "10.1.2.3", "10.1.0.0/16", "0.0.0.0/0"] {
+        for wanted in ["ib0", "IB0", "10.1.2.3", "10.1.0.0/16", "0.0.0.0/0", "eth0, ib0", "ib0+ib1"]
+        {
             assert!(matches(wanted, "ib0", ip), "{wanted}");
         }
         for wanted in ["ib", "10.1.2.4", "10.2.0.0/16", "10.1.2.3/33", "10.1.2.3/x", "::/0"] {

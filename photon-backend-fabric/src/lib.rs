@@ -2,10 +2,11 @@
 //!
 //! This crate is internal: its interface changes without notice. Programs use `photon-rdma`.
 //!
-//! The library is loaded when [`open`] or [`survey`] is first called. Each port has a fabric and a
+//! The library is loaded when [`open`], [`cards()`] or [`survey`] is first called. Each port has a fabric and a
 //! domain of its own, so ports share no lock, and memory is registered with each.
 
 mod address;
+mod cards;
 mod choice;
 mod connections;
 mod datagrams;
@@ -14,6 +15,7 @@ mod ffi;
 mod interface;
 mod library;
 mod memory;
+mod nic;
 mod object;
 mod operations;
 mod peers;
@@ -22,7 +24,6 @@ mod posting;
 mod provider;
 mod registration;
 mod signals;
-pub mod subnets;
 mod traffic;
 mod transfer;
 mod wire;
@@ -43,8 +44,10 @@ use photon_core::backend::{
 use photon_core::{Result, error, make};
 use photon_sys::ForkGuard;
 use photon_sys::backend::Context;
+use photon_sys::cards::Card;
 use photon_sys::settings::{Kind, Setting, Settings, size_text};
 
+pub use crate::cards::foresee;
 use crate::choice::Choice;
 use crate::domain_lock::DomainLock;
 use crate::memory::pinning_failure;
@@ -65,7 +68,7 @@ const INTERFACE: Setting = Setting {
     name: "PHOTON_FABRIC_INTERFACE",
     default: "",
     kind: Kind::Text,
-    help: "The device or network interface between hosts, by name, address or subnet",
+    help: "The devices or network interfaces between hosts, by name, address or subnet",
 };
 const PORTS: Setting = Setting {
     name: "PHOTON_FABRIC_PORTS",
@@ -100,6 +103,11 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
     tracing::info!("libfabric: {} on {}", choice.provider.name, choice.place());
     let locks = (0..context.endpoints).map(|_| OnceLock::new()).collect();
     Ok(Box::new(Fabric { choice, context: context.clone(), locks }))
+}
+
+/// Loads libfabric and lists the cards that a job can take, if it is on `one_host` or on several.
+pub fn cards(settings: &Settings, one_host: bool) -> Result<Vec<Card>> {
+    shielded(|| Ok(choice::list(settings, one_host)?.1))
 }
 
 /// Loads libfabric and lists its usable providers, first the one that [`open`] would choose.

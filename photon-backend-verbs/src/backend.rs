@@ -1,4 +1,4 @@
-//! Finding and opening a device, and what all its ports share.
+//! Opening a device, and what all its ports share.
 
 use std::io;
 use std::ptr::NonNull;
@@ -6,9 +6,9 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use ibverbs_sys::{IBV_ATOMIC_GLOB, IBV_ATOMIC_HCA, IBV_LINK_LAYER_ETHERNET, ibv_port_state};
+use ibverbs_sys::{IBV_ATOMIC_GLOB, IBV_ATOMIC_HCA};
 use photon_core::backend::{
-    Access, Atomics, Attribute, Backend, Capabilities, Device, Immediate, Port, Registration,
+    Access, Atomics, Attribute, Backend, Capabilities, Immediate, Port, Registration,
 };
 use photon_core::{Error, Result, error, make};
 use photon_sys::backend::{Context, MOST_RETRIES, patient_ack_timeout};
@@ -16,16 +16,17 @@ use photon_sys::lock;
 use photon_sys::settings::{Setting, Settings, lock_limit_text, size_text, wrong};
 use rustix::process::{Resource, getrlimit};
 
-use crate::choice::{Candidate, Gid, choose};
+use crate::choice::Candidate;
 use crate::counters::{Counters, NotReady};
 use crate::handshake::Address;
 use crate::ibv::{
     self, CompletionQueue, Domain, Memory, Path, PortFacts, QueuePair, ReceiveQueue, Timers,
 };
 use crate::options::{self, *};
+use crate::partition::Partition;
 use crate::port::VerbsPort;
+use crate::scan::{self, SOFT_ROCE, describe};
 
-const SOFT_ROCE: u32 = 0xff_ffff;
 /// Vendors whose drivers post through the kernel: Soft-RoCE, and Omni-Path with its forerunner.
 const KERNEL_POSTERS: [u32; 2] = [SOFT_ROCE, 0x1175];
 /// `IBV_QPF_GRH_REQUIRED`, among a port's flags.
@@ -37,135 +38,6 @@ const TUNABLE: [(&str, Setting); 4] = [
     ("retry_count", RETRY_COUNT),
     ("rnr_timer", RNR_TIMER),
 ];
-
-/// A port of this machine, with its device's place in [`Machine::devices`] if that opened.
-type Found = (Candidate, Option<(usize, PortFacts)>);
-
-struct Machine {
-    devices: Vec<ibv::Context>,
-    ports: Vec<Found>,
-}
-
-fn scan() -> Result<Machine> {
-    let none = |why: &str| {
-        error!(
-            Unavailable,
-            "libibverbs finds no RDMA device{why}. `ibv_devices` must list one: load its driver, \
-             install ibverbs-providers, and give a container /dev/infiniband"
-        )
-    };
-    let mut machine = Machine { devices: Vec::new(), ports: Vec::new() };
-    let broken = |device, port, problem| {
-        (Candidate { device, port, problem: Some(problem), ..Candidate::default() }, None)
-    };
-    for opened in ibv::Context::open_all().map_err(|error| none(&format!(" ({error})")))? {
-        match opened {
-            Ok(device) => {
-                let place = machine.devices.len();
-                machine.ports.extend((1..=device.limits.phys_port_cnt).map(|port| {
-                    match device.port(port) {
-                        Ok(facts) => (candidate(&device, port, &facts), Some((place, facts))),
-                        Err(error) => broken(
-                            device.name.clone(),
-                            port,
-                            format!("it cannot be queried: {error}"),
-                        ),
-                    }
-                }));
-                machine.devices.push(device);
-            }
-            Err((name, error)) => {
-                let problem = format!(
-                    "it cannot be opened: {error}. Check access to /dev/infiniband, and `ulimit -l`"
-                );
-                machine.ports.push(broken(name, 1, problem));
-            }
-        }
-    }
-    if machine.ports.is_empty() { Err(none("")) } else { Ok(machine) }
-}
-
-fn candidate(device: &ibv::Context, port: u8, facts: &PortFacts) -> Candidate {
-    let gids = device.gids(port, facts);
-    let problem = match facts.state {
-        _ if !device.infiniband_transport || device.limits.max_srq == 0 => Some(
-            "it lacks InfiniBand's transport or shared receive queues. Use PHOTON_BACKEND=fabric",
-        ),
-        ibv_port_state::IBV_PORT_ACTIVE if gids.is_empty() => {
-            Some("it has no GID. Give its network interface an address")
-        }
-        ibv_port_state::IBV_PORT_ACTIVE => None,
-        ibv_port_state::IBV_PORT_INIT | ibv_port_state::IBV_PORT_ARMED => {
-            Some("it is not active yet. Start a subnet manager")
-        }
-        _ => Some("it is down. Check its cable and its network interface"),
-    };
-    // Both fields have one bit set, whose place says which.
-    let pick =
-        |bits: u8, table: &[u32]| table.get(bits.trailing_zeros() as usize).copied().unwrap_or(0);
-    let lanes = pick(facts.active_width, &[1, 4, 8, 12, 2]);
-    Candidate {
-        device: device.name.clone(),
-        port,
-        problem: problem.map(str::to_owned),
-        software: device.limits.vendor_id == SOFT_ROCE,
-        ethernet: u32::from(facts.link_layer) == IBV_LINK_LAYER_ETHERNET,
-        gigabits: lanes * pick(facts.active_speed, &[2, 5, 10, 10, 14, 25, 50, 100]),
-        gids,
-    }
-}
-
-fn describe(device: &ibv::Context, port: &Candidate, gid: Option<Gid>, mtu: u32) -> Vec<Attribute> {
-    let mut attributes = vec![
-        make::fixed("link_layer", if port.ethernet { "Ethernet" } else { "InfiniBand" }),
-        make::fixed("gigabits_per_second", port.gigabits),
-        make::fixed("mtu", 128 << mtu),
-        make::fixed("max_queue_pairs", device.limits.max_qp),
-        make::fixed("max_completions", device.limits.max_cqe),
-        make::fixed("max_registrations", device.limits.max_mr),
-        make::fixed(
-            "locked_memory_limit",
-            getrlimit(Resource::Memlock).current.map_or("unlimited".into(), size_text),
-        ),
-    ];
-    if let Some(gid) = gid {
-        attributes.push(make::fixed("gid_index", gid.index));
-        attributes.push(make::fixed("gid", gid.address.to_canonical()));
-    }
-    attributes
-}
-
-/// The place of the port that the settings name, or else of the best.
-fn choose_here(ports: &[Candidate], settings: &Settings) -> Result<usize> {
-    #[cfg(feature = "hwloc")]
-    return choose(ports, settings, crate::nearness::distances());
-    #[cfg(not(feature = "hwloc"))]
-    choose(ports, settings, |_| 0)
-}
-
-/// Lists every port of every device, beginning with the one that [`open`] would take.
-pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
-    let Machine { devices, ports } = scan()?;
-    let (ports, found): (Vec<_>, Vec<_>) = ports.into_iter().unzip();
-    let chosen = choose_here(&ports, settings);
-    let report = |(port, found): Found| {
-        let mut attributes = found.map_or(Vec::new(), |(device, facts)| {
-            describe(&devices[device], &port, port.gid(settings).ok(), facts.active_mtu)
-        });
-        let table: Vec<_> = port.gids.iter().map(Gid::to_string).collect();
-        attributes.push(make::fixed("gid_table", table.join(", ")));
-        Device {
-            name: port.name(),
-            rdma: port.problem.is_none(),
-            problem: port.problem,
-            capabilities: None,
-            attributes,
-        }
-    };
-    let mut reports: Vec<_> = ports.into_iter().zip(found).map(report).collect();
-    chosen.into_iter().for_each(|chosen| reports[..=chosen].rotate_right(1));
-    Ok(reports)
-}
 
 /// The error for a call that failed while trying to `what`, on `device`.
 pub(crate) fn failure(what: &str, device: &str, error: &io::Error) -> Error {
@@ -227,6 +99,7 @@ pub(crate) struct Shared {
     pub name: String,
     pub context: Context,
     pub path: Path,
+    pub partition: Partition,
     pub depths: Depths,
     pub inline: u32,
     /// The values of [`TUNABLE`]: for links over a wire, and for those within this port.
@@ -253,27 +126,6 @@ impl Shared {
     }
 }
 
-/// The index and the value of the partition key to use. The top bit, full membership, is preferred.
-fn partition(
-    device: &ibv::Context,
-    port: &Candidate,
-    facts: &PortFacts,
-    settings: &Settings,
-) -> Result<(u16, u16)> {
-    let mut keys = device.partition_keys(port.port, facts);
-    let Some(wanted) = settings.number(&PKEY)? else { return Ok(keys.next().unwrap_or((0, 0))) };
-    let keys: Vec<_> = keys.collect();
-    let same = keys.iter().filter(|(_, key)| (key ^ wanted as u16) & 0x7fff == 0);
-    same.max_by_key(|(_, key)| key).copied().ok_or_else(|| {
-        let keys: Vec<_> = keys.iter().map(|(_, key)| format!("{key:#x}")).collect();
-        wrong(
-            &PKEY,
-            &format!("{wanted:#x}"),
-            format_args!("a key of {}: {}", port.name(), keys.join(", ")),
-        )
-    })
-}
-
 /// The `ibv_mtu` to use.
 fn mtu(port: &Candidate, facts: &PortFacts, settings: &Settings) -> Result<u32> {
     let Some(bytes) = settings.number(&MTU)? else { return Ok(facts.active_mtu) };
@@ -287,13 +139,14 @@ fn mtu(port: &Candidate, facts: &PortFacts, settings: &Settings) -> Result<u32> 
     })
 }
 
-/// The inline size, up to `wanted`, that the device grants. It can be learnt only by trying.
+/// The inline size, up to `wanted`, that the device grants. It can be learnt only by trying: most drivers
+/// refuse too much, but those of Omni-Path and hns succeed and grant less.
 fn inline_size(domain: &Arc<Domain>, depth: u32, mut wanted: u32) -> io::Result<u32> {
     let completions = CompletionQueue::new(domain, 1, 0)?;
     let receives = ReceiveQueue::new(domain, 1, 0)?;
     loop {
         match QueuePair::reliable(&completions, &receives, 0, depth, wanted) {
-            Ok(_) => return Ok(wanted),
+            Ok(pair) => return Ok(wanted.min(pair.inline)),
             Err(_) if wanted > 0 => wanted = (wanted - 1) / 32 * 32,
             Err(error) => return Err(error),
         }
@@ -303,18 +156,10 @@ fn inline_size(domain: &Arc<Domain>, depth: u32, mut wanted: u32) -> io::Result<
 /// Opens the port that the settings name, or else the best.
 pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
     let settings = &context.settings;
-    let Machine { mut devices, ports } = scan()?;
-    let (mut ports, found): (Vec<_>, Vec<_>) = ports.into_iter().unzip();
-    let chosen = choose_here(&ports, settings)?;
-    let port = ports.swap_remove(chosen);
-    let name = port.name();
-    let (device, facts) =
-        found[chosen].ok_or_else(|| error!(Unavailable, "{name} cannot be opened"))?;
-    let device = devices.swap_remove(device);
-    let limits = device.limits;
+    let (device, port, facts) = scan::chosen(settings)?;
+    let (name, limits) = (port.name(), device.limits);
 
-    let (gid, mtu) = (port.gid(settings)?, mtu(&port, &facts, settings)?);
-    let (pkey_index, pkey) = partition(&device, &port, &facts, settings)?;
+    let ((gid, partition), mtu) = (port.address(settings)?, mtu(&port, &facts, settings)?);
     let path = Path {
         own: Address {
             gid: gid.address.octets(),
@@ -322,14 +167,14 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
             lid: facts.lid.to_le_bytes(),
             mtu: mtu as u8,
             responder_depth: limits.max_qp_rd_atom.min(16) as u8,
-            ethernet: port.ethernet.into(),
+            ethernet: port.is_ethernet().into(),
         },
         port: port.port,
         gid_index: gid.index,
-        pkey_index,
+        pkey_index: partition.index,
         service_level: settings.count(&SERVICE_LEVEL)? as u8,
         traffic_class: settings.count(&TRAFFIC_CLASS)? as u8,
-        always_global: port.ethernet || facts.flags & GLOBAL_HEADER_REQUIRED != 0,
+        always_global: port.is_ethernet() || facts.flags & GLOBAL_HEADER_REQUIRED != 0,
         initiator_depth: limits.max_qp_init_rd_atom.min(16) as u8,
         secret: context.job as u32,
     };
@@ -337,7 +182,7 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
     let tune = |retries: u64| -> Result<_> {
         let retries = settings.number(&RETRY_COUNT)?.unwrap_or(retries);
         // Soft-RoCE outlasts any timeout with the most retries, so it need not wait longer for each.
-        let unaided = match retries == MOST_RETRIES && !port.software {
+        let unaided = match retries == MOST_RETRIES && limits.vendor_id != SOFT_ROCE {
             true => patient_ack_timeout(context.timeout, retries),
             false => options::ack_timeout(context.timeout, context.one_host, retries),
         };
@@ -372,7 +217,7 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
     };
     fixed.extend([
         make::fixed("lid", facts.lid),
-        make::fixed("pkey", format_args!("{pkey:#x}")),
+        make::fixed("pkey", format_args!("{:#x}", partition.key)),
         make::fixed("service_level", path.service_level),
         make::fixed("traffic_class", path.traffic_class),
         make::fixed("inline_size", inline),
@@ -383,8 +228,16 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
         make::fixed("read_depth", path.initiator_depth),
     ]);
     tracing::info!("verbs uses {name}, GID {gid}");
-    let shared =
-        Arc::new(Shared { domain, name, context: context.clone(), path, depths, inline, tunable });
+    let shared = Arc::new(Shared {
+        domain,
+        name,
+        context: context.clone(),
+        path,
+        partition,
+        depths,
+        inline,
+        tunable,
+    });
     Ok(Box::new(Verbs { shared, capabilities, fixed, not_ready, counters: Mutex::default() }))
 }
 
@@ -407,7 +260,11 @@ impl Backend for Verbs {
 
     fn agreed(&self) -> Vec<(String, String)> {
         let layer = if self.shared.path.own.ethernet != 0 { "Ethernet" } else { "InfiniBand" };
-        vec![("the port's link layer (PHOTON_VERBS_DEVICE)".into(), layer.into())]
+        let partition = format!("{:#x}", self.shared.partition.number());
+        vec![
+            ("the port's link layer (PHOTON_VERBS_DEVICE)".into(), layer.into()),
+            ("the partition (PHOTON_VERBS_PKEY)".into(), partition),
+        ]
     }
 
     fn open_port(&self, index: usize) -> Result<Box<dyn Port>> {

@@ -10,6 +10,7 @@ mod choice;
 mod handshake;
 mod names;
 mod options;
+mod partition;
 
 #[cfg(feature = "verbs")]
 mod backend;
@@ -17,24 +18,27 @@ mod backend;
 mod counters;
 #[cfg(feature = "verbs")]
 mod ibv;
-#[cfg(feature = "hwloc")]
-mod nearness;
 #[cfg(feature = "verbs")]
 mod port;
+#[cfg(feature = "verbs")]
+mod scan;
 
 #[cfg(feature = "verbs")]
-pub use backend::{open, survey};
+pub use backend::open;
 #[doc(hidden)]
 pub use handshake::caller;
 pub use options::SETTINGS;
+#[cfg(feature = "verbs")]
+pub use scan::{cards, survey};
 #[cfg(not(feature = "verbs"))]
-pub use unbuilt::{open, survey};
+pub use unbuilt::{cards, open, survey};
 
 #[cfg(not(feature = "verbs"))]
 mod unbuilt {
     use photon_core::backend::{Backend, Device};
     use photon_core::{Error, Result, error};
     use photon_sys::backend::Context;
+    use photon_sys::cards::Card;
     use photon_sys::settings::Settings;
 
     fn missing() -> Error {
@@ -46,6 +50,11 @@ mod unbuilt {
 
     /// Fails, naming the feature that is missing.
     pub fn open(_: &Context) -> Result<Box<dyn Backend>> {
+        Err(missing())
+    }
+
+    /// Fails, naming the feature that is missing.
+    pub fn cards(_: &Settings) -> Result<Vec<Card>> {
         Err(missing())
     }
 

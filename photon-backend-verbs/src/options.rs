@@ -19,7 +19,7 @@ pub(crate) const DEVICE: Setting = Setting {
     name: "PHOTON_VERBS_DEVICE",
     default: "",
     kind: Kind::Text,
-    help: "The device, with or without a port: mlx5_0 or mlx5_0:1",
+    help: "The devices to choose from, with or without a port: mlx5_0, or mlx5_0:1,mlx5_1:1",
 };
 pub(crate) const GID_INDEX: Setting =
     number("PHOTON_VERBS_GID_INDEX", "", 0, 255, "The entry of the port's GID table to use");
@@ -38,8 +38,13 @@ pub(crate) const TRAFFIC_CLASS: Setting = number(
     255,
     "The traffic class: on RoCE v2, four times the DSCP",
 );
-pub(crate) const PKEY: Setting =
-    number("PHOTON_VERBS_PKEY", "", 1, 0xffff, "The partition key; the port's first if unset");
+pub(crate) const PKEY: Setting = number(
+    "PHOTON_VERBS_PKEY",
+    "",
+    1,
+    0xffff,
+    "The partition key; if unset, the first in which the port is a full member",
+);
 pub(crate) const SEND_DEPTH: Setting =
     number("PHOTON_VERBS_SEND_DEPTH", "256", 2, 1 << 15, "Work requests in flight to one peer");
 pub(crate) const RECEIVE_DEPTH: Setting = number(

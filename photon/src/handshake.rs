@@ -3,7 +3,6 @@
 //! Every message starts with the protocol's version and says whether its sender has failed, so that
 //! all ranks fail together, with the cause.
 
-use photon_backend_fabric::subnets::Candidate;
 use photon_bootstrap::Bootstrap;
 use photon_core::backend::Capabilities;
 use photon_core::backend::datagram::DatagramSupport;
@@ -25,9 +24,6 @@ const KINDS: [ErrorKind; 4] =
 
 type Envelope<T> = std::result::Result<T, (usize, String)>;
 
-/// The backends that `auto` could take on a host, and its IP addresses.
-pub type Networks = (u32, Vec<Candidate>);
-
 /// A rank's first message. What a host's ranks have in common comes first, and so travels once.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Hello {
@@ -37,8 +33,8 @@ pub struct Hello {
     pub fetches: bool,
     /// Whether it has `membarrier`.
     pub asymmetric: bool,
-    /// The networks that it could use.
-    pub networks: Networks,
+    /// The cards that it could use.
+    pub cards: photon_sys::cards::Offer,
     /// The boot id of its kernel.
     pub kernel: u128,
     /// Its user's number, and the namespace of that.

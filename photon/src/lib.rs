@@ -43,6 +43,7 @@ mod backoff;
 mod blocked;
 mod bootstrap;
 mod buffer;
+mod cards;
 mod collectives;
 mod config;
 mod endpoint;

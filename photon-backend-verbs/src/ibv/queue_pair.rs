@@ -70,6 +70,8 @@ pub(crate) struct Timers {
 pub(crate) struct QueuePair {
     pub(super) raw: Owned<ibv_qp>,
     completions: Arc<CompletionQueue>,
+    /// The inline size that the driver has granted.
+    pub inline: u32,
 }
 
 impl QueuePair {
@@ -82,7 +84,7 @@ impl QueuePair {
         let raw = unsafe {
             Owned::new(ibv_create_qp(completions.domain.raw.get(), &mut wanted), ibv_destroy_qp)
         }?;
-        Ok(Self { raw, completions: completions.clone() })
+        Ok(Self { raw, completions: completions.clone(), inline: wanted.cap.max_inline_data })
     }
 
     /// A reliable queue pair for `peer`, not yet joined.

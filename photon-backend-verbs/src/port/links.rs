@@ -217,8 +217,10 @@ impl VerbsPort {
                 let error = error!(
                     PeerLost,
                     "rank {peer} at {address} did not answer {} within {timeout:?}{hitch}. If it is \
-                     running, check PHOTON_VERBS_DEVICE and PHOTON_VERBS_GID_INDEX on both hosts",
-                    self.shared.name
+                     running, check PHOTON_VERBS_DEVICE and PHOTON_VERBS_GID_INDEX on both hosts, and \
+                     PHOTON_VERBS_PKEY, which is {:#x} here",
+                    self.shared.name,
+                    self.shared.partition.key
                 );
                 self.lose(peer, error);
                 return false;

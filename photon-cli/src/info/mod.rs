@@ -1,10 +1,10 @@
 //! `photon info`: what a job on this host would find and use.
 
+mod cards;
 mod text;
 
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -12,6 +12,7 @@ use photon::internal::{self, NETWORKS, Network};
 use photon::{Attribute, Config, Photon};
 use photon_bootstrap::Bootstrap;
 use photon_core::backend::{Atomics, Capabilities, Immediate};
+use photon_sys::cards::Sysfs;
 use photon_sys::settings::Settings;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -34,6 +35,8 @@ struct Info {
     version: &'static str,
     features: Vec<&'static str>,
     routes: Routes,
+    /// Those that lead to other hosts, the best first.
+    cards: Vec<cards::Card>,
     backends: Vec<Backend>,
     /// Those of a trial job of one rank.
     attributes: Vec<JobAttribute>,
@@ -120,10 +123,13 @@ fn gather(mut config: Config) -> Info {
 
     let chosen = settings.given().find(|(name, _)| *name == "PHOTON_BACKEND");
     let chosen = chosen.map(|(_, value)| value.to_ascii_lowercase()).unwrap_or_default();
-    let (same_host, net) = match NETWORKS.iter().find(|network| network.name == chosen) {
-        Some(named) => (named.name, Some(named.name)),
-        None => (SHM, (chosen != SHM).then(|| internal::auto_network(&settings).name)),
+    let named = NETWORKS.iter().map(|network| network.name).find(|name| *name == chosen);
+    let same_host = named.unwrap_or(SHM);
+    let ranking = match chosen == SHM {
+        true => Vec::new(),
+        false => internal::ranking(named.unwrap_or("auto"), &settings),
     };
+    let best = ranking.first().filter(|best| best.place.is_some());
 
     let trial = errors.is_empty().then(|| {
         Photon::init_with(config, internal::bootstrap_from(|_| alone())).map(|job| job.attributes())
@@ -134,8 +140,13 @@ fn gather(mut config: Config) -> Info {
 
     let mut backends = vec![shared_memory(failure.clone().filter(|_| same_host == SHM))];
     backends.extend(NETWORKS.iter().map(|network| survey(network, &settings)));
+    // Where no card leaves the host, libfabric still serves on loopback.
+    let net = best.map(|best| best.card.kind.backend());
+    let net = net.or(named).or((chosen != SHM).then_some("fabric"));
     let net = backends.iter().find(|backend| Some(backend.name) == net && backend.available);
-    warnings.extend(idle_ports(&active_ports(Path::new("/sys/class/infiniband")), net));
+    let device = best.and_then(|best| best.card.provider.clone());
+    let device = device.or_else(|| Some(net?.first_choice()?.name.clone()));
+    warnings.extend(cards::idle_ports(&Sysfs::here().rdma_ports(), best));
 
     let features = [
         ("verbs", cfg!(feature = "verbs")),
@@ -158,8 +169,9 @@ fn gather(mut config: Config) -> Info {
         routes: Routes {
             same_host: failure.is_none().then_some(same_host),
             other_hosts: net.map(|backend| backend.name),
-            device: net.and_then(Backend::first_choice).map(|device| device.name.clone()),
+            device,
         },
+        cards: ranking.into_iter().map(Into::into).collect(),
         backends,
         attributes: attributes.map(attribute).collect(),
         settings: internal::all_settings().map(in_force).collect(),
@@ -234,68 +246,4 @@ fn capabilities(can: Capabilities) -> Facts {
         ("read_alignment", json!(can.read_alignment)),
         ("atomics", json!(atomics)),
     ])
-}
-
-/// Asks the kernel, which knows of ports even where this build has no backend for them.
-fn active_ports(class: &Path) -> Vec<String> {
-    let entries = |path: &Path| std::fs::read_dir(path).into_iter().flatten().flatten();
-    let mut active = Vec::new();
-    for device in entries(class) {
-        for port in entries(&device.path().join("ports")) {
-            let state = std::fs::read_to_string(port.path().join("state")).unwrap_or_default();
-            if state.trim_end().ends_with(" ACTIVE") {
-                active.push(format!(
-                    "{}:{}",
-                    device.file_name().display(),
-                    port.file_name().display()
-                ));
-            }
-        }
-    }
-    active.sort();
-    active
-}
-
-/// A warning if traffic between hosts, which takes `net`, would pass the active ports by.
-fn idle_ports(active: &[String], net: Option<&Backend>) -> Option<String> {
-    let device = net.and_then(Backend::first_choice);
-    if active.is_empty() || device.is_some_and(|device| device.rdma) {
-        return None;
-    }
-    let instead = match net.zip(device) {
-        Some((backend, device)) => format!("would take {} on {}", backend.name, device.name),
-        None => "has no route".to_owned(),
-    };
-    let remedy = match cfg!(feature = "verbs") {
-        true => "Set PHOTON_BACKEND to auto, and see what is said of verbs above",
-        false => "Build with `--features verbs`, and leave PHOTON_BACKEND at auto",
-    };
-    let ports = active.join(", ");
-    Some(format!(
-        "an active RDMA port would go unused ({ports}): traffic between hosts {instead}. {remedy}"
-    ))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_active_port_is_a_warning_unless_the_route_is_rdma() {
-        let class = std::env::temp_dir().join(format!("photon-info-{}", std::process::id()));
-        for (port, state) in [("mlx5_0/ports/1", "4: ACTIVE\n"), ("mlx5_0/ports/2", "1: DOWN\n")] {
-            std::fs::create_dir_all(class.join(port)).unwrap();
-            std::fs::write(class.join(port).join("state"), state).unwrap();
-        }
-        let active = active_ports(&class);
-        std::fs::remove_dir_all(class).unwrap();
-        assert_eq!(active, ["mlx5_0:1"]);
-
-        let mut route = shared_memory(None);
-        assert!(idle_ports(&active, Some(&route)).unwrap().contains("unused (mlx5_0:1)"));
-        assert!(idle_ports(&active, None).unwrap().contains("no route"));
-        assert_eq!(idle_ports(&[], Some(&route)), None);
-        route.devices[0].rdma = true;
-        assert_eq!(idle_ports(&active, Some(&route)), None);
-    }
 }

@@ -4,6 +4,7 @@ use std::io::{Result, Write};
 
 use serde_json::Value;
 
+use super::cards::Card;
 use super::{Backend, Facts, Info};
 
 const WIDTH: usize = 100;
@@ -15,6 +16,11 @@ pub(super) fn write(out: &mut impl Write, info: &Info) -> Result<()> {
     writeln!(out, "  same host    {}", info.routes.same_host.unwrap_or("none"))?;
     let device = info.routes.device.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
     writeln!(out, "  other hosts  {}{device}", info.routes.other_hosts.unwrap_or("none"))?;
+
+    if !info.cards.is_empty() {
+        writeln!(out, "\nCards, the best first")?;
+    }
+    info.cards.iter().try_for_each(|each| card(out, each))?;
 
     writeln!(out, "\nBackends")?;
     info.backends.iter().try_for_each(|each| backend(out, each))?;
@@ -37,6 +43,20 @@ pub(super) fn write(out: &mut impl Write, info: &Info) -> Result<()> {
         writeln!(out)?;
     }
     info.warnings.iter().try_for_each(|warning| writeln!(out, "warning: {warning}"))
+}
+
+fn card(out: &mut impl Write, card: &Card) -> Result<()> {
+    let Card { name, backend, kind, distance, reason, .. } = card;
+    let place = card.place.map_or("-".to_owned(), |place| place.to_string());
+    let facts = [
+        Some(format!("{kind} through {backend}")),
+        card.provider.as_ref().map(|provider| format!("provider {provider}")),
+        card.gigabits_per_second.map(|speed| format!("{speed} Gb/s")),
+        Some(format!("distance {distance}")),
+        card.subnet.as_ref().map(|subnet| format!("subnet {subnet}")),
+    ];
+    let facts = Vec::from_iter(facts.into_iter().flatten()).join(", ");
+    writeln!(out, "{place:>4}  {name:<12} {facts}\n{:19}{reason}", "")
 }
 
 fn backend(out: &mut impl Write, backend: &Backend) -> Result<()> {

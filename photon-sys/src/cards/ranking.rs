@@ -69,7 +69,7 @@ fn among_kinds(route: &Route, routes: &[Route]) -> String {
         _ if route.kind == best.kind && ours.0 => "chosen: a setting names it".to_owned(),
         1 => "chosen: the best card of the only kind of network".to_owned(),
         _ if route.kind == best.kind => "chosen: the best card of the best network".to_owned(),
-        _ if ours.0 < theirs.0 => "a setting names another card".to_owned(),
+        _ if ours.0 != theirs.0 => "a setting names another card".to_owned(),
         _ if ours.2 < theirs.2 => format!("{} is a better kind of network", name(best)),
         _ if ours.3 < theirs.3 => format!("{} is faster", name(best)),
         _ => format!("{} is as fast, and is preferred", name(best)),

@@ -8,6 +8,7 @@ mod network;
 mod outcome;
 mod roster;
 
+use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
 
 use photon_backend_shm::{Name, Sockets};
@@ -15,6 +16,7 @@ use photon_bootstrap::Bootstrap;
 use photon_core::backend::{Backend, Directory};
 use photon_core::{Result, error};
 use photon_sys::backend::Context;
+use photon_sys::cards::Host;
 
 use self::assembly::{Assembly, Neighbours};
 use self::network::Network;
@@ -83,6 +85,8 @@ fn meet(
 struct Own {
     resolved: Resolved,
     hello: Hello,
+    /// It learns more as it chooses.
+    cards: RefCell<Host>,
     /// By endpoint.
     sockets: Vec<Arc<Sockets>>,
     /// Whether shared memory carries the traffic of neighbours.
@@ -93,14 +97,16 @@ fn prepare(config: &Config, bootstrap: &dyn Bootstrap, is_given: bool) -> Result
     let resolved = config.resolve()?;
     config.unknown().for_each(|name| tracing::warn!("{name} is not a setting of Photon"));
     let gathers = config.settings.switch(&GATHER_ADDRESSES)? == Some(true);
-    let may_choose = !is_given && bootstrap.size() > 1;
-    let networks = network::survey(may_choose.then_some(resolved.backend), &config.settings);
+    // The job may yet turn out to be on one host.
+    let is_alone = resolved.backend == "auto" && bootstrap.size() == 1;
+    let backend = if is_given || is_alone { "shm" } else { resolved.backend };
+    let cards = crate::cards::survey(backend, &config.settings);
     // First, so that it cannot lack a descriptor unless the sockets do too.
-    let hello = roster::hello(&resolved, networks, !gathers && bootstrap.can_publish())?;
+    let hello = roster::hello(&resolved, cards.offer(), !gathers && bootstrap.can_publish())?;
     let sockets = (0..resolved.endpoints).map(|index| Sockets::open(Name(hello.name), index));
     let sockets = sockets.collect::<Result<_>>()?;
     let shares = !is_given && matches!(resolved.backend, "auto" | "shm");
-    Ok(Own { resolved, hello, sockets, shares })
+    Ok(Own { resolved, hello, cards: cards.into(), sockets, shares })
 }
 
 /// All that a rank does between the rounds, and what it then tells the others.
@@ -125,7 +131,7 @@ fn build(
         settings: config.settings.clone(),
     };
     let needs_network = !own.shares || resolved.backend == "auto" && !context.one_host;
-    let open = || Network::open(&context, resolved.backend, given, own, roster);
+    let open = || Network::open(&context, given, own, roster);
     let network = needs_network.then(open).transpose()?;
     let offer = network.as_ref().map(Network::offer);
     let host = names.iter().position(Option::is_some).unwrap_or(rank) as u32;

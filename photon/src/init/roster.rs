@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use photon_backend_shm::{Name, Scout};
 use photon_core::Result;
+use photon_sys::cards;
 use photon_sys::{cgroup, os_error};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::Own;
 use crate::config::Resolved;
-use crate::handshake::{Agreement, Hello, Networks};
+use crate::handshake::{Agreement, Hello};
 use crate::timeline::time_of_day;
 
 fn random() -> Result<u64> {
@@ -21,7 +22,7 @@ fn random() -> Result<u64> {
     Ok(u64::from_ne_bytes(bytes))
 }
 
-pub fn hello(resolved: &Resolved, networks: Networks, fetches: bool) -> Result<Hello> {
+pub fn hello(resolved: &Resolved, cards: cards::Offer, fetches: bool) -> Result<Hello> {
     // Without /proc every rank seems to share the kernel, and the sockets alone decide.
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let users = rustix::fs::stat("/proc/self/ns/user").map_or(0, |namespace| namespace.st_ino);
@@ -36,7 +37,7 @@ pub fn hello(resolved: &Resolved, networks: Networks, fetches: bool) -> Result<H
         agreed: resolved.agreed().map(|(_, value)| value).into(),
         fetches,
         asymmetric: photon_sys::register_fences(),
-        networks,
+        cards,
         kernel: u128::from_str_radix(&boot.trim().replace('-', ""), 16).unwrap_or(0),
         user: (rustix::process::geteuid().as_raw(), users),
         quotas: cgroup::cpu_quotas(),
@@ -56,7 +57,7 @@ pub struct Roster {
     pub time: u64,
     /// Whether all ranks can fetch addresses from the launcher.
     pub all_fetch: bool,
-    pub networks: BTreeSet<Networks>,
+    pub cards: BTreeSet<cards::Offer>,
     /// The ranks of this kernel, in order.
     pub local: Vec<(usize, Hello)>,
 }
@@ -67,8 +68,8 @@ impl Roster {
         own: &Own,
         hellos: impl Iterator<Item = Result<Hello>>,
     ) -> Result<Self> {
-        let (networks, local, mut agreement) = Default::default();
-        let mut roster = Self { rank, job: 0, time: 0, all_fetch: true, networks, local };
+        let (cards, local, mut agreement) = Default::default();
+        let mut roster = Self { rank, job: 0, time: 0, all_fetch: true, cards, local };
         for (other, hello) in hellos.enumerate() {
             let mut hello = hello?;
             if other == 0 {
@@ -76,7 +77,7 @@ impl Roster {
             }
             Agreement::add(&mut agreement, other, std::mem::take(&mut hello.agreed));
             roster.all_fetch &= hello.fetches;
-            roster.networks.insert(std::mem::take(&mut hello.networks));
+            roster.cards.insert(std::mem::take(&mut hello.cards));
             if hello.kernel == own.hello.kernel {
                 roster.local.push((other, hello));
             }

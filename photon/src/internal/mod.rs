@@ -8,6 +8,7 @@ use std::time::Duration;
 pub use photon_backend_shm::inquiry::Question;
 use photon_core::backend::Backend;
 use photon_sys::backend::Context;
+use photon_sys::cards::Ranked;
 use photon_sys::settings::Settings;
 
 pub use crate::backends::{NETWORKS, Network};
@@ -63,7 +64,7 @@ pub fn unknown_settings(config: &Config) -> Vec<&str> {
     config.unknown().collect()
 }
 
-/// The backend that `auto` would take between hosts like this one.
-pub fn auto_network(settings: &Settings) -> &'static Network {
-    crate::backends::best(crate::backends::usable(settings))
+/// The cards that a job with this value of `PHOTON_BACKEND` has here, the best first.
+pub fn ranking(backend: &str, settings: &Settings) -> Vec<Ranked> {
+    crate::cards::survey(backend, settings).ranking()
 }
