@@ -19,7 +19,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
+use clap::{Args as _, FromArgMatches, ValueEnum};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use photon::{Config, Photon};
 use photon_core::MAX_RANKS;
@@ -132,8 +132,8 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
 
     let photon = Photon::init(Config::from_env()?)?;
     let tests = args.tests(photon.size())?;
-    let report =
-        measure(&photon, &tests, args).with_context(|| format!("rank {}", photon.rank()))?;
+    let report = cells(&photon, &tests, args).and_then(|cells| measure(&photon, cells, args));
+    let report = report.with_context(|| format!("rank {}", photon.rank()))?;
     photon.finalize()?;
     if photon.rank() == 0 {
         crate::print(|out| match args {
@@ -146,6 +146,24 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// What `photon bench --json` gives for this job, with so much `time` for each size up to the `largest`. It ends the job.
+pub(crate) fn summary(
+    photon: &Photon,
+    time: Duration,
+    largest: usize,
+) -> Result<serde_json::Value> {
+    let defaults =
+        Args::augment_args(clap::Command::new("bench")).try_get_matches_from(["bench"])?;
+    let args =
+        Args { time, ranks: Some(photon.size() as u32), ..Args::from_arg_matches(&defaults)? };
+    let mut cells = cells(photon, &args.tests(photon.size())?, &args)?;
+    // Some collectives take a block for each rank.
+    cells.retain(|&(_, bytes)| bytes <= largest && bytes * photon.size() <= LARGEST as usize);
+    let report = measure(photon, cells, &args)?;
+    photon.finalize()?;
+    Ok(serde_json::to_value(report)?)
 }
 
 fn cannot_write(path: &Path) -> String {
@@ -180,8 +198,7 @@ fn cells(photon: &Photon, tests: &[Test], args: &Args) -> Result<Vec<(Test, usiz
 }
 
 /// Runs this rank's side of the tests. Only rank 0's report has results.
-fn measure(photon: &Photon, tests: &[Test], args: &Args) -> Result<Report> {
-    let cells = cells(photon, tests, args)?;
+fn measure(photon: &Photon, cells: Vec<(Test, usize)>, args: &Args) -> Result<Report> {
     let paired = cells.iter().filter(|(test, _)| !test.is_collective());
     let room = paired.map(|&(test, bytes)| loops::slots(test, bytes) * bytes).max();
     let mut pair = Pair::new(photon, room.unwrap_or(0), args.memory, args.touch)?;

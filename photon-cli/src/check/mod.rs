@@ -5,6 +5,7 @@ mod atomics;
 mod collectives;
 mod connect;
 mod data;
+mod dossier;
 mod failure;
 mod fan_in;
 mod link;
@@ -25,6 +26,7 @@ mod world;
 use std::collections::{BTreeSet, HashSet};
 use std::fmt;
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -35,6 +37,7 @@ use photon_core::MAX_RANKS;
 use photon_sys::settings::parse_size;
 
 use crate::run::{self, Bind};
+use dossier::Dossier;
 use failure::{Cause, Failure, Result};
 use report::{Outcome, Report};
 use world::{Plan, World};
@@ -66,6 +69,10 @@ pub(crate) struct Args {
     /// How long atomics, connect, fan-in and transaction each run
     #[arg(long, default_value = "1s", value_parser = crate::units::time)]
     time: Duration,
+
+    /// Also run the benchmarks, and write versions, cards, choices, results and figures to one file of JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
 
     /// Print JSON
     #[arg(long)]
@@ -139,12 +146,31 @@ impl Check {
 }
 
 pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
-    // A wrong setting is reported once, before any rank is started.
-    let config = Config::from_env()?;
-    if !photon_bootstrap::launcher_present() {
-        return run::myself(args.ranks.unwrap_or(OWN_RANKS), Bind::None);
-    }
+    let rank = photon_bootstrap::launcher_rank();
+    let mut dossier = args.report.as_deref().map(|path| Dossier::new(path, rank.unwrap_or(0) == 0));
+    let outcome = match rank {
+        Some(_) => as_rank(args, dossier.as_mut()),
+        None => {
+            // Mistakes are reported once, before any rank is started.
+            dossier.as_ref().map_or(Ok(()), Dossier::is_sound)?;
+            let ranks = args.ranks.unwrap_or(OWN_RANKS);
+            match Config::from_env()
+                .map_err(Into::into)
+                .and_then(|_| run::myself(ranks, Bind::None))
+            {
+                Ok(status) => return Ok(status),
+                Err(error) => Err(error),
+            }
+        }
+    };
+    let passed = matches!(outcome, Ok(ExitCode::SUCCESS));
+    let written = dossier.map_or(Ok(()), |dossier| dossier.close(passed, outcome.as_ref().err()));
+    outcome.and_then(|status| written.map(|()| status))
+}
 
+fn as_rank(args: &Args, dossier: Option<&mut Dossier>) -> anyhow::Result<ExitCode> {
+    // For a report the ranks must meet, even if one has a wrong setting. Init then names it.
+    let config = if dossier.is_some() { internal::config_from_env() } else { Config::from_env()? };
     let timeout = internal::timeout(&config);
     let bootstrap = photon_bootstrap::from_launcher(timeout.saturating_mul(VERDICT_TIMEOUTS))?;
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
@@ -163,7 +189,7 @@ pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
         ensure!(size > 1, "check needs at least 2 ranks, but the launcher started 1");
         let asked = args.ranks.map_or(size, |ranks| ranks as usize);
         ensure!(asked == size, "-n is {asked}, but the launcher started {size} ranks");
-        check(&world, args)
+        check(&world, args, dossier)
     })();
     // Only rank 0 speaks and fails, or else the launcher might end it before it has spoken.
     match outcome {
@@ -191,9 +217,18 @@ fn fatal(world: &World, failure: &Failure) -> anyhow::Error {
 }
 
 /// Runs the checks, and returns whether all have passed. Rank 0 prints.
-fn check(world: &World, args: &Args) -> anyhow::Result<bool> {
+fn check(world: &World, args: &Args, mut dossier: Option<&mut Dossier>) -> anyhow::Result<bool> {
+    if let Some(dossier) = &mut dossier {
+        dossier.survey(world).map_err(|failure| fatal(world, &failure))?;
+    }
     // A backend that does not start at all is one error, and not one for each check.
-    let trial = world.start(1).map_err(|failure| fatal(world, &failure))?;
+    let trial = world.start(1).map_err(|failure| fatal(world, &failure));
+    if let Some(dossier) = &mut dossier
+        && !trial.as_ref().is_err_and(|error| error.is::<Broken>())
+    {
+        dossier.choices(world, trial.as_ref().ok()).map_err(|failure| fatal(world, &failure))?;
+    }
+    let trial = trial?;
     let mut report = Report {
         version: env!("CARGO_PKG_VERSION"),
         backend: trial.backend(),
@@ -212,6 +247,10 @@ fn check(world: &World, args: &Args) -> anyhow::Result<bool> {
     let checks = if args.checks.is_empty() { Check::value_variants() } else { &args.checks };
     let mut broken = None;
     for check in BTreeSet::from_iter(checks) {
+        if let Some(dossier) = &mut dossier {
+            dossier.results(&report);
+            dossier.begin(&check.to_string());
+        }
         let outcome = check.run(world);
         if lines {
             crate::print(|out| outcome.line(out))?;
@@ -225,6 +264,10 @@ fn check(world: &World, args: &Args) -> anyhow::Result<bool> {
     }
     if world.rank == 0 && args.json {
         crate::print(|out| writeln!(out, "{}", serde_json::to_string_pretty(&report)?))?;
+    }
+    if let Some(dossier) = dossier {
+        dossier.results(&report);
+        broken = broken.or_else(|| dossier.measure(world).err());
     }
     broken.map_or(Ok(report.passed), |failure| Err(fatal(world, &failure)))
 }

@@ -158,6 +158,41 @@ impl World {
         Ok(photon?)
     }
 
+    /// Has two `ranks` run `work` in a job of their own, and gives them its result. Every rank calls it.
+    pub(super) fn in_pair<T>(
+        &self,
+        ranks: [usize; 2],
+        work: impl FnOnce(Photon) -> Result<T>,
+    ) -> Result<Option<T>> {
+        // The launcher knows only the whole job. So the others join each exchange of the two, with nothing.
+        let lent = self.bootstrap.clone();
+        let allgather = move |mine: &[u8], all: &mut [u8]| {
+            let blocks = lent.lock().allgather(&[&[1], mine].concat())?;
+            let both = ranks.map(|rank| blocks[rank].get(1..).unwrap_or_default()).concat();
+            if ranks.iter().any(|&rank| blocks[rank].is_empty()) || both.len() != all.len() {
+                return Err(photon::Error::new(
+                    photon::ErrorKind::Bootstrap,
+                    "the other rank has given up",
+                ));
+            }
+            all.copy_from_slice(&both);
+            Ok(())
+        };
+        let outcome = ranks.iter().position(|&rank| rank == self.rank).map(|rank| {
+            let bootstrap = photon::Bootstrap::custom(rank, 2, allgather);
+            work((self.start)(self.config.clone().endpoints(1), bootstrap)?)
+        });
+        let outcome = outcome.transpose();
+        while self.bootstrap.lock().allgather(&[]).is_ok_and(|all| !all.concat().is_empty()) {}
+        self.agree(outcome.as_ref().map(drop).map_err(Failure::clone))?;
+        outcome
+    }
+
+    /// What the ranks speak with their launcher.
+    pub(super) fn protocol(&self) -> &'static str {
+        self.bootstrap.name()
+    }
+
     /// One for each endpoint of the job.
     pub(super) fn links(&self, photon: &Photon) -> Result<Vec<Link>> {
         (0..photon.endpoints()).map(|index| self.link(photon, index)).collect()

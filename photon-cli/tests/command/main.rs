@@ -5,6 +5,7 @@ mod bootstrap;
 mod check;
 mod info;
 mod leftovers;
+mod report;
 mod run;
 mod scale;
 mod status;
