@@ -1,11 +1,12 @@
 //! Opening a network backend, and what its connections say first.
 //!
-//! A backend crate exports three items:
+//! A backend crate exports these items:
 //!
 //! - `const SETTINGS: &[Setting]`, the `PHOTON_*` variables that it reads;
 //! - `fn open(&Context) -> Result<Box<dyn Backend>>`;
-//! - `fn survey(&Settings) -> Result<Vec<Device>>`, for `photon info` and for `auto`. Its error
-//!   says why the backend is unavailable, and the remedy.
+//! - `fn survey(&Settings) -> Result<Vec<Device>>`, for `photon info`. Its error says why the
+//!   backend is unavailable, and the remedy;
+//! - `fn cards(&Settings) -> Result<Vec<Card>>`, if it has several to [choose](crate::cards) from.
 
 use std::time::Duration;
 
