@@ -7,6 +7,7 @@ use std::sync::atomic::fence;
 use super::context::Context;
 use super::errors::{left, stale};
 use super::inflight::{Awaited, Inflight, MAX_COMMANDS, Owner};
+use super::readers::Readers;
 use super::transport::{Link, Net, Staged, Transport, token};
 use crate::backend::{Port, Refusal, Token};
 use crate::copier::Copier;
@@ -47,6 +48,8 @@ pub struct Channel {
     pub link: Link,
     pub inflight: Inflight,
     pub stats: Stats,
+    /// From the first get that the kernel has read.
+    pub readers: Option<Box<Readers>>,
     /// Whether a post may pass the peer's queues: the link is open, and no record or fence waits.
     clear: bool,
     /// The writes that may not be visible when their operation ends, and how many of them a flush
@@ -79,6 +82,7 @@ impl Channel {
             link,
             inflight,
             stats,
+            readers: None,
             clear,
             writes,
             flushed,
@@ -249,16 +253,17 @@ impl Channel {
         self.nameless.checked_sub(count).map(|left| self.nameless = left)
     }
 
-    /// Wakes a neighbour's progress thread if its program has left this side waiting.
-    pub fn wake_if_unanswered(&mut self, transport: &mut Transport) {
+    /// Wakes a neighbour's progress thread if its program has left this side waiting, and says so.
+    pub fn wake_if_unanswered(&mut self, transport: &mut Transport) -> bool {
         if self.unconfirmed && self.command(Control::Flush { position: 0, bye: false }).is_ok() {
             self.inflight.insert(Owner::Nobody, Awaited::Flush { covers: 0 });
             self.link.announce(transport);
         }
-        match self.inflight.commands() > 0 || self.starved {
-            true => self.link.wake_if_overdue(transport, &mut self.stats),
-            false => self.link.heard(),
+        let waits = self.inflight.commands() > 0 || self.starved;
+        if !waits {
+            self.link.heard();
         }
+        waits && self.link.wake_if_overdue(transport, &mut self.stats)
     }
 
     #[inline(always)]

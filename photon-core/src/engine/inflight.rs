@@ -128,6 +128,13 @@ impl Inflight {
         (owner, awaited)
     }
 
+    /// Takes a fragment from its owner, and has what comes back for it go nowhere.
+    pub fn disown(&mut self, number: u32) -> Owner {
+        let (owner, awaited) = &mut self.fragments[number as usize];
+        awaited.discard();
+        std::mem::replace(owner, Owner::Nobody)
+    }
+
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (&Owner, &mut Awaited)> {
         self.fragments.iter_mut().map(|(_, (owner, awaited))| (&*owner, awaited))
     }

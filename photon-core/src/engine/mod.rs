@@ -17,6 +17,7 @@ mod scheduler;
 
 mod idle;
 mod mail;
+mod readers;
 mod receives;
 mod transport;
 

@@ -132,8 +132,8 @@ impl Engine {
                 serve(peer, ALL, &mut self.cx);
             }
             peer.retry(&mut self.cx);
-            if clock {
-                peer.channel.wake_if_unanswered(&mut self.cx.transport);
+            if clock && peer.channel.wake_if_unanswered(&mut self.cx.transport) {
+                peer.read_unanswered(&mut self.cx);
             }
         }
     }

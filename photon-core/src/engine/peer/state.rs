@@ -17,6 +17,7 @@ use crate::engine::proto::collective::{Expectation, Letter, Mailbox};
 use crate::engine::proto::eager::Inbox;
 use crate::engine::proto::flush::Kind;
 use crate::engine::proto::rendezvous::{Receiving, Sending};
+use crate::engine::readers::Asked;
 use crate::engine::scheduler::{Flag, Queue};
 use crate::engine::transport::Link;
 use crate::memory::{Memory, Span, copy};
@@ -521,15 +522,43 @@ impl Peer {
     #[inline(always)]
     pub fn end_fragment(&mut self, number: u32, result: Result<u64>, cx: &mut Context) {
         match self.channel.inflight.remove(number) {
-            (Owner::Itself(Head { sequence, len, completer }, memory), _) => {
+            (Owner::Itself(head, memory), _) => {
                 drop(memory);
-                let result = result.map(Output::of);
-                let outcome = Outcome { peer: self.rank(), len, remote: None, result };
-                self.report(sequence, completer, outcome, cx);
+                if let Some(readers) = &mut self.channel.readers {
+                    readers.end(number, &*cx.env.host);
+                }
+                self.end_whole(head, result, cx);
             }
             (Owner::Op(id), awaited) => self.end_part(id, awaited, result, cx),
             (Owner::Transfer(number), _) => self.sending.end_write(number, result),
             (Owner::Nobody, _) => {}
+        }
+    }
+
+    #[inline(always)]
+    fn end_whole(&mut self, head: Head, result: Result<u64>, cx: &mut Context) {
+        let (peer, result) = (self.rank(), result.map(Output::of));
+        let outcome = Outcome { peer, len: head.len, remote: None, result };
+        self.report(head.sequence, head.completer, outcome, cx);
+    }
+
+    /// Has the kernel read the get that the owner was asked for, since that is away or stopped.
+    #[cold]
+    pub fn read_unanswered(&mut self, cx: &mut Context) {
+        let Channel { readers: Some(readers), inflight, link, .. } = &mut self.channel else {
+            return;
+        };
+        let Some(Asked { number, rkey, offset, len, .. }) = readers.take_unanswered() else {
+            return;
+        };
+        let Some((_, &mut Awaited::Data { to, left })) = inflight.get(number) else { return };
+        let all = (to.wrapping_sub(len - left), len);
+        // SAFETY: the open operation holds those bytes.
+        if unsafe { link.read_through_kernel((&rkey, offset), all, &mut cx.transport) }
+            && let Owner::Itself(head, memory) = inflight.disown(number)
+        {
+            drop(memory);
+            self.end_whole(head, Ok(0), cx);
         }
     }
 

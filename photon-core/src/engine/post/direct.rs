@@ -17,6 +17,7 @@ use crate::engine::proto::eager::write_notice;
 use crate::engine::proto::flush::order_mapped_puts;
 use crate::engine::proto::segment::Extent;
 use crate::engine::proto::{accumulate, amo, message, packed, rma};
+use crate::engine::readers::{Asked, KERNEL_READS, Reader};
 use crate::memory::{Memory, Span};
 use crate::notify::{Id, OwnedId};
 use crate::ring::CELL;
@@ -230,11 +231,24 @@ impl Direct<'_> {
         let (rkey, offset) = hit.filter(|_| self.mode.may_use(*to) && !to.is_read_only())?;
         let notice = placed(self.remote, rkey.handle(), len, self.peer)?;
         let all = Extent { local: to.start, memory: None, len, rkey, offset };
-        if rma::read_by_cpu(all, &mut self.peer.channel.link, &mut self.cx.transport) {
+        let may_wait = (blocks || to.is_registered()) && len > 0 && self.may_stand_alone();
+        let channel = &mut self.peer.channel;
+        let has_choice =
+            KERNEL_READS.contains(&len) && rkey.mapping().is_none() && channel.link.can_poll();
+        let start = (has_choice && may_wait).then(|| self.cx.env.host.now());
+        // One get at a time, so that the kernel works beside the owner in a burst.
+        let asks = start.is_some()
+            && channel.inflight.len() == 0
+            && channel.readers.as_ref().is_some_and(|it| it.choose(len) == Reader::Owner);
+        if !asks && rma::read_by_cpu(all, &mut channel.link, &mut self.cx.transport) {
             Path::DirectGet.taken();
+            if let Some(start) = start {
+                let time = self.cx.env.host.now().saturating_sub(start);
+                channel.readers.get_or_insert_default().note(Reader::Kernel, len, time);
+            }
             return Some(self.conclude(Stat::Gets, notice, len, 0));
         }
-        ((blocks || to.is_registered()) && len > 0 && self.may_stand_alone()).then_some(())?;
+        may_wait.then_some(())?;
         let mut memory = None;
         if let Some(net) = self.peer.channel.link.direct_device(&mut self.cx.transport) {
             memory =
@@ -244,6 +258,12 @@ impl Direct<'_> {
         }
         let all = Extent { memory: memory.as_deref(), ..all };
         let (_, awaited) = rma::read(all, &mut self.peer.channel, &mut self.cx.transport).ok()?;
+        if let Some((start, readers)) =
+            start.filter(|_| asks).zip(self.peer.channel.readers.as_mut())
+        {
+            let number = self.peer.channel.inflight.next_number();
+            readers.asked = Some(Asked { number, rkey: *rkey, offset, len, start });
+        }
         if memory.is_some() { Path::OneReadGet } else { Path::OneCommandGet }.taken();
         let memory = memory.or_else(|| to.memory().filter(|_| !blocks).cloned());
         Some(self.leave_open(Stat::Gets, (awaited, len), memory))

@@ -1,7 +1,6 @@
 //! The rings between two endpoints, and the medium that carries them.
 
 use std::any::Any;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::fence;
@@ -16,6 +15,7 @@ use crate::backend::RemotePlace;
 use crate::copier::Copier;
 use crate::counters::{Stat, Stats};
 use crate::doorbell::Watch;
+use crate::engine::readers::KERNEL_READS;
 use crate::engine::rkeys::{Mapped, Rkey, RkeyCache};
 use crate::exclusion::Pass;
 use crate::host::SharedPort;
@@ -25,9 +25,6 @@ use crate::rcq::Code64;
 use crate::ring::cells;
 use crate::wire::{Bulk, Control, MAX_PAYLOAD};
 use crate::{Result, Route, error};
-
-/// The lengths at which the kernel reads a neighbour's own memory faster than the neighbour serves it.
-const KERNEL_READS: RangeInclusive<usize> = MAX_PAYLOAD + 1..=256 << 10;
 
 /// The longest fragment in a neighbour's bounce ring. Both sides copy at once, one fragment apart.
 const SHM_FRAGMENT: usize = 32 << 10;
@@ -537,12 +534,14 @@ impl Link {
         self.shm().into_iter().for_each(ShmLink::heard);
     }
 
-    /// Wakes a neighbour's progress thread if its program has left this side waiting.
-    pub fn wake_if_overdue(&mut self, transport: &mut Transport, stats: &mut Stats) {
-        if self.shm().is_some_and(|shm| shm.is_wake_up_due(transport.env.host.now())) {
+    /// Wakes a neighbour's progress thread if its program has left this side waiting, and says so.
+    pub fn wake_if_overdue(&mut self, transport: &mut Transport, stats: &mut Stats) -> bool {
+        let is_due = self.shm().is_some_and(|shm| shm.is_wake_up_due(transport.env.host.now()));
+        if is_due {
             stats.count(Stat::RemoteWakeUps);
             transport.shm.iter_mut().for_each(|port| port.wake_progress_thread(self.peer));
         }
+        is_due
     }
 
     /// Tells a neighbour that this rank's going is no death.

@@ -48,10 +48,20 @@ pub fn with_ptrace_a_get_reads_the_own_memory_of_a_stopped_rank(launch: &Launch)
     if r.me == 0 {
         let mut found = vec![0u8; LEN - 5];
         r.endpoint.flush(1).unwrap();
+        let served = r.endpoint.counters(1).served;
         processes[1].stop();
-        r.endpoint.get(1, &mut found, all[1].at(5)).unwrap();
+        // Among so many, the owner is asked for one.
+        for _ in 0..100 {
+            found.fill(0);
+            r.endpoint.get(1, &mut found, all[1].at(5)).unwrap();
+            assert_same(&found, &data[5..]);
+        }
+        assert!(r.endpoint.counters(1).served > served);
+        found.fill(0);
         processes[1].resume();
-        assert_same(&found, &data[5..]);
+        r.endpoint.flush(1).unwrap();
+        r.endpoint.get(1, &mut [0u8; 8], all[1].at(0)).unwrap();
+        assert!(found.iter().all(|&byte| byte == 0), "the owner's late answer has landed");
     }
     r.barrier();
 }
