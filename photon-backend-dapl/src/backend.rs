@@ -201,6 +201,8 @@ impl Plan {
             max_transfer: adapter.limits.max_transfer.min(adapter.limits.max_message).min(1 << 30)
                 as usize,
             ordered_writes: true,
+            ordered_payload: usize::MAX,
+            fragile_keys: false,
             read_alignment: 1,
             atomics: if self.atomics { Atomics::Device } else { Atomics::None },
             // DAT cannot chain posts, and takes locks for each.

@@ -12,7 +12,7 @@ use crate::ffi::*;
 use crate::library::{Info, Library, Query};
 use crate::nic::Nic;
 use crate::provider::Provider;
-use crate::{INTERFACE, LIBRARY, PORTS, PROVIDER, cards};
+use crate::{INTERFACE, PORTS, PROVIDER, cards};
 
 /// A provider on one device.
 #[derive(Clone)]
@@ -88,14 +88,10 @@ impl Choice {
     }
 }
 
-fn load(settings: &Settings) -> Result<&'static Library> {
-    Library::load(settings.text(&LIBRARY).unwrap_or(LIBRARY.default))
-}
-
 /// The devices of the provider that the settings name, or else of all for hardware and the best on sockets. With
 /// them come the cards that a job can take among those, of which at least one is usable.
 pub fn list(settings: &Settings, one_host: bool) -> Result<(Vec<Choice>, Vec<Card>)> {
-    let library = load(settings)?;
+    let library = Library::load(settings)?;
     let named = settings.text(&PROVIDER);
     let first =
         named.or(settings.hint(&PROVIDER)).map(|name| Provider::named(name, library.version));
@@ -183,7 +179,7 @@ fn providers(library: &'static Library) -> Vec<Provider> {
 /// One entry per provider, on the device that a job across hosts would use. The chosen is first.
 pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
     ports(settings)?;
-    let library = load(settings)?;
+    let library = Library::load(settings)?;
     let chosen = Choice::make(settings, false)
         .or_else(|why| Choice::make(settings, true).map_err(|_| why))?;
     let others = providers(library).into_iter().filter(|provider| *provider != chosen.provider);

@@ -16,6 +16,8 @@ const RECEIVES: usize = 1024;
 pub struct Datagrams {
     pub endpoint: Object<fid_ep>,
     peers: Object<fid_av>,
+    /// For errors that belong to no operation.
+    events: Option<Object<fid_eq>>,
     /// Contexts of the empty receives, of which each arriving immediate uses up one.
     receives: Vec<fi_context2>,
     _queue: Arc<Queue>,
@@ -27,7 +29,12 @@ unsafe impl Send for Datagrams {}
 unsafe impl Sync for Datagrams {}
 
 impl Datagrams {
-    pub fn open(queue: &Arc<Queue>, info: &Info, size: usize) -> Result<Self, c_int> {
+    pub fn open(
+        queue: &Arc<Queue>,
+        info: &Info,
+        size: usize,
+        has_events: bool,
+    ) -> Result<Self, c_int> {
         let (_, receive, _, attributes) = info.attributes();
         let domain = &queue.domain;
         // SAFETY: zero is the default of every attribute, and the call stores a new object.
@@ -35,13 +42,30 @@ impl Datagrams {
             let mut wanted = fi_av_attr { r#type: attributes.av_type, count: size, ..zeroed() };
             Object::open(|out| call!(domain.domain, ops.av_open(&mut wanted, out, null_mut())))
         }?;
-        let endpoint = domain.endpoint(info, queue)?;
+        // SAFETY: as above.
+        let events = has_events.then(|| unsafe {
+            let mut wanted = fi_eq_attr { wait_obj: FI_WAIT_NONE, ..zeroed() };
+            Object::open(|out| call!(domain.fabric, ops.eq_open(&mut wanted, out, null_mut())))
+        });
+        let events = events.transpose()?;
+        let endpoint = info.opening(|| domain.endpoint(info, queue))?;
         endpoint.bind(&peers, 0)?;
+        events.iter().try_for_each(|events| endpoint.bind(events, 0))?;
         endpoint.enable()?;
         let consumes = (info.top().mode | receive.mode) & FI_RX_CQ_DATA != 0;
         let count = if consumes { receive.size.min(RECEIVES) } else { 0 };
         let receives = (0..count).map(|_| fi_context2 { internal: [null_mut(); 8] }).collect();
-        Ok(Self { endpoint, peers, receives, _queue: queue.clone() })
+        Ok(Self { endpoint, peers, events, receives, _queue: queue.clone() })
+    }
+
+    /// The next error that belongs to no operation: libfabric's number for it, and the provider's.
+    pub fn take_error(&self) -> Option<(c_int, c_int)> {
+        let events = self.events.as_ref()?;
+        // SAFETY: an all-zero entry is valid, and asks for no copy of the provider's details.
+        unsafe {
+            let mut entry: fi_eq_err_entry = zeroed();
+            (call!(events, ops.readerr(&mut entry, 0)) > 0).then_some((entry.err, entry.prov_errno))
+        }
     }
 
     /// The contexts of all receives, none of which is posted at first.

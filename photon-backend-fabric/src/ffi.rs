@@ -55,6 +55,7 @@ constants! {
         FI_INJECT_COMPLETE = 1 << 26;
         FI_TRANSMIT_COMPLETE = 1 << 27;
         FI_DELIVERY_COMPLETE = 1 << 28;
+        FI_REMOTE_COMM = 1 << 52;
         FI_CONTEXT2 = 1 << 52;
         FI_PROV_ATTR_ONLY = 1 << 54;
         FI_RX_CQ_DATA = 1 << 56;
@@ -136,6 +137,7 @@ structures! {
         close: unsafe extern "C" fn(*mut fid) -> c_int,
         bind: unsafe extern "C" fn(*mut fid, *mut fid, u64) -> c_int,
         control: unsafe extern "C" fn(*mut fid, c_int, Ptr) -> c_int,
+        ops_open: unsafe extern "C" fn(*mut fid, *const c_char, u64, *mut Ptr, Ptr) -> c_int,
     }
 
     head fid_fabric { fid: fid, ops: *const fi_ops_fabric, }
@@ -246,6 +248,14 @@ structures! {
         compwrite: unsafe extern "C" fn(*mut fid_ep, Ptr, usize, Ptr, Ptr, Ptr, Ptr, Ptr, u64, u64, u64, c_int, c_int, Ptr) -> isize,
     }
     whole fi_context2 { internal: [Ptr; 8], }
+}
+
+/// The start of what cxi's domain gives for `dom_ops_v3` and later, from its own `fi_cxi_ext.h`.
+#[repr(C)]
+pub struct fi_cxi_dom_ops {
+    _cntr_read: Ptr,
+    _topology: Ptr,
+    pub enable_hybrid_mr_desc: unsafe extern "C" fn(*mut fid, bool) -> c_int,
 }
 
 /// The functions that the library exports.

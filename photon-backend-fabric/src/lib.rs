@@ -26,6 +26,7 @@ mod registration;
 mod signals;
 mod traffic;
 mod transfer;
+mod variables;
 mod wire;
 
 /// The parsers, for the fuzzers.
@@ -42,7 +43,6 @@ use photon_core::backend::{
     Access, Atomics, Attribute, Backend, Capabilities, Device, Port, Registration, WORTH_PINNING,
 };
 use photon_core::{Result, error, make};
-use photon_sys::ForkGuard;
 use photon_sys::backend::Context;
 use photon_sys::cards::Card;
 use photon_sys::settings::{Kind, Setting, Settings, size_text};
@@ -133,9 +133,7 @@ impl Fabric {
         len: usize,
         access: Access,
     ) -> Result<Box<FabricRegistration>> {
-        let parts = Vec::with_capacity(self.locks.len());
-        let owner = ForkGuard::this_process();
-        let mut registration = Box::new(FabricRegistration { parts, patience: None, owner });
+        let mut registration = Box::new(FabricRegistration::new(self.locks.len()));
         for lock in self.locks() {
             // SAFETY: the caller vouches for the memory.
             let enrolment = unsafe { lock.register(start, len, access) };
@@ -199,6 +197,10 @@ impl Backend for Fabric {
             if provider.is_software() { provider.is_connected() } else { len >= WORTH_PINNING };
         // SAFETY: the caller's.
         worth_it.then(|| Some(unsafe { self.enrol(start, len, access) }.ok()? as _))?
+    }
+
+    fn is_inside_call(&self) -> bool {
+        DomainLock::is_interrupted()
     }
 
     fn attributes(&self) -> Vec<Attribute> {

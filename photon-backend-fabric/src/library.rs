@@ -6,20 +6,18 @@ use std::ptr::{NonNull, null, null_mut};
 use std::sync::Mutex;
 
 use photon_core::{Error, Result, error};
+use photon_sys::backend::TIMEOUT;
 use photon_sys::environment::with_defaults;
+use photon_sys::settings::Settings;
 use photon_sys::{c_text, lock, spare_descriptor};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use crate::LIBRARY;
 use crate::ffi::*;
+use crate::{LIBRARY, variables};
 
 /// The newest interface version whose meaning the backend was written for.
 const INTERFACE: (u32, u32) = (1, 18);
-
-/// The default monitor patches `munmap` and others as a domain opens and closes, which crashes any
-/// thread that is in one of them.
-const SAFE_MONITOR: &CStr = c"FI_MR_CACHE_MONITOR=userfaultfd";
 
 /// A loaded libfabric. It is never unloaded: its providers leave threads and exit handlers.
 pub struct Library {
@@ -27,6 +25,8 @@ pub struct Library {
     /// Major and minor.
     pub version: (u32, u32),
     path: String,
+    /// Its variables, which some providers read only when they are first asked.
+    defaults: Vec<&'static CStr>,
 }
 
 /// What to ask `fi_getinfo` for.
@@ -41,8 +41,10 @@ pub struct Query<'a> {
 }
 
 impl Library {
-    /// Loads `path`, or returns what an earlier call loaded. Call it with signals shielded.
-    pub fn load(path: &str) -> Result<&'static Self> {
+    /// Loads the one that `settings` name, or returns what an earlier call loaded. Call it with signals
+    /// shielded.
+    pub fn load(settings: &Settings) -> Result<&'static Self> {
+        let path = settings.text(&LIBRARY).unwrap_or(LIBRARY.default);
         static LOADED: Mutex<Vec<&'static Library>> = Mutex::new(Vec::new());
         let mut loaded = lock(&LOADED);
         if let Some(library) = loaded.iter().find(|library| library.path == path) {
@@ -60,8 +62,10 @@ impl Library {
         // SAFETY: `fi_version` has no preconditions.
         let version = unsafe { (exports.version)() };
         let version = (version >> 16, version & 0xffff);
-        let library = Box::leak(Box::new(Self { exports, version, path: path.to_owned() }));
-        with_defaults(&[SAFE_MONITOR], || library.start());
+        let defaults = variables::defaults(version, settings.time(&TIMEOUT)?.unwrap_or_default());
+        let library =
+            &*Box::leak(Box::new(Self { exports, version, path: path.to_owned(), defaults }));
+        with_defaults(&library.defaults, || library.start());
         loaded.push(library);
         Ok(library)
     }
@@ -87,6 +91,19 @@ impl Library {
 
     /// What matches `query`, in libfabric's order of preference.
     pub fn offers(&'static self, query: &Query) -> Vec<Info> {
+        self.offers_with(query, false)
+    }
+
+    /// The same, with one set of receives for all peers if it `shares_receives`.
+    pub fn offers_with(&'static self, query: &Query, shares_receives: bool) -> Vec<Info> {
+        let mut defaults = self.defaults.clone();
+        defaults.extend(shares_receives.then_some(variables::SHARED_RECEIVES));
+        let mut offers = with_defaults(&defaults, || self.ask(query));
+        offers.iter_mut().for_each(|info| info.shares_receives = shares_receives);
+        offers
+    }
+
+    fn ask(&'static self, query: &Query) -> Vec<Info> {
         let Ok(provider) = query.provider.map(CString::new).transpose() else { return Vec::new() };
         let mut found = Vec::new();
         // SAFETY: `fi_dupinfo(NULL)` gives zeroed hints with every attribute allocated. The name
@@ -200,6 +217,7 @@ pub fn socket_address(bytes: &[u8]) -> Option<SocketAddr> {
 pub struct Info {
     raw: NonNull<fi_info>,
     library: &'static Library,
+    shares_receives: bool,
 }
 
 // SAFETY: it is plain data on the C heap.
@@ -209,7 +227,7 @@ impl Info {
     /// # Safety
     /// `raw` is null, or from `library` with all its attributes, and now belongs to the result.
     pub unsafe fn adopt(library: &'static Library, raw: *mut fi_info) -> Option<Self> {
-        NonNull::new(raw).map(|raw| Self { raw, library })
+        NonNull::new(raw).map(|raw| Self { raw, library, shares_receives: false })
     }
 
     pub fn raw(&self) -> *mut fi_info {
@@ -230,6 +248,25 @@ impl Info {
     pub fn provider(&self) -> String {
         // SAFETY: the attribute is there, and its name is null or a C string.
         unsafe { c_text((*self.top().fabric_attr).prov_name) }
+    }
+
+    pub fn fabric(&self) -> String {
+        // SAFETY: as above.
+        unsafe { c_text((*self.top().fabric_attr).name) }
+    }
+
+    /// Whether it was asked for with one set of receives for all peers.
+    pub fn shares_receives(&self) -> bool {
+        self.shares_receives
+    }
+
+    /// Runs `open`, which opens a domain or an endpoint from it, with the variable that it was asked for with.
+    pub fn opening<T>(&self, open: impl FnOnce() -> T) -> T {
+        if self.shares_receives {
+            with_defaults(&[variables::SHARED_RECEIVES], open)
+        } else {
+            open()
+        }
     }
 
     /// The device, or for a provider on sockets the network interface.

@@ -3,6 +3,8 @@
 use std::ffi::c_int;
 use std::hash::{BuildHasher, RandomState};
 use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use photon_core::backend::{Access, DeviceKey, RemotePlace};
@@ -23,6 +25,8 @@ pub struct Registrar {
     endpoint: Option<Arc<Datagrams>>,
     mode: c_int,
     key_mask: u64,
+    /// The keys below the first are fast, and so many of them are spent.
+    fast_keys: (u64, AtomicU64),
     flags: u64,
     software: bool,
 }
@@ -53,6 +57,7 @@ impl Registrar {
                 bytes @ 1..8 => (1 << (8 * bytes)) - 1,
                 _ => u64::MAX >> 1,
             },
+            fast_keys: (choice.provider.fast_keys(), AtomicU64::new(0)),
             flags: choice.provider.registration_flags(),
             software: choice.provider.is_software(),
         }
@@ -68,7 +73,7 @@ impl Registrar {
     pub fn plan(&self, start: NonNull<u8>) -> Enrolment {
         // Where the key is ours to choose it is random, so that no stranger can guess it and a
         // released one does not come back.
-        let key = RandomState::new().hash_one(start) & self.key_mask;
+        let key = (RandomState::new().hash_one(start) & self.key_mask).max(self.fast_keys.0);
         let virtual_addresses = self.mode & FI_MR_VIRT_ADDR != 0;
         let address = if virtual_addresses { start.addr().get() as u64 } else { 0 };
         Enrolment {
@@ -125,6 +130,17 @@ impl Registrar {
         len: usize,
         access: Access,
     ) -> Result<Enrolment, c_int> {
+        // A key that came back would revive stale ones, so only the few rings get fast ones, each once.
+        let (fast, spent) = &self.fast_keys;
+        let key = (access == Access::Rings).then(|| spent.fetch_add(1, Relaxed));
+        if let Some(key) = key.filter(|key| key < fast) {
+            let mut plan = self.plan(start);
+            plan.remote.key[0] = key;
+            // SAFETY: as the caller promises. The card has fewer of these than of others.
+            if let Ok(enrolment) = unsafe { self.carry_out(plan, start, len, access) } {
+                return Ok(enrolment);
+            }
+        }
         // SAFETY: as the caller promises.
         let attempt = |_| unsafe { self.carry_out(self.plan(start), start, len, access) };
         let is_taken = |result: &Result<_, _>| matches!(result, Err(FI_ENOKEY));

@@ -135,9 +135,19 @@ impl Domain {
         // SAFETY: `info` came from `library`, and both calls store a new object.
         unsafe {
             let fabric = Object::open(|out| (library.exports.fabric)(attributes, out, null_mut()))?;
-            let domain =
-                Object::open(|out| call!(fabric, ops.domain(info.raw(), out, null_mut())))?;
+            let open = |out| call!(fabric, ops.domain(info.raw(), out, null_mut()));
+            let domain = info.opening(|| Object::open(open))?;
             Ok(Self { domain, fabric, library })
+        }
+    }
+
+    /// Has the endpoints that cxi opens from now on use the descriptors that they are given.
+    pub fn use_descriptors(&self) -> Result<(), c_int> {
+        let (domain, name, mut table) = (self.domain.fid(), c"dom_ops_v3".as_ptr(), null_mut());
+        // SAFETY: a domain that knows the name stores a table of that form.
+        unsafe {
+            status(((*(*domain).ops).ops_open)(domain, name, 0, &mut table, null_mut()))?;
+            status(((*table.cast::<fi_cxi_dom_ops>()).enable_hybrid_mr_desc)(domain, true))
         }
     }
 

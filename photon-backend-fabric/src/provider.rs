@@ -4,9 +4,10 @@ use photon_core::backend::{Atomics, Capabilities, Immediate};
 
 use crate::ffi::*;
 use crate::library::{Info, Library, Query};
+use crate::variables;
 
-/// Asks verbs and efa to keep a registration out of their cache, where it would outlive
-/// `fi_close` and go stale after `munmap`. It is one of the bits reserved for providers.
+/// Asks verbs to keep a registration out of its cache, where it would outlive `fi_close` and go
+/// stale after `munmap`. It is one of the bits reserved for providers, and others refuse it.
 const UNCACHED: u64 = 1 << 60;
 
 /// Providers in the order in which they are chosen unaided.
@@ -69,21 +70,54 @@ impl Provider {
         self.is_connected() || self.reconnects()
     }
 
-    /// Others advertise atomics and lack them (`net`), give up ordering for them (`ofi_rxm`), or
-    /// crash on them (`ofi_rxd`).
+    /// Whether it keeps writes of any length in order, if it is asked to.
+    fn orders_writes(&self) -> bool {
+        self.is_stream() || self.core() == "cxi"
+    }
+
+    /// Whether a key can be closed under peers' transfers: a card checks it for each packet, and the
+    /// release [outwaits](crate::registration) a stream. The others check it once and keep the
+    /// address, and `efa` and `opx` crash on one that they do not know.
+    fn has_sturdy_keys(&self) -> bool {
+        self.is_stream() || self.core() == "cxi"
+    }
+
+    /// Others advertise atomics and lack them (`net`), give up ordering for them (`ofi_rxm`), crash on
+    /// them (`ofi_rxd`), or cannot be asked which they have (`opx`).
     fn has_atomics(&self) -> bool {
-        ["cxi", "opx", "psm2", "sockets"].contains(&self.name.as_str())
+        ["cxi", "psm2", "sockets"].contains(&self.name.as_str())
     }
 
     /// `cxi` and `opx` state a width that, in most versions, only their sends carry. On verbs an
-    /// immediate uses up a receive. If the connection is closing, `ofi_rxm` posts that again on what
-    /// it has freed, and crashes.
-    fn has_immediates(&self) -> bool {
-        !["cxi", "opx", "verbs"].contains(&self.core())
+    /// immediate uses up a receive. If that is the connection's own and the connection is closing,
+    /// `ofi_rxm` posts it again on what it has freed, and crashes.
+    fn has_immediates(&self, info: &Info) -> bool {
+        match self.core() {
+            "cxi" | "opx" => false,
+            "verbs" => info.shares_receives(),
+            _ => true,
+        }
+    }
+
+    /// Whether it aborts on an error that belongs to no operation, unless there is an event queue.
+    /// Not all the others take one.
+    pub fn needs_events(&self) -> bool {
+        self.core() == "efa"
+    }
+
+    /// Whether it looks each buffer up in a cache of its own, or pins it anew, unless it is
+    /// [told](crate::object::Domain::use_descriptors) that descriptors are good.
+    pub fn ignores_descriptors(&self) -> bool {
+        self.core() == "cxi"
+    }
+
+    /// The keys below this take a faster path of the card.
+    pub fn fast_keys(&self) -> u64 {
+        if self.core() == "cxi" { 100 } else { 0 }
     }
 
     pub fn registration_flags(&self) -> u64 {
-        if ["verbs", "efa"].contains(&self.core()) { UNCACHED } else { 0 }
+        if self.core() == "verbs" { UNCACHED } else { 0 }
     }
 
     /// The provider's devices, under the most demanding request that it accepts.
@@ -94,10 +128,12 @@ impl Provider {
         if self.core() != "cxi" {
             mr_mode |= FI_MR_PROV_KEY;
         }
+        // Otherwise efa reaches its own host through libfabric's `shm`, with its files and signals.
+        let reach = if self.core() == "efa" { FI_REMOTE_COMM } else { 0 };
         let plain = Query {
             provider: Some(&self.name),
             endpoint_type: if connected { FI_EP_MSG } else { FI_EP_RDM },
-            caps: FI_RMA | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE,
+            caps: FI_RMA | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE | reach,
             mode: FI_CONTEXT | FI_CONTEXT2,
             mr_mode,
             order: 0,
@@ -107,19 +143,27 @@ impl Provider {
             mode: plain.mode | FI_RX_CQ_DATA,
             ..plain
         };
+        let atomics = if self.has_atomics() { FI_ATOMIC } else { 0 };
+        let ordered = Query { caps: plain.caps | atomics, order: FI_ORDER_RMA_WAW, ..plain };
         let queries = [
-            self.is_stream().then_some(Query { order: FI_ORDER_RMA_WAW, ..plain }),
-            self.has_atomics().then_some(Query { caps: plain.caps | FI_ATOMIC, ..plain }),
+            self.orders_writes().then_some(ordered),
+            self.has_atomics().then_some(Query { order: 0, ..ordered }),
             Some(plain),
             (!connected).then_some(receiving),
         ];
-        let ask = |query| {
-            let mut offers = library.offers(&query);
-            // The answer also holds utility providers stacked on the one that was named.
-            offers.retain(|info| info.provider().eq_ignore_ascii_case(&self.name));
+        let ask = |query, shares_receives| {
+            let mut offers = library.offers_with(&query, shares_receives);
+            // The answer also holds utility providers stacked on the one that was named. On
+            // `efa-direct` no write reaches a rank that has not made contact itself.
+            offers.retain(|info| {
+                info.provider().eq_ignore_ascii_case(&self.name) && info.fabric() != "efa-direct"
+            });
             Some(offers).filter(|offers| !offers.is_empty())
         };
-        queries.into_iter().flatten().find_map(ask).unwrap_or_default()
+        let best = |shares| queries.into_iter().flatten().find_map(|query| ask(query, shares));
+        // Not every card has a shared receive queue.
+        let shares = self.name == "verbs;ofi_rxm" && variables::may_share_receives();
+        shares.then(|| best(true)).flatten().or_else(|| best(false)).unwrap_or_default()
     }
 
     /// What the provider can do on the device that `info` describes.
@@ -132,14 +176,16 @@ impl Provider {
         let atomics = self.has_atomics() && info.top().caps & FI_ATOMIC != 0;
         Capabilities {
             immediate: match domain.cq_data_size {
-                8.. if self.has_immediates() => Immediate::Bits64,
-                4.. if self.has_immediates() => Immediate::Bits32,
+                8.. if self.has_immediates(info) => Immediate::Bits64,
+                4.. if self.has_immediates(info) => Immediate::Bits32,
                 _ => Immediate::None,
             },
             // efa's inject size is for sends: its writes may take less, or nothing.
             inline: if self.core() == "efa" { 0 } else { transmit.inject_size.min(max_transfer) },
             max_transfer,
-            ordered_writes: ordered && self.is_stream(),
+            ordered_writes: ordered && self.orders_writes(),
+            ordered_payload: if self.is_stream() { usize::MAX } else { 0 },
+            fragile_keys: !self.has_sturdy_keys(),
             read_alignment: 1,
             atomics: if atomics { Atomics::Device } else { Atomics::None },
             costly_posts: self.is_software(),

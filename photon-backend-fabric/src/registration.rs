@@ -3,7 +3,8 @@
 //! A card checks the key for each packet. A provider on sockets checks it once per transfer, and
 //! then keeps the address until the last byte has passed. So after closing the key, a release
 //! reads a word from each connected peer: the answer comes down the same stream, behind any
-//! transfer that had begun.
+//! transfer that had begun. Where there is no such stream the keys are *fragile*, and the core
+//! takes them back from peers before they are closed.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -24,12 +25,38 @@ use crate::transfer::{self, Transfer};
 /// How long a release spins before it sleeps between polls.
 const SPIN: Duration = Duration::from_micros(200);
 
+type Fences = Vec<(Arc<DomainLock>, Fence)>;
+
 pub struct FabricRegistration {
     /// By port.
     pub parts: Vec<(Arc<DomainLock>, Enrolment)>,
     /// How long the release waits for peers, if it has to.
     pub patience: Option<Duration>,
-    pub owner: ForkGuard,
+    owner: ForkGuard,
+    /// Once the keys are closed: each port's part in that wait, and when it began.
+    fences: Option<(Fences, Moment)>,
+}
+
+impl FabricRegistration {
+    /// One that none of so many ports knows yet.
+    pub fn new(ports: usize) -> Self {
+        let (parts, owner) = (Vec::with_capacity(ports), ForkGuard::this_process());
+        Self { parts, patience: None, owner, fences: None }
+    }
+
+    fn close_keys(&mut self) {
+        static FENCES: AtomicU64 = AtomicU64::new(0);
+        let waits = self.patience.is_some() && !DomainLock::is_interrupted();
+        let (number, mut fences) = (FENCES.fetch_add(1, Relaxed), Vec::new());
+        for (lock, enrolment) in self.parts.drain(..) {
+            lock.release(enrolment);
+            if waits {
+                let known = lock.lock_with_priority().as_ref().map(|it| it.peers.known.clone());
+                fences.push((lock, Fence { number, unasked: known.unwrap_or_default() }));
+            }
+        }
+        self.fences = waits.then(|| (fences, Moment::now()));
+    }
 }
 
 impl Registration for FabricRegistration {
@@ -40,51 +67,38 @@ impl Registration for FabricRegistration {
     fn remote(&self, port: usize) -> RemotePlace {
         self.parts[port].1.remote
     }
-}
 
-impl Drop for FabricRegistration {
-    fn drop(&mut self) {
-        let parts = std::mem::take(&mut self.parts);
+    /// It is over when every transfer that peers had begun has ended, or its connection has.
+    fn release(&mut self) -> bool {
         // In a forked child, a lock may be held by a thread that is not there.
         if self.owner.is_inherited() {
-            return std::mem::forget(parts);
+            std::mem::forget((std::mem::take(&mut self.parts), self.fences.take()));
+        } else if !self.parts.is_empty() {
+            self.close_keys();
         }
-        let close = |(lock, enrolment): (Arc<DomainLock>, Enrolment)| {
-            lock.release(enrolment);
-            lock
+        let Some(((fences, start), patience)) = self.fences.as_mut().zip(self.patience) else {
+            return true;
         };
-        let locks: Vec<_> = parts.into_iter().map(close).collect();
-        if let Some(patience) = self.patience.filter(|_| !DomainLock::is_interrupted()) {
-            outwait_transfers(&locks, patience);
-        }
-    }
-}
-
-/// Returns when every transfer that peers had begun has ended, or its connection has.
-fn outwait_transfers(locks: &[Arc<DomainLock>], patience: Duration) {
-    static FENCES: AtomicU64 = AtomicU64::new(0);
-    let (number, start) = (FENCES.fetch_add(1, Relaxed), Moment::now());
-    let fence = |lock: &Arc<DomainLock>| {
-        let unasked = lock.lock_with_priority().as_ref().map(|traffic| traffic.peers.known.clone());
-        Fence { number, unasked: unasked.unwrap_or_default() }
-    };
-    let mut fences: Vec<_> = locks.iter().map(fence).collect();
-    loop {
-        let waited = start.elapsed();
-        let mut passed = true;
+        let (up, mut passed) = (start.elapsed() >= patience, true);
         // Ports that have passed are polled too: a peer's own release may be waiting for them.
-        for (lock, fence) in locks.iter().zip(&mut fences) {
+        for (lock, fence) in fences {
             let Some(traffic) = &mut *lock.lock_with_priority() else { continue };
-            passed &= fence.advance(traffic, waited >= patience);
+            passed &= fence.advance(traffic, up);
             // The poll took what would have woken the port's own thread.
             if !traffic.read_queue() || !traffic.news.is_empty() || traffic.is_waiting() {
                 lock.bell.raise();
             }
         }
-        if passed {
-            return;
+        passed
+    }
+}
+
+impl Drop for FabricRegistration {
+    fn drop(&mut self) {
+        while !self.release() {
+            let spins = self.fences.as_ref().is_some_and(|(_, start)| start.elapsed() < SPIN);
+            if spins { std::thread::yield_now() } else { std::thread::sleep(SPIN) }
         }
-        if waited < SPIN { std::thread::yield_now() } else { std::thread::sleep(SPIN) }
     }
 }
 

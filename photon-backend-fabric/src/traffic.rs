@@ -247,12 +247,27 @@ impl Traffic {
         0
     }
 
-    /// Looks after connections.
+    /// Passes on an error that belongs to no operation, such as a failed answer to a peer that has died.
+    #[cold]
+    fn report_error(&mut self, code: c_int, detail: c_int) {
+        let Choice { library, provider, .. } = &self.choice;
+        let (name, place, why) = (&provider.name, self.choice.place(), library.explain(code));
+        let what = format!("{name} on {place}: {why} (its own code is {detail})");
+        let event = make::device_event(DeviceEventKind::QueuePairError, code.unsigned_abs(), &what);
+        self.news.push(PortEvent::Device(event));
+    }
+
+    /// Looks after connections, and the device's own errors.
     pub fn slow_progress(&mut self) {
         self.last_slow_progress = Instant::now();
         if let Links::Connections(connections) = &mut self.wire.links {
             connections.serve(&mut self.changes);
             self.apply_changes();
+        }
+        while let Links::Datagrams(datagrams, _) = &self.wire.links
+            && let Some((code, detail)) = datagrams.take_error()
+        {
+            self.report_error(code, detail);
         }
         if self.is_waiting() {
             self.lose_overdue();

@@ -77,6 +77,11 @@ impl Wire {
 
     fn open_as(choice: &Choice, context: &Context, info: Info) -> Result<(Self, Registrar), c_int> {
         let domain = Arc::new(Domain::open(choice.library, &info)?);
+        if choice.provider.ignores_descriptors()
+            && let Err(code) = domain.use_descriptors()
+        {
+            tracing::info!(code, "libfabric will look up the buffer of each transfer");
+        }
         let waitable = choice.provider.wakes_sleepers();
         let waitable =
             waitable.then(|| Queue::open(&domain, QUEUE_SIZE, FI_WAIT_FD).ok()).flatten();
@@ -99,7 +104,8 @@ impl Wire {
                 registrar,
             ));
         }
-        let mut datagrams = Datagrams::open(&queue, &info, context.size)?;
+        let mut datagrams =
+            Datagrams::open(&queue, &info, context.size, choice.provider.needs_events())?;
         let mut idle = datagrams.receives();
         datagrams.replenish(&mut idle);
         let datagrams = Arc::new(datagrams);

@@ -56,6 +56,8 @@ const CAPABILITIES: Capabilities = Capabilities {
     inline: 0,
     max_transfer: 1 << 30,
     ordered_writes: false,
+    ordered_payload: 0,
+    fragile_keys: false,
     read_alignment: 4,
     atomics: Atomics::Device,
     costly_posts: false,

@@ -205,6 +205,8 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
         inline: inline as usize,
         max_transfer: facts.max_msg_sz.min(1 << 30) as usize,
         ordered_writes: true,
+        ordered_payload: usize::MAX,
+        fragile_keys: false,
         read_alignment: 1,
         atomics: match limits.atomic_cap {
             IBV_ATOMIC_GLOB => Atomics::Coherent,

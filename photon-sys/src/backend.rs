@@ -10,7 +10,15 @@
 
 use std::time::Duration;
 
-use crate::settings::Settings;
+use crate::settings::{Kind, Setting, Settings};
+
+/// The setting behind [`Context::timeout`], for a library that has to be told before any backend opens.
+pub const TIMEOUT: Setting = Setting {
+    name: "PHOTON_TIMEOUT",
+    default: "30s",
+    kind: Kind::Time,
+    help: "how long init and finalize wait, and how long a peer on a network may be silent",
+};
 
 /// What a backend is told when it opens.
 #[derive(Clone, Debug)]

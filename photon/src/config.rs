@@ -5,6 +5,7 @@ use std::time::Duration;
 use photon_core::engine::Limits;
 use photon_core::wire::MAX_ID;
 use photon_core::{Result, error};
+use photon_sys::backend::TIMEOUT;
 use photon_sys::settings::{Kind, Setting, Settings, wrong};
 
 use crate::backends::NETWORKS;
@@ -14,12 +15,6 @@ pub const BACKEND: Setting = Setting {
     default: "auto",
     kind: Kind::Choice(&["auto", "shm", "fabric", "verbs", "dapl", "ugni"]),
     help: "what carries the traffic; auto is shared memory on the host and the best network beyond",
-};
-const TIMEOUT: Setting = Setting {
-    name: "PHOTON_TIMEOUT",
-    default: "30s",
-    kind: Kind::Time,
-    help: "how long init and finalize wait, and how long a peer on a network may be silent",
 };
 const TIME_LIMIT: Setting = Setting {
     name: "PHOTON_TIME_LIMIT",

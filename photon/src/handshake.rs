@@ -82,6 +82,8 @@ impl Offer {
         can.inline = can.inline.min(theirs.inline);
         can.max_transfer = can.max_transfer.min(theirs.max_transfer);
         can.ordered_writes &= theirs.ordered_writes;
+        can.ordered_payload = can.ordered_payload.min(theirs.ordered_payload);
+        can.fragile_keys |= theirs.fragile_keys;
         can.read_alignment = can.read_alignment.max(theirs.read_alignment);
         Self { datagrams: self.datagrams.least(other.datagrams), ..self }
     }

@@ -83,6 +83,8 @@ fn every_check_passes_on_a_sound_device_that_reorders_all_that_it_may() {
     let device = Capabilities {
         immediate: Immediate::Bits32,
         ordered_writes: false,
+        ordered_payload: 0,
+        fragile_keys: false,
         read_alignment: 4,
         atomics: Atomics::Device,
         ..CAPABLE

@@ -54,14 +54,28 @@ pub struct Capabilities {
     /// The largest single read or write; at least 64.
     pub max_transfer: usize,
     /// Whether a write from one port to one peer lands, and raises its immediate, only after all
-    /// earlier ones have landed. If so, no write may land after an earlier one failed.
+    /// earlier ones have landed. The writes to rings, windows and status blocks rely on that.
     pub ordered_writes: bool,
+    /// With ordered writes: the longest payload that its record may follow at once, because no write
+    /// lands after such a one has failed. A longer one is delivered first.
+    pub ordered_payload: usize,
+    /// Whether closing a key can harm its owner, because a transfer that has begun goes on, or a later one
+    /// crashes the device's library. The core then takes a region's key back from all peers first.
+    pub fragile_keys: bool,
     /// A read's two addresses and its length are multiples of this power of two; 1 for any.
     pub read_alignment: usize,
     /// Whether [`Port::atomic`] works.
     pub atomics: Atomics,
     /// Whether a post costs a system call, so that small writes are worth coalescing.
     pub costly_posts: bool,
+}
+
+impl Capabilities {
+    /// Whether a record may follow a payload of `len` bytes at once.
+    #[inline(always)]
+    pub fn follows(&self, len: usize) -> bool {
+        self.ordered_writes && len <= self.ordered_payload
+    }
 }
 
 /// The device's own name for registered memory, in a form of the backend's choosing.
@@ -92,13 +106,20 @@ pub struct LocalPlace {
     pub key: DeviceKey,
 }
 
-/// Memory that the device knows. Dropping it, on any thread, ends all access by the device.
+/// Memory that the device knows. Dropping it, on any thread, ends all access by the device,
+/// unless that has [fragile keys](Capabilities::fragile_keys).
 pub trait Registration: Send + Sync {
     /// The key with which port `port` reads or writes the memory locally.
     fn local(&self, port: usize) -> DeviceKey;
 
     /// The first byte, as peers of port `port` address it.
     fn remote(&self, port: usize) -> RemotePlace;
+
+    /// Takes the release a step further without waiting, and says whether it is over, so that a drop will
+    /// not wait. Later calls still serve the releases of peers. No key is asked for after the first.
+    fn release(&mut self) -> bool {
+        true
+    }
 }
 
 /// Pages, and their registration.
@@ -434,6 +455,12 @@ pub trait Backend: Send + Sync {
     /// Zeroed and registered memory for the core's own use, if not just any will do.
     fn allocate(&self, _len: usize, _access: Access) -> Option<Result<Allocation>> {
         None
+    }
+
+    /// Whether this thread is inside a call of some port, and got here through an allocator's hook. It
+    /// cannot then wait for an endpoint. Only a backend with fragile keys has to tell.
+    fn is_inside_call(&self) -> bool {
+        false
     }
 
     /// The device in use, its sizes, depths and timers, and counters summed over the ports.

@@ -96,7 +96,7 @@ impl State {
                     Ok(true) => {}
                     Ok(false) => break,
                     Err(error) => {
-                        broken = in_line;
+                        broken = in_line && self.capabilities.follows(flight.len);
                         self.report(from, flight, Err(error));
                         self.queues(from).held -= 1;
                         return false;

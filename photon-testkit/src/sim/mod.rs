@@ -28,6 +28,8 @@ pub const CAPABLE: Capabilities = Capabilities {
     inline: 64,
     max_transfer: 1 << 30,
     ordered_writes: true,
+    ordered_payload: usize::MAX,
+    fragile_keys: false,
     read_alignment: 1,
     atomics: Atomics::Coherent,
     costly_posts: false,

@@ -438,7 +438,7 @@ impl Op {
                 && channel
                     .link
                     .device(&mut cx.transport)
-                    .is_some_and(|net| net.can().ordered_writes);
+                    .is_some_and(|net| net.can().follows(self.head.len));
             let notice =
                 Notice { id: id.as_id(), handle: self.handle, len: self.head.len, carriage };
             if (self.pending > 0 && !follows) || !write_record(notice, is_put, 0, channel, cx) {

@@ -329,10 +329,11 @@ fn write_by_device(
     channel: &mut Channel,
     net: &mut Net,
 ) -> Try<Issued> {
-    let Capabilities { ordered_writes, max_transfer, inline, costly_posts, .. } = *net.can();
+    let Capabilities { max_transfer, inline, costly_posts, .. } = *net.can();
+    let ordered = net.can().follows(rest.len);
     let mut len = max_transfer.min(if costly_posts { piece(rest.len) } else { rest.len });
     let (peer, to) = (channel.rank(), rest.rkey.device(rest.offset));
-    let (delivered, mut staged) = (signals || !ordered_writes, None);
+    let (delivered, mut staged) = (signals || !ordered, None);
     let from = match rest.memory {
         Some(memory) => memory.local(net.env().index, rest.local),
         None if len <= inline => LocalPlace { address: rest.local, key: [0; 2] },
@@ -359,7 +360,7 @@ fn write_by_device(
         let post = |port: &mut dyn Port, token| unsafe { port.write(&write(report(token))) };
         awaited = Some(channel.post(net, Awaited::Transfer { staged, copy_out: None }, post)?);
     }
-    if ordered_writes {
+    if ordered {
         channel.count_write();
     }
     Ok((len, awaited))

@@ -72,6 +72,8 @@ impl Plan {
             inline: pick(random, &[0, 32, 64, 512]),
             max_transfer: pick(random, &[100, 1000, 1 << 16, 1 << 30, 1 << 30]),
             ordered_writes: random.bool(),
+            ordered_payload: [usize::MAX, 0, 1000][seed as usize % 3],
+            fragile_keys: seed % 4 == 1,
             read_alignment: pick(random, &[1, 1, 4, 8]),
             atomics: pick(random, &[Atomics::None, Atomics::Device, Atomics::Coherent]),
             costly_posts: random.bool(),

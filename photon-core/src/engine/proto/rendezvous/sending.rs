@@ -428,10 +428,10 @@ impl Outgoing {
             channel.link.device(&mut cx.transport).ok_or(Stop::Blocked)?,
             self.source.len - self.sent,
         );
-        let Capabilities { ordered_writes, max_transfer, costly_posts, .. } = *net.can();
+        let Capabilities { max_transfer, costly_posts, .. } = *net.can();
+        let ordered = net.can().follows(self.source.len);
         if left == 0 {
-            let told =
-                (ordered_writes || self.writes == 0) && channel.send(Control::Landed, self.number);
+            let told = (ordered || self.writes == 0) && channel.send(Control::Landed, self.number);
             return told.then(|| self.stage = Stage::Over).ok_or(Stop::Blocked);
         }
 
@@ -458,7 +458,7 @@ impl Outgoing {
         };
         let from = memory.ok_or(Stop::Blocked)?.local(net.env().index, from);
         let (peer, to) = (channel.rank(), place.offset(self.sent as u64));
-        let report = if ordered_writes { Report::SourceFree } else { Report::Delivered };
+        let report = if ordered { Report::SourceFree } else { Report::Delivered };
         // SAFETY: the transfer holds the memory until the report.
         let post = |port: &mut dyn Port, token| unsafe {
             port.write(&Write { peer, from, to, len, immediate: None, report: report(token) })
