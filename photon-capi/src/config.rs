@@ -253,8 +253,36 @@ fn from_mpi(_: *const c_void) -> Result<Bootstrap<'static>> {
     ))
 }
 
-#[cfg(all(test, not(feature = "mpi")))]
+#[cfg(test)]
 mod tests {
+    use std::ffi::{CStr, c_char};
+
+    use super::*;
+
+    #[test]
+    fn the_originals_default_names_bind_nothing_and_others_do() {
+        let chosen = |backend, provider: &CStr, device: &CStr| {
+            // SAFETY: all members take zeros, and a `Text` is a pointer to a C string.
+            let config = unsafe {
+                let text = |text: &CStr| std::mem::transmute::<*const c_char, Text>(text.as_ptr());
+                let mut config = CConfig { backend, ..std::mem::zeroed() };
+                (config.fi.provider, config.ibv.ib_dev) = (text(provider), text(device));
+                config
+            };
+            let mut settings = Settings::default();
+            config.choose_backend(&mut settings).unwrap();
+            let said = c::all_settings().filter(|setting| setting.name != "PHOTON_BACKEND");
+            let said = said.flat_map(|it| {
+                [given(&settings, it.name), settings.hint(it).map(|it| format!("{it}?"))]
+            });
+            said.flatten().collect::<Vec<_>>().join(" ")
+        };
+        assert_eq!([0, 1, 3].map(|backend| chosen(backend, c"sockets", c"qib0+mlx4_0")), [""; 3]);
+        let named = [0, 1, 3].map(|backend| chosen(backend, c"cxi", c"mlx4_0"));
+        assert_eq!(named, ["mlx4_0? cxi?", "mlx4_0", "cxi"]);
+    }
+
+    #[cfg(not(feature = "mpi"))]
     #[test]
     fn mpi_without_its_feature_is_an_error_that_names_it() {
         let error = super::from_mpi(std::ptr::null()).err().unwrap();

@@ -50,3 +50,20 @@ fn every_wrong_setting_is_named_and_the_rest_is_still_shown() {
     outcome.fails(1, "PHOTON_TIMEOUT is \"soon\"");
     assert!(outcome.out.contains("shm: available"), "{outcome:#?}");
 }
+
+#[test]
+fn it_ranks_the_cards_and_gives_the_reasons() {
+    if !crate::support::has_libfabric() {
+        return;
+    }
+    let loopback = [("PHOTON_BACKEND", "fabric"), ("PHOTON_FABRIC_INTERFACE", "127.0.0.1")];
+    let info: Value = finish(photon("info --json").envs(loopback)).success().parse().unwrap();
+    let card = &info["cards"][0];
+    let facts = ["name", "backend", "kind", "subnet"].map(|key| card[key].as_str().unwrap());
+    assert_eq!(facts, ["lo", "fabric", "TCP", "127.0.0.0/8"]);
+    assert_eq!([&card["place"], &card["provider"]], [&json!(1), &info["routes"]["device"]]);
+    let text = finish(photon("info").envs(loopback)).success();
+    let mut lines = text.lines().skip_while(|line| !line.starts_with("Cards")).map(str::trim);
+    assert!(lines.nth(1).unwrap().starts_with("1  lo           TCP through fabric"), "{text}");
+    assert!(lines.next().unwrap().starts_with("chosen: "), "{text}");
+}

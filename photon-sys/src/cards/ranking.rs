@@ -48,7 +48,10 @@ impl Host {
                 ranking.push(Ranked { card: card.clone(), place: Some(place), reason });
             }
         }
-        for card in self.cards.iter().filter(|card| card.is_usable() && self.is_detour(card.kind)) {
+        let mut seen = std::collections::BTreeSet::new();
+        let detours =
+            self.cards.iter().filter(|card| card.is_usable() && self.is_detour(card.kind));
+        for card in detours.filter(|&card| seen.insert(&card.name)) {
             let reason = "the verbs backend drives its port directly".to_owned();
             ranking.push(Ranked { card: card.clone(), place: None, reason });
         }

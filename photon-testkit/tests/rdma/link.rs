@@ -137,3 +137,15 @@ fn a_first_contact_outlasts_a_missing_route() {
     rig.write(0, Write { immediate: Some(1), ..rig.copy(0, 1, 1) });
     rig.run_until(|sides| sides[1].immediates == [1]);
 }
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn the_ranks_of_a_host_take_equal_devices_in_turn() {
+    pair(
+        |config, _| config.set("PHOTON_VERBS_DEVICE", "rxe2, rxe1"),
+        |rank| {
+            assert_eq!(rank.attribute("device"), ["rxe2:1", "rxe1:1"][rank.other]);
+            rank.stream(8, 1024);
+        },
+    );
+}

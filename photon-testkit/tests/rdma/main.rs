@@ -8,6 +8,7 @@ mod link;
 mod pair;
 mod ports;
 mod rig;
+mod strict;
 mod verbs;
 
 use photon_testkit::conformance::Target;
