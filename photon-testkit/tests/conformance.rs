@@ -45,6 +45,21 @@ conformance!(
     })
 );
 conformance!(unordered_no_immediates, simulated(device(Immediate::None, false, Atomics::Coherent)));
+conformance!(
+    three_rails,
+    simulated(Capabilities { max_transfer: 40_000, ..CAPABLE }).cards(3).env("PHOTON_RAILS", "all")
+);
+conformance!(
+    two_unordered_rails,
+    simulated(device(Immediate::None, false, Atomics::Device))
+        .cards(2)
+        .env("PHOTON_RAILS", 2)
+        .only(&["put::", "get::", "long_messages::", "threads::"])
+);
+conformance!(
+    a_card_for_each_endpoint,
+    simulated(device(Immediate::Bits32, true, Atomics::Device)).cards(2).only(&["threads::"])
+);
 
 conformance!(
     #[should_panic(expected = "first wrong")]

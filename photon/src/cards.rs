@@ -3,7 +3,7 @@
 use photon_core::Result;
 use photon_core::backend::Backend;
 use photon_sys::backend::Context;
-use photon_sys::cards::{Card, Host, Libfabric, Offer, Seat};
+use photon_sys::cards::{Card, Host, Kind, Libfabric, Offer, Seat};
 use photon_sys::settings::Settings;
 
 use crate::backends::{NETWORKS, Network};
@@ -41,7 +41,11 @@ pub fn choose<'a>(
 impl Plan {
     /// The backend for all endpoints.
     pub fn open(&self, context: &Context) -> Result<Box<dyn Backend>> {
-        open(&self.endpoints[0][0], context)
+        match &self.endpoints[0][0] {
+            // These have one card, and uGNI's keys leave rails no room.
+            only @ Card { kind: Kind::Aries | Kind::Dapl, .. } => open(only, context),
+            _ => photon_backend_rails::open(context, &self.endpoints, open),
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use photon_backend_rails::RAILS;
 use photon_core::engine::Limits;
 use photon_core::wire::MAX_ID;
 use photon_core::{Result, error};
@@ -84,6 +85,7 @@ pub fn all_settings() -> impl Iterator<Item = &'static Setting> {
         TIMEOUT,
         TIME_LIMIT,
         ENDPOINTS,
+        RAILS,
         QUEUE_DEPTH,
         LEDGER_SIZE,
         ID_SIZE,
@@ -228,6 +230,7 @@ impl Config {
         Ok(Resolved {
             backend: settings.choice(&BACKEND)?.unwrap_or(BACKEND.default),
             endpoints: number(&ENDPOINTS)?,
+            rails: photon_backend_rails::wanted(settings)?,
             ledger_bytes,
             limits: Limits {
                 queue_depth: number(&QUEUE_DEPTH)?,
@@ -247,6 +250,7 @@ impl Config {
 pub struct Resolved {
     pub backend: &'static str,
     pub endpoints: usize,
+    pub rails: usize,
     pub ledger_bytes: usize,
     pub limits: Limits,
 
@@ -256,10 +260,11 @@ pub struct Resolved {
 
 impl Resolved {
     /// The settings that must be the same on every rank, with their values.
-    pub fn agreed(&self) -> [(&'static str, String); 6] {
+    pub fn agreed(&self) -> [(&'static str, String); 7] {
         [
             (BACKEND.name, self.backend.to_owned()),
             (ENDPOINTS.name, self.endpoints.to_string()),
+            (RAILS.name, self.rails.to_string()),
             (LEDGER_SIZE.name, self.ledger_bytes.to_string()),
             (ID_SIZE.name, self.limits.max_id.to_string()),
             (MESSAGE_SIZE.name, self.limits.max_message.to_string()),

@@ -76,15 +76,7 @@ pub struct Offer {
 impl Offer {
     /// What both can do.
     pub fn least(mut self, other: Self) -> Self {
-        let (can, theirs) = (&mut self.capabilities, other.capabilities);
-        can.immediate = can.immediate.min(theirs.immediate);
-        can.atomics = can.atomics.min(theirs.atomics);
-        can.inline = can.inline.min(theirs.inline);
-        can.max_transfer = can.max_transfer.min(theirs.max_transfer);
-        can.ordered_writes &= theirs.ordered_writes;
-        can.ordered_payload = can.ordered_payload.min(theirs.ordered_payload);
-        can.fragile_keys |= theirs.fragile_keys;
-        can.read_alignment = can.read_alignment.max(theirs.read_alignment);
+        self.capabilities = self.capabilities.least(other.capabilities);
         Self { datagrams: self.datagrams.least(other.datagrams), ..self }
     }
 }

@@ -32,7 +32,7 @@ fn run(mut sh: Command, script: &str) -> Result<String, String> {
 }
 
 /// A process that keeps a host's namespaces until its input closes.
-struct Host(Child);
+pub struct Host(Child);
 
 impl Host {
     fn new(mut unshare: Command) -> Result<Self, String> {
@@ -43,15 +43,27 @@ impl Host {
         ready.map(|()| host).map_err(|_| "user namespaces are not allowed".to_owned())
     }
 
-    fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
-        let mut command = Command::new("nsenter");
-        command.args(["--user", "--net", "--uts", "--preserve-credentials", "--target"]);
-        command.arg(self.0.id().to_string()).arg(program);
+    /// The words that run the command behind them on this host.
+    pub fn prefix(&self) -> Vec<String> {
         // `scripts/test` holds libfabric to loopback, but these hosts have only their own links.
-        for provider in ["TCP", "NET", "SOCKETS"] {
-            command.env_remove(format!("FI_{provider}_IFACE"));
-        }
+        let words = format!(
+            "env -u FI_TCP_IFACE -u FI_NET_IFACE -u FI_SOCKETS_IFACE \
+             nsenter --user --net --uts --preserve-credentials --target {}",
+            self.0.id()
+        );
+        words.split(' ').map(str::to_owned).collect()
+    }
+
+    fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let prefix = self.prefix();
+        let mut command = Command::new(&prefix[0]);
+        command.args(&prefix[1..]).arg(program);
         command
+    }
+
+    /// The counters of its interfaces.
+    pub fn devices(&self) -> String {
+        std::fs::read_to_string(format!("/proc/{}/net/dev", self.0.id())).unwrap()
     }
 }
 
@@ -61,7 +73,8 @@ impl Drop for Host {
     }
 }
 
-fn hosts(changes: &str) -> Result<[Host; 2], String> {
+/// Two hosts, each of which has run the script `changes`. `$OTHER` is a process of the second.
+pub fn hosts(changes: &str) -> Result<[Host; 2], String> {
     photon_backend_fabric::survey(&Default::default()).map_err(|why| why.to_string())?;
     let mut unshare = Command::new("unshare");
     unshare.args(["--user", "--map-root-user"]);
@@ -79,12 +92,13 @@ fn hosts(changes: &str) -> Result<[Host; 2], String> {
     for (host, number) in hosts.iter().zip(1..) {
         let script = format!(
             "ip addr add 10.9.0.{number}/24 dev wire; ip link set wire up
-            N={number}; {changes}"
+            N={number}; OTHER={}; {changes}",
+            hosts[1].0.id()
         );
         run(host.command("sh"), &script)?;
     }
     // The kernel takes a moment to notice the carrier.
-    let carrier = "for _ in $(seq 500); do ip link show wire | grep -q 'state UP' && exit; sleep 0.01; done; false";
+    let carrier = "for _ in $(seq 500); do ip link | grep ': wire' | grep -qv 'state UP' || exit 0; sleep 0.01; done; false";
     hosts.iter().try_for_each(|host| run(host.command("sh"), carrier).map(drop))?;
     Ok(hosts)
 }

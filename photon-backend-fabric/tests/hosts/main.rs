@@ -2,6 +2,7 @@
 
 mod cluster;
 mod networks;
+mod rails;
 
 use std::time::Duration;
 

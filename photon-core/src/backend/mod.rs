@@ -71,6 +71,20 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
+    /// What both can do.
+    #[must_use]
+    pub fn least(mut self, other: Self) -> Self {
+        self.immediate = self.immediate.min(other.immediate);
+        self.atomics = self.atomics.min(other.atomics);
+        self.inline = self.inline.min(other.inline);
+        self.max_transfer = self.max_transfer.min(other.max_transfer);
+        self.ordered_writes &= other.ordered_writes;
+        self.ordered_payload = self.ordered_payload.min(other.ordered_payload);
+        self.fragile_keys |= other.fragile_keys;
+        self.read_alignment = self.read_alignment.max(other.read_alignment);
+        self
+    }
+
     /// Whether a record may follow a payload of `len` bytes at once.
     #[inline(always)]
     pub fn follows(&self, len: usize) -> bool {

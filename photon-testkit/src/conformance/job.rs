@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
@@ -41,7 +41,9 @@ impl Drop for Ranks {
 pub fn run(target: &Target, test: &str, size: usize, plan: &[usize]) -> Result<(), Failure> {
     let seed = std::env::var("CONFORMANCE_SEED").map_or(1, |seed| seed.parse().expect("a seed"));
     let networks = target.simulated.map(|(can, faults)| {
-        let fresh = |&run: &usize| Network::new(size, can, faults, seed << 16 | run as u64);
+        let fresh = |&run: &usize| {
+            Network::new(size, can, faults, seed << 16 | run as u64).with_cards(target.cards)
+        };
         plan.iter().map(fresh).collect::<Vec<_>>()
     });
     let mut ranks = Ranks::default();
@@ -61,7 +63,7 @@ pub fn run(target: &Target, test: &str, size: usize, plan: &[usize]) -> Result<(
             let thread = std::thread::Builder::new().name(format!("rank {rank}")).spawn(work);
             ranks.threads.push(thread.expect("a thread for a rank"));
         } else {
-            ranks.children.push(spawn(target, test, theirs));
+            ranks.children.push(spawn(target, test, rank, theirs));
             ranks.lines[rank].send(ORDERS, orders.encode().as_bytes()).expect("a rank's socket");
         }
     }
@@ -78,8 +80,9 @@ pub fn run(target: &Target, test: &str, size: usize, plan: &[usize]) -> Result<(
     }
 }
 
-fn spawn(target: &Target, test: &str, socket: UnixStream) -> Child {
-    Command::new(std::env::current_exe().expect("the path of the test"))
+fn spawn(target: &Target, test: &str, rank: usize, socket: UnixStream) -> Child {
+    target
+        .command(rank)
         .args([test, "--exact", "--nocapture", "--include-ignored"])
         .envs(target.environment.iter().cloned())
         .env(CHILD, "1")

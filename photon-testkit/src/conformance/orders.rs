@@ -112,7 +112,7 @@ fn init(
         false => Photon::init_with(config, bootstrap),
         true => init_over(&config, bootstrap, |context| {
             let backend = match &network {
-                Some(network) => network.backend(orders.rank),
+                Some(network) => network.open(context)?,
                 None => {
                     let name = std::env::var("PHOTON_BACKEND").unwrap();
                     (NETWORKS.iter().find(|network| network.name == name).unwrap().open)(context)?

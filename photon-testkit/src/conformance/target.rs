@@ -1,5 +1,6 @@
 //! What the suite runs on.
 
+use std::process::Command;
 use std::time::Duration;
 
 use photon_core::backend::Capabilities;
@@ -15,6 +16,9 @@ pub struct Target {
     pub(super) limit: Duration,
     pub(super) huge: bool,
     pub(super) only: Vec<String>,
+    /// How many devices a simulated rank has.
+    pub(super) cards: usize,
+    prefixes: Vec<Vec<String>>,
 }
 
 impl Target {
@@ -30,7 +34,16 @@ impl Target {
 
     fn new(simulated: Option<(Capabilities, Faults)>) -> Self {
         let (environment, only, limit) = (Vec::new(), Vec::new(), Duration::from_secs(60));
-        Self { simulated, environment, scale: 1.0, limit, huge: false, only }
+        Self {
+            simulated,
+            environment,
+            scale: 1.0,
+            limit,
+            huge: false,
+            only,
+            cards: 1,
+            prefixes: Vec::new(),
+        }
     }
 
     pub(super) fn is_shared_memory(&self) -> bool {
@@ -42,6 +55,29 @@ impl Target {
     pub fn env(mut self, name: &str, value: impl ToString) -> Self {
         self.environment.push((name.to_owned(), value.to_string()));
         self
+    }
+
+    /// Gives each simulated rank so many devices, over which its endpoints spread. `PHOTON_RAILS` stripes over them.
+    #[must_use]
+    pub fn cards(self, cards: usize) -> Self {
+        Self { cards, ..self }
+    }
+
+    /// Starts the ranks through these commands in turn, each of which executes its further arguments.
+    #[must_use]
+    pub fn through(self, prefixes: impl IntoIterator<Item = Vec<String>>) -> Self {
+        Self { prefixes: prefixes.into_iter().collect(), ..self }
+    }
+
+    /// The command that runs this program again, as `rank`.
+    pub(super) fn command(&self, rank: usize) -> Command {
+        let test = std::env::current_exe().expect("the path of the test");
+        let Some(prefix) = self.prefixes.iter().cycle().nth(rank) else {
+            return Command::new(test);
+        };
+        let mut command = Command::new(&prefix[0]);
+        command.args(&prefix[1..]).arg(test);
+        command
     }
 
     /// Multiplies the counts of operations, which suit shared memory, by `factor`.

@@ -6,8 +6,14 @@ use std::sync::atomic::{AtomicU8, AtomicU64, fence};
 
 use photon_core::backend::{Access, DeviceKey, RemotePlace};
 
-const LOCAL: u64 = 0x10ca_1000_0000_0000;
+/// A key is one word, as a card's is: its kind, a port, and from bit 0 on the area's id.
+const LOCAL: u64 = 0x10ca_0000_0000_0000;
 const REMOTE: u64 = 0xfa20_0000_0000_0000;
+const ID_BITS: u32 = 32;
+
+fn id_of(key: DeviceKey) -> u64 {
+    key[0] % (1 << ID_BITS)
+}
 
 /// One registration. Its id is never reused.
 #[derive(Clone, Copy)]
@@ -21,13 +27,13 @@ pub(super) struct Area {
 
 impl Area {
     pub fn local(&self, port: usize) -> DeviceKey {
-        [self.id, LOCAL | port as u64]
+        [LOCAL | (port as u64) << ID_BITS | self.id, 0]
     }
 
     /// The address keeps the memory's alignment, but is neither virtual nor an offset from 0.
     pub fn remote(&self, port: usize) -> RemotePlace {
         let address = (0xd << 60) + (self.start % 4096) as u64;
-        RemotePlace { address, key: [self.id, REMOTE | port as u64] }
+        RemotePlace { address, key: [REMOTE | (port as u64) << ID_BITS | self.id, 0] }
     }
 
     fn holds(&self, offset: u64, len: usize) -> bool {
@@ -63,7 +69,7 @@ impl Areas {
 
     /// Whether `key` lets this port use `len` bytes at `address`.
     pub fn covers(&self, port: (usize, usize), key: DeviceKey, address: usize, len: usize) -> bool {
-        self.live.get(&key[0]).is_some_and(|area| {
+        self.live.get(&id_of(key)).is_some_and(|area| {
             let offset = address.wrapping_sub(area.start) as u64;
             area.rank == port.0 && area.local(port.1) == key && area.holds(offset, len)
         })
@@ -76,7 +82,7 @@ impl Areas {
         place: RemotePlace,
         len: usize,
     ) -> Result<usize, Denied> {
-        let area = self.live.get(&place.key[0]).ok_or(Denied::Released)?;
+        let area = self.live.get(&id_of(place.key)).ok_or(Denied::Released)?;
         let first = area.remote(port.1);
         let offset = place.address.wrapping_sub(first.address);
         if area.rank != port.0 || first.key != place.key {

@@ -18,7 +18,9 @@ mod tests;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use photon_core::Result;
 use photon_core::backend::{Atomics, Backend, Capabilities, Immediate, PortEvent};
+use photon_sys::backend::Context;
 
 use self::state::{Health, State};
 
@@ -132,13 +134,40 @@ impl Counts {
 
 /// The network of one job. Clones share it.
 #[derive(Clone)]
-pub struct Network(Arc<Mutex<State>>);
+pub struct Network {
+    state: Arc<Mutex<State>>,
+    /// The networks of the ranks' further cards. All but [`Network::violations`] is about the first.
+    further: Vec<Network>,
+}
 
 impl Network {
     /// A network of `ranks` devices.
     pub fn new(ranks: usize, capabilities: Capabilities, faults: Faults, seed: u64) -> Self {
         assert!(capabilities.max_transfer >= 64 && capabilities.read_alignment.is_power_of_two());
-        Self(Arc::new(Mutex::new(State::new(ranks, capabilities, faults, seed))))
+        let state = Arc::new(Mutex::new(State::new(ranks, capabilities, faults, seed)));
+        Self { state, further: Vec::new() }
+    }
+
+    /// Gives each rank so many cards in all, each on a network like this one.
+    #[must_use]
+    pub fn with_cards(mut self, cards: usize) -> Self {
+        let like = |state: &mut State| {
+            Self::new(state.nodes.len(), state.capabilities, state.faults, state.random.u64(..))
+        };
+        self.further = (1..cards).map(|_| like(&mut self.lock())).collect();
+        self
+    }
+
+    /// All cards of a rank. Each endpoint's list starts one further on.
+    pub fn open(&self, context: &Context) -> Result<Box<dyn Backend>> {
+        let all: Vec<_> = [self].into_iter().chain(&self.further).collect();
+        let list = |first| (first..first + all.len()).map(|card| card % all.len()).collect();
+        let lists: Vec<Vec<_>> = (0..context.endpoints).map(list).collect();
+        photon::internal::open_rails(
+            context,
+            &lists,
+            |&card, _| Ok(all[card].backend(context.rank)),
+        )
     }
 
     /// The device of `rank`.
@@ -179,10 +208,11 @@ impl Network {
 
     /// The breaches of the contract so far, on whichever thread.
     pub fn violations(&self) -> Vec<String> {
-        self.lock().violations.clone()
+        let own = self.lock().violations.clone();
+        own.into_iter().chain(self.further.iter().flat_map(Self::violations)).collect()
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        photon_sys::lock(&self.0)
+        photon_sys::lock(&self.state)
     }
 }

@@ -5,6 +5,7 @@ pub mod c;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use photon_backend_rails::open as open_rails;
 pub use photon_backend_shm::inquiry::Question;
 use photon_core::backend::Backend;
 use photon_sys::backend::Context;

@@ -44,7 +44,7 @@ use std::io::Seek;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
@@ -220,7 +220,8 @@ impl Trial {
         let mut ranks = Ranks::default();
         for rank in 0..size {
             let (ours, theirs) = UnixStream::pair().expect("a socket pair");
-            let child = Command::new(std::env::current_exe().expect("the path of the test"))
+            let child = target
+                .command(rank)
                 .args([self.name(), "--exact", "--nocapture", "--include-ignored"])
                 .envs(target.environment.iter().cloned())
                 .env(CHILD, "1")
