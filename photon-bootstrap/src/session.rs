@@ -43,6 +43,11 @@ pub(crate) trait Client: Send + Sized + 'static {
         false
     }
 
+    /// Whether that is so, or may well become so.
+    fn may_be_contested() -> bool {
+        false
+    }
+
     /// Puts a block, and waits in a barrier. `round` counts this process's exchanges, as launchers keep a key's
     /// first value for good.
     fn put(&mut self, round: u64, mine: &[u8], timeout: Duration) -> Result<()>;
@@ -126,7 +131,7 @@ pub(crate) fn join<C: Client>(place: Place, timeout: Duration) -> Result<Box<dyn
         size,
         timeout,
         mark: None,
-        is_contested: C::is_contested(),
+        is_contested: C::may_be_contested(),
         _place: place,
         client: PhantomData,
     }))

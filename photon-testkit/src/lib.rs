@@ -4,10 +4,13 @@
 
 use std::io::Write;
 
+pub use stack::stack_used;
+
 pub mod conformance;
 pub mod headers;
 pub mod scratch;
 pub mod sim;
+mod stack;
 
 /// Says that the calling test is skipped for lack of `what`. The caller then returns.
 ///

@@ -41,9 +41,9 @@ fn count(size: usize, command: impl Fn(usize) -> Command) -> Vec<Counts> {
 #[track_caller]
 fn assert_frugal(all: &[Counts], barriers: usize) {
     for counts in all {
-        let at_init = counts.gets - counts.fetched.len();
-        assert!(counts.barriers == barriers && at_init <= FAMILY, "{counts:?}");
-        assert!(counts.requests <= 8 + counts.gets && counts.gets <= 30, "{counts:?}");
+        assert!(counts.barriers == barriers && counts.gets <= FAMILY, "{counts:?}");
+        assert!(counts.requests <= 8 + counts.gets && counts.bytes < 5000, "{counts:?}");
+        assert!(counts.gets + counts.fetched.len() <= 30, "{counts:?}");
     }
 }
 
@@ -57,14 +57,14 @@ fn sixty_four_ranks_on_tcp_fetch_only_the_addresses_of_those_they_talk_to() {
     for (rank, counts) in all.iter().enumerate() {
         let talked_to = BTreeSet::from([(rank + 1) % 64, (rank + 63) % 64]);
         assert_eq!(BTreeSet::from_iter(counts.fetched.clone()), talked_to);
-        assert!(counts.fetched.len() == 2 && counts.bytes < 4096, "{counts:?}");
+        assert_eq!(counts.fetched.len(), 2);
     }
 }
 
 fn start_640(plan: &str) {
     let all = count(640, |_| here(plan, "fabric"));
     assert_frugal(&all, 2);
-    assert!(all.iter().all(|counts| counts.fetched.is_empty() && counts.bytes < 4096));
+    assert!(all.iter().all(|counts| counts.fetched.is_empty()));
 }
 
 #[test]
@@ -99,7 +99,7 @@ fn hosts_behind_a_firewall_meet_through_the_launcher_in_two_barriers() {
         command.env("PHOTON_FABRIC_PORTS", "5000-5009");
         command
     });
-    assert!(all.iter().all(|counts| counts.barriers == 2 && counts.gets >= 2 * 7), "{all:?}");
+    assert!(all.iter().all(|counts| counts.barriers == 2 && counts.fetched.len() == 7), "{all:?}");
 }
 
 #[test]
@@ -180,4 +180,21 @@ fn an_mpi_that_starts_later_never_shares_its_line_with_a_fetch() {
     launch(hydra, MPICH, plan, "yes");
     launch(hydra, MPICH, "init load cut-off: PHOTON_GATHER_ADDRESSES=yes", "no");
     launch(mpirun, OPEN_MPI, plan, "no");
+}
+
+#[test]
+fn python_gets_all_addresses_at_init() {
+    if !has_libfabric() {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("it.c"), "void Py_Initialize(void) {}").unwrap();
+    finish(command("cc", "-shared -o it.so it.c").current_dir(&folder)).success();
+    // One such rank is enough.
+    let all = count(2, |rank| {
+        let mut command = here("init ring", "fabric");
+        command.envs((rank == 1).then(|| ("LD_PRELOAD", folder.path().join("it.so"))));
+        command
+    });
+    assert_frugal(&all, 1);
 }

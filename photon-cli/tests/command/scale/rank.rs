@@ -7,6 +7,7 @@ use photon::{
     Bootstrap, Config, Endpoint, ErrorKind, Event, Group, Notify, Photon, Reduction, Result, Route,
 };
 use photon_testkit::sim::{CAPABLE, Faults, Network};
+use photon_testkit::stack_used;
 
 use crate::bootstrap::{call_mpi, load_mpi};
 
@@ -98,7 +99,8 @@ fn act(step: &str, endpoint: &mut Endpoint, photon: &Photon) -> Result<()> {
         ("interrupt", _) => {
             if rank == 0 {
                 std::thread::sleep(Duration::from_millis(100));
-                endpoint.notify(1, Notify::remote(7))?;
+                let used = stack_used(&mut || _ = endpoint.notify(1, Notify::remote(7)).unwrap());
+                assert!(used < 16 << 10, "a fetch needs {used} bytes of stack");
                 endpoint.flush(1)?;
             }
             act("exchange", endpoint, photon)?;

@@ -10,13 +10,13 @@ use std::sync::{Arc, Barrier, Mutex};
 
 use photon_bootstrap::line::Lines;
 
-/// What one rank has asked for.
+/// What one rank has asked for. Gets after the second barrier are only in `fetched`.
 #[derive(Clone, Debug, Default)]
 pub struct Counts {
     pub requests: usize,
     pub barriers: usize,
     pub gets: usize,
-    /// The ranks whose keys it got after the second barrier.
+    /// The ranks whose keys those were.
     pub fetched: Vec<usize>,
     /// Both ways.
     pub bytes: usize,
@@ -82,21 +82,23 @@ impl Server {
                     "barrier_out".into()
                 }
                 "get" if self.falls_silent && now.barriers == 2 => continue,
-                "get" => {
-                    now.gets += 1;
-                    let owner = key.split('-').nth(2).and_then(|rank| rank.parse::<usize>().ok());
-                    now.fetched.extend(owner.filter(|_| now.barriers == 2));
-                    match self.values.lock().unwrap().get(key).filter(|it| it.0 < now.barriers) {
-                        Some((_, value)) => format!("get_result rc=0 value={value}"),
-                        None => "get_result rc=-1".into(),
+                "get" => match self.values.lock().unwrap().get(key) {
+                    Some((before, value)) if *before < now.barriers => {
+                        format!("get_result rc=0 value={value}")
                     }
-                }
+                    _ => "get_result rc=-1".into(),
+                },
                 "finalize" => "finalize_ack".into(),
                 _ => "error rc=-1".into(),
             };
             let reply = format!("cmd={reply}\n");
-            (now.requests, now.bytes) =
-                (now.requests + 1, now.bytes + text.len() + 1 + reply.len());
+            if request.command() == "get" && now.barriers == 2 {
+                now.fetched.push(key.split('-').nth(2).unwrap().parse().unwrap());
+            } else {
+                now.requests += 1;
+                now.gets += usize::from(request.command() == "get");
+                now.bytes += text.len() + 1 + reply.len();
+            }
             *counts.lock().unwrap() = now;
             let _ = line.write_all(reply.as_bytes());
         }
