@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use ibverbs_sys::{IBV_ATOMIC_GLOB, IBV_ATOMIC_HCA};
+use photon_core::backend::datagram::DatagramSupport;
 use photon_core::backend::{
     Access, Atomics, Attribute, Backend, Capabilities, Immediate, Port, Registration,
 };
@@ -22,6 +23,7 @@ use crate::handshake::Address;
 use crate::ibv::{
     self, CompletionQueue, Domain, Memory, Path, PortFacts, QueuePair, ReceiveQueue, Timers,
 };
+use crate::multicast::Network;
 use crate::options::{self, *};
 use crate::partition::Partition;
 use crate::port::VerbsPort;
@@ -82,7 +84,7 @@ impl Depths {
             all_sends: (2 * send).saturating_mul(ranks).min(8192.max(2 * send)).min(room / 2),
             // Some drivers keep one entry of a shared queue for themselves.
             receive: receive.min(limits.max_srq_wr as u32 - 1).min(room / 4),
-            datagram: (4 * ranks).clamp(16, 512).min(requests).min(room / 16),
+            datagram: (4 * ranks).clamp(128, 512).min(requests).min(room / 16),
         })
     }
 
@@ -102,6 +104,9 @@ pub(crate) struct Shared {
     pub partition: Partition,
     pub depths: Depths,
     pub inline: u32,
+    pub datagrams: DatagramSupport,
+    /// Where groups live, if the port has multicast.
+    pub network: Option<Network>,
     /// The values of [`TUNABLE`]: for links over a wire, and for those within this port.
     tunable: [[AtomicU32; TUNABLE.len()]; 2],
 }
@@ -137,6 +142,24 @@ fn mtu(port: &Candidate, facts: &PortFacts, settings: &Settings) -> Result<u32> 
             format_args!("a power of two from 256 to {most} on {}", port.name()),
         )
     })
+}
+
+/// What a port's datagrams can do with these settings, and where its groups live.
+pub(crate) fn datagrams(
+    device: &ibv::Context,
+    port: &Candidate,
+    facts: &PortFacts,
+    settings: &Settings,
+) -> Result<(DatagramSupport, Option<Network>)> {
+    let (gid, partition) = port.address(settings)?;
+    let wanted = settings.switch(&MULTICAST)? == Some(true);
+    let network = wanted.then(|| Network::of(device, gid, partition.key)).flatten();
+    let support = DatagramSupport {
+        max_len: photon_sys::datagrams::MAX_LEN.min(128 << mtu(port, facts, settings)?),
+        multicast: network.is_some(),
+        subnet: network.map_or(0, Network::subnet),
+    };
+    Ok((support, network))
 }
 
 /// The inline size, up to `wanted`, that the device grants. It can be learnt only by trying: most drivers
@@ -178,6 +201,7 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
         initiator_depth: limits.max_qp_init_rd_atom.min(16) as u8,
         secret: context.job as u32,
     };
+    let (datagrams, network) = datagrams(&device, &port, &facts, settings)?;
     let depths = Depths::new(&device, context)?;
     let tune = |retries: u64| -> Result<_> {
         let retries = settings.number(&RETRY_COUNT)?.unwrap_or(retries);
@@ -238,6 +262,8 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
         partition,
         depths,
         inline,
+        datagrams,
+        network,
         tunable,
     });
     Ok(Box::new(Verbs { shared, capabilities, fixed, not_ready, counters: Mutex::default() }))
@@ -269,12 +295,17 @@ impl Backend for Verbs {
         ]
     }
 
+    fn datagrams(&self) -> DatagramSupport {
+        self.shared.datagrams
+    }
+
     fn open_port(&self, index: usize) -> Result<Box<dyn Port>> {
         let counters = Arc::<Counters>::default();
         let port = VerbsPort::new(&self.shared, index, counters.clone()).map_err(|error| {
             // A completion and a receive each take up to 64 bytes.
-            let bytes =
-                u64::from(self.shared.depths.completions() + self.shared.depths.receive) * 64;
+            let Shared { depths, datagrams, .. } = &*self.shared;
+            let bytes = u64::from(depths.completions() + depths.receive) * 64
+                + u64::from(depths.datagram) * datagrams.max_len as u64;
             let what = format!(
                 "make an endpoint's queues, of about {},",
                 size_text(bytes.next_multiple_of(1024))

@@ -20,9 +20,11 @@ pub(crate) enum Count {
     Connections,
     ConnectRetries,
     DeviceEvents,
+    AddressHandles,
+    Multicasts,
 }
 
-const NAMES: [&str; 10] = [
+const NAMES: [&str; 12] = [
     "work_requests",
     "inline_requests",
     "signalled_requests",
@@ -33,6 +35,8 @@ const NAMES: [&str; 10] = [
     "connections",
     "connect_retries",
     "device_events",
+    "address_handles",
+    "multicasts",
 ];
 
 /// One port's counters, on cache lines of their own.

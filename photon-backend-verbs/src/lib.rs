@@ -19,6 +19,8 @@ mod counters;
 #[cfg(feature = "verbs")]
 mod ibv;
 #[cfg(feature = "verbs")]
+mod multicast;
+#[cfg(feature = "verbs")]
 mod port;
 #[cfg(feature = "verbs")]
 mod scan;

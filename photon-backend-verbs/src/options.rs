@@ -95,6 +95,12 @@ pub(crate) const GATHER: Setting = Setting {
     kind: Kind::Switch,
     help: "Whether small puts share a work request; if unset, only where a post is a system call",
 };
+pub(crate) const MULTICAST: Setting = Setting {
+    name: "PHOTON_VERBS_MULTICAST",
+    default: "yes",
+    kind: Kind::Switch,
+    help: "Whether a datagram to a group goes by the network's multicast, and not by fan-out",
+};
 
 /// The variables that this backend reads.
 pub const SETTINGS: &[Setting] = &[
@@ -112,6 +118,7 @@ pub const SETTINGS: &[Setting] = &[
     RETRY_COUNT,
     RNR_TIMER,
     GATHER,
+    MULTICAST,
 ];
 
 /// The acknowledgement timeout with which all tries of a packet take half the time in which a

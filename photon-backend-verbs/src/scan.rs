@@ -161,6 +161,10 @@ pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
         let mut attributes = found.map_or(Vec::new(), |(device, facts)| {
             describe(&devices[device], &port, port.gid(settings).ok(), facts.active_mtu)
         });
+        attributes.extend(found.and_then(|(device, facts)| {
+            let datagrams = crate::backend::datagrams(&devices[device], &port, &facts, settings);
+            Some(datagrams.ok()?.0.attribute())
+        }));
         let table: Vec<_> = port.gids.iter().map(Gid::to_string).collect();
         attributes.push(make::fixed("gid_table", table.join(", ")));
         let problem = port.address(settings).err().map(|error| error.to_string());

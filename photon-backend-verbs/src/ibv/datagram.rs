@@ -1,27 +1,28 @@
-//! The datagram queue pair through which connections are made.
+//! The datagram queue pair, which carries the program's datagrams and those that make connections.
 
-use std::cell::UnsafeCell;
 use std::io;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use bytemuck::Zeroable;
 use ibverbs_sys::*;
 use photon_core::backend::Access;
+use photon_sys::datagrams::{Buffer, Buffers, GLOBAL_HEADER, Layout};
 
 use super::queues::provider;
-use super::{CompletionQueue, Domain, Memory, Owned, Path, QueuePair, check};
-use crate::handshake::{Address, Hello};
+use super::{CompletionQueue, Domain, GroupAddress, Memory, Owned, Path, QueuePair, check};
+use crate::handshake::Address;
 
-/// One datagram, behind the room that every receive must leave for a global header.
-#[derive(Clone, Copy, Zeroable)]
-#[repr(C)]
-struct Buffer {
-    header: [[u8; 8]; 5],
-    hello: Hello,
+/// The number that stands for all queue pairs of a group.
+const ALL_ATTACHED: u32 = 0xff_ffff;
+
+/// Whose a datagram is. Those of the handshake are marked by an immediate.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Handshake,
+    Program,
 }
 
-/// The way to one peer's datagram queue pair. It must outlive the sends that use it.
+/// The way to one peer's datagram queue pair, or to a group's.
 pub(crate) struct Route {
     raw: Owned<ibv_ah>,
     queue_pair: u32,
@@ -36,17 +37,35 @@ impl Route {
         }?;
         Ok(Self { raw, queue_pair: u32::from_le_bytes(peer.queue_pair), _domain: domain.clone() })
     }
+
+    pub fn to_group(domain: &Arc<Domain>, path: &Path, group: GroupAddress) -> io::Result<Self> {
+        let (lid, queue_pair) = (group.lid.to_le_bytes(), ALL_ATTACHED.to_le_bytes());
+        Self::new(domain, path, &Address { gid: group.gid, lid, queue_pair, ..path.own })
+    }
+}
+
+/// While it lasts, the card hands a group's datagrams to the queue pair.
+pub(crate) struct Attachment {
+    pair: Arc<QueuePair>,
+    group: GroupAddress,
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        let (pair, GroupAddress { gid, lid }) = (&self.pair.raw, self.group);
+        if !pair.is_inherited() {
+            // SAFETY: the queue pair is live.
+            unsafe { ibv_detach_mcast(pair.get(), &ibv_gid { raw: gid }, lid) };
+        }
+    }
 }
 
 /// A datagram queue pair and its buffers. The request for buffer `n` completes under `ids + n`.
+/// Its attachments must be dropped before it.
 pub(crate) struct Datagrams {
-    pair: QueuePair,
+    pair: Arc<QueuePair>,
     memory: Memory,
-    /// `depth` buffers to receive into, then as many to send from.
-    buffers: Vec<UnsafeCell<Buffer>>,
-    /// The buffers that no send is using.
-    unused: Vec<u32>,
-    depth: u32,
+    buffers: Buffers<Route>,
     /// It moves on at each start, so that completions from before are known as stale.
     ids: u64,
     path: Path,
@@ -56,28 +75,31 @@ impl Datagrams {
     pub fn new(
         completions: &Arc<CompletionQueue>,
         path: &Path,
-        depth: u32,
+        (depth, max_len): (u32, usize),
         ids: u64,
     ) -> io::Result<Self> {
-        let mut buffers: Vec<_> =
-            (0..2 * depth).map(|_| UnsafeCell::new(Buffer::zeroed())).collect();
-        let (len, start) = (size_of_val(&buffers[..]), buffers.as_mut_ptr().cast());
+        let mut buffers = Buffers::new(Layout {
+            receives: depth as usize,
+            sends: depth as usize,
+            max_len,
+            receive_prefix: GLOBAL_HEADER,
+            send_prefix: 0,
+        });
+        let (start, len) = buffers.memory();
         // SAFETY: the buffers never move, and are dropped after the region.
         let memory = unsafe { Memory::new(&completions.domain, start, len, Access::Local) }?;
-        let pair = QueuePair::datagram(completions, depth)?;
-        let mut datagrams =
-            Self { pair, memory, buffers, unused: Vec::new(), depth, ids, path: *path };
+        let pair = Arc::new(QueuePair::datagram(completions, depth)?);
+        let mut datagrams = Self { pair, memory, buffers, ids, path: *path };
         datagrams.start()?;
         Ok(datagrams)
     }
 
     /// Takes back all buffers, and listens.
     fn start(&mut self) -> io::Result<()> {
-        self.ids += self.buffers.len() as u64;
-        self.unused.clear();
+        self.ids += self.buffers.count() as u64;
         self.pair.start_datagrams(&self.path)?;
-        self.unused.extend(self.depth..2 * self.depth);
-        (0..self.depth).try_for_each(|buffer| self.listen(buffer))
+        self.buffers.reset();
+        (0..self.buffers.layout().receives).try_for_each(|number| self.listen(number))
     }
 
     pub fn number(&self) -> u32 {
@@ -86,18 +108,26 @@ impl Datagrams {
 
     /// Whether every send has left.
     pub fn is_idle(&self) -> bool {
-        self.unused.len() == self.depth as usize
+        self.buffers.is_idle()
     }
 
-    fn entry(&self, buffer: u32, skip: usize) -> ibv_sge {
-        let addr = self.buffers[buffer as usize].get() as u64 + skip as u64;
-        ibv_sge { addr, length: (size_of::<Buffer>() - skip) as u32, lkey: self.memory.local_key }
+    pub fn attach(&self, group: GroupAddress) -> io::Result<Attachment> {
+        let gid = ibv_gid { raw: group.gid };
+        // SAFETY: the queue pair is live.
+        check(unsafe { ibv_attach_mcast(self.pair.raw.get(), &gid, group.lid) })?;
+        Ok(Attachment { pair: self.pair.clone(), group })
     }
 
-    fn listen(&self, buffer: u32) -> io::Result<()> {
-        let (pair, mut entry) = (self.pair.raw.get(), self.entry(buffer, 0));
+    fn entry(&self, buffer: Buffer) -> ibv_sge {
+        let (addr, length) = (buffer.start as u64, buffer.len as u32);
+        ibv_sge { addr, length, lkey: self.memory.local_key }
+    }
+
+    fn listen(&mut self, number: usize) -> io::Result<()> {
+        let buffer = self.buffers.receive(number);
+        let (pair, mut entry) = (self.pair.raw.get(), self.entry(buffer));
         let mut request = ibv_recv_wr {
-            wr_id: self.ids + u64::from(buffer),
+            wr_id: self.ids + number as u64,
             next: null_mut(),
             sg_list: &mut entry,
             num_sge: 1,
@@ -106,44 +136,45 @@ impl Datagrams {
         check(unsafe { provider!(pair, post_recv)(pair, &mut request, &mut null_mut()) })
     }
 
-    /// Sends `hello`, or drops it, as the network might, if the queue is full.
-    pub fn send(&mut self, route: &Route, hello: Hello) -> io::Result<()> {
-        let Some(buffer) = self.unused.pop() else { return Ok(()) };
-        let mut entry = self.entry(buffer, std::mem::offset_of!(Buffer, hello));
+    /// Sends a copy of `bytes`, and says whether the queue had room for it.
+    pub fn send(&mut self, route: &Arc<Route>, purpose: Purpose, bytes: &[u8]) -> io::Result<bool> {
+        let Some(buffer) = self.buffers.stage(bytes, route) else { return Ok(false) };
+        let mut entry = self.entry(buffer);
         let mut request = ibv_send_wr {
-            wr_id: self.ids + u64::from(buffer),
+            wr_id: self.ids + buffer.number as u64,
             sg_list: &mut entry,
             num_sge: 1,
-            opcode: ibv_wr_opcode::IBV_WR_SEND,
+            opcode: match purpose {
+                Purpose::Handshake => ibv_wr_opcode::IBV_WR_SEND_WITH_IMM,
+                Purpose::Program => ibv_wr_opcode::IBV_WR_SEND,
+            },
             ..Default::default()
         };
         request.wr.ud.ah = route.raw.get();
         request.wr.ud.remote_qpn = route.queue_pair;
         request.wr.ud.remote_qkey = self.path.queue_key();
-        // SAFETY: the device was not using the buffer, which outlives the queue pair.
-        let posted = unsafe {
-            (*self.buffers[buffer as usize].get()).hello = hello;
-            self.pair.post(&mut request)
-        };
-        posted.inspect_err(|_| self.unused.push(buffer))
+        // SAFETY: the buffer and the route are kept until the send has completed.
+        let posted = unsafe { self.pair.post(&mut request) };
+        posted.map(|()| true).inspect_err(|_| self.buffers.release(buffer.number))
     }
 
     /// Takes one of its own completions, and returns the datagram if one came.
-    pub fn complete(&mut self, completion: &ibv_wc) -> io::Result<Option<Hello>> {
-        let Some(buffer) = completion.wr_id().checked_sub(self.ids) else { return Ok(None) };
-        let buffer = buffer as u32;
+    pub fn complete(&mut self, completion: &ibv_wc) -> io::Result<Option<(Purpose, Vec<u8>)>> {
+        let Some(number) = completion.wr_id().checked_sub(self.ids) else { return Ok(None) };
+        let number = number as usize;
         if let Some((status, _)) = completion.error() {
             // One failure, such as a missing route to one peer, stops the queue pair for all.
             tracing::debug!("a datagram ended with status {status}");
             return self.start().map(|()| None);
         }
-        if buffer >= self.depth {
-            self.unused.push(buffer);
+        if number >= self.buffers.layout().receives {
+            self.buffers.release(number);
             return Ok(None);
         }
         // SAFETY: the receive has completed, so the device has let go of the buffer.
-        let hello = unsafe { self.buffers[buffer as usize].get().read_volatile() }.hello;
-        self.listen(buffer)?;
-        Ok((completion.len() == size_of::<Buffer>()).then_some(hello))
+        let bytes = unsafe { self.buffers.arrival(number, completion.len()) };
+        self.listen(number)?;
+        let purpose = completion.imm_data().map_or(Purpose::Program, |_| Purpose::Handshake);
+        Ok(bytes.map(|bytes| (purpose, bytes)))
     }
 }

@@ -3,6 +3,7 @@
 mod chain;
 mod datagram;
 mod device;
+mod manager;
 mod queue_pair;
 mod queues;
 
@@ -10,8 +11,9 @@ use std::io;
 use std::ptr::NonNull;
 
 pub(crate) use chain::{Chain, Request};
-pub(crate) use datagram::{Datagrams, Route};
+pub(crate) use datagram::{Attachment, Datagrams, Purpose, Route};
 pub(crate) use device::{AsyncEvent, Context, Domain, Memory, PortFacts};
+pub(crate) use manager::{GroupAddress, Manager, Membership, SocketAddress};
 use photon_sys::ForkGuard;
 pub(crate) use queue_pair::{Path, QueuePair, Timers};
 pub(crate) use queues::{CompletionQueue, ReceiveQueue};

@@ -3,7 +3,6 @@
 use std::io;
 use std::time::Duration;
 
-use ibverbs_sys::ibv_wc;
 use photon_core::backend::{PortEvent, Refusal};
 use photon_core::{Error, Result, error};
 use photon_sys::clock::{Moment, SLICE};
@@ -14,7 +13,7 @@ use super::{BATCH, VerbsPort};
 use crate::backend::failure;
 use crate::counters::Count;
 use crate::handshake::{Address, Hello, Stage};
-use crate::ibv::{QueuePair, Route};
+use crate::ibv::{Purpose, QueuePair};
 
 /// An unanswered datagram is repeated after half the time that it has been waited for, within
 /// these bounds.
@@ -38,7 +37,6 @@ pub(super) struct Link {
     /// Gone once the link is closed and its completions have been taken.
     pub pair: Option<QueuePair>,
     pub sends: SendQueue,
-    route: Option<Route>,
     call: Option<Call>,
     /// The last thing that went wrong while connecting.
     hitch: Option<io::Error>,
@@ -46,14 +44,7 @@ pub(super) struct Link {
 
 impl Link {
     fn new(state: State, pair: Option<QueuePair>, depth: u32) -> Box<Self> {
-        Box::new(Self {
-            state,
-            pair,
-            sends: SendQueue::new(depth),
-            route: None,
-            call: None,
-            hitch: None,
-        })
+        Box::new(Self { state, pair, sends: SendQueue::new(depth), call: None, hitch: None })
     }
 
     #[inline]
@@ -124,7 +115,6 @@ impl VerbsPort {
 
     /// Tells `peer` how far this side has come.
     fn send_wireup(&mut self, peer: usize) {
-        let Ok(address) = self.address_of(peer) else { return };
         let (shared, Some(link)) = (&self.shared, &mut self.links[peer]) else { return };
         let (&State::Open(stage), Some(pair)) = (&link.state, &link.pair) else { return };
         let hello = Hello::new(shared.context.job, shared.context.rank, pair.number(), stage);
@@ -132,39 +122,33 @@ impl VerbsPort {
             // Datagrams need not come back to their own queue pair, so we answer ourselves.
             return self.hear(peer, Hello::new(0, peer, hello.queue_pair(), Stage::Up));
         }
-        let route = link
-            .route
-            .take()
-            .map_or_else(|| Route::new(&shared.domain, &shared.path, &address), Ok);
-        if let Err(error) =
-            route.and_then(|route| self.datagrams.send(link.route.insert(route), hello))
+        if let Err(error) = self.send_hello(peer, hello)
+            && let Some(link) = &mut self.links[peer]
         {
             link.hitch = Some(error);
         }
     }
 
+    /// Sends `hello`, or drops it, as the network might, if the queue is full.
+    fn send_hello(&mut self, peer: usize, hello: Hello) -> io::Result<()> {
+        self.send_datagram(peer, Purpose::Handshake, bytemuck::bytes_of(&hello)).map(drop)
+    }
+
     /// Tells a peer across a wire that this port closes, since its device would go on trying until the timeout.
     pub(super) fn send_farewell(&mut self, peer: usize) {
-        let Some(link) = self.links[peer].as_ref().filter(|link| link.is_up()) else { return };
-        let (shared, route) = (&self.shared, link.route.as_ref());
-        if let Some(route) =
-            route.filter(|_| self.address_of(peer).is_ok_and(|it| !shared.is_looped(&it)))
-        {
-            let _ = self
-                .datagrams
-                .send(route, Hello::farewell(shared.context.job, shared.context.rank));
+        let is_up = self.links[peer].as_ref().is_some_and(|link| link.is_up());
+        if is_up && self.address_of(peer).is_ok_and(|it| !self.shared.is_looped(&it)) {
+            let context = &self.shared.context;
+            let _ = self.send_hello(peer, Hello::farewell(context.job, context.rank));
         }
     }
 
     #[cold]
-    pub(super) fn take_datagram(&mut self, completion: &ibv_wc) {
-        match self.datagrams.complete(completion) {
-            Ok(Some(hello)) => match hello.sender(self.shared.context.job, self.directory.len()) {
-                Some(peer) => self.hear(peer, hello),
-                None => tracing::debug!("ignored a datagram from outside the job"),
-            },
-            Ok(None) => {}
-            Err(error) => tracing::warn!("{} may be unable to connect: {error}", self.shared.name),
+    pub(super) fn take_hello(&mut self, bytes: &[u8]) {
+        let Ok(hello) = bytemuck::try_pod_read_unaligned::<Hello>(bytes) else { return };
+        match hello.sender(self.shared.context.job, self.links.len()) {
+            Some(peer) => self.hear(peer, hello),
+            None => tracing::debug!("ignored a datagram from outside the job"),
         }
     }
 

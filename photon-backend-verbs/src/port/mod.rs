@@ -1,5 +1,6 @@
 //! One endpoint's queues: posting, polling and sleeping.
 
+mod datagrams;
 mod links;
 
 use std::io;
@@ -9,11 +10,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ibverbs_sys::ibv_wc;
+use photon_core::backend::datagram::DatagramPort;
 use photon_core::backend::{
     Atomic, Directory, LocalPlace, Port, PortEvent, Read, Refusal, RemotePlace, Token, Write,
 };
 use photon_core::{Result, error};
 use photon_sys::clock::Moment;
+use photon_sys::datagrams::Handles;
 use photon_sys::send_queue::{Budget, Verb, token_of};
 use rustix::event::epoll;
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
@@ -22,7 +25,8 @@ use self::links::Link;
 use crate::backend::{Shared, failure};
 use crate::counters::{Count, Counters};
 use crate::handshake::Address;
-use crate::ibv::{AsyncEvent, Chain, CompletionQueue, Datagrams, ReceiveQueue, Request};
+use crate::ibv::{AsyncEvent, Chain, CompletionQueue, Datagrams, ReceiveQueue, Request, Route};
+use crate::multicast::Groups;
 use crate::names::{FLUSHED, completion_error, device_event};
 
 /// The most completions that one poll takes.
@@ -38,9 +42,11 @@ const DATAGRAM_IDS: u64 = 1 << 62;
 const RECEIVE_ID: u64 = u64::MAX;
 
 pub(crate) struct VerbsPort {
-    // Fields are dropped in this order: the datagrams before the routes in the links, and the
-    // links before the receive queue.
+    // Fields are dropped in this order: the groups before the datagrams, and the links before the
+    // receive queue.
+    groups: Option<Groups>,
     datagrams: Datagrams,
+    routes: Handles<Route>,
     links: Vec<Option<Box<Link>>>,
     receives: ReceiveQueue,
     completions: Arc<CompletionQueue>,
@@ -64,7 +70,7 @@ pub(crate) struct VerbsPort {
     directory: Directory,
     /// Fires when a datagram is due to be repeated.
     timer: OwnedFd,
-    /// An epoll set of the timer and, on the first port, the device's news.
+    /// An epoll set of the timer, the groups' news and, on the first port, the device's.
     slow: OwnedFd,
     takes_news: bool,
     counters: Arc<Counters>,
@@ -85,8 +91,11 @@ impl VerbsPort {
         for source in news.into_iter().chain([timer.as_fd()]) {
             epoll::add(&slow, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
         }
+        let room = (depths.datagram, shared.datagrams.max_len);
         Ok(Self {
-            datagrams: Datagrams::new(&completions, &shared.path, depths.datagram, DATAGRAM_IDS)?,
+            groups: shared.network.map(Groups::new),
+            datagrams: Datagrams::new(&completions, &shared.path, room, DATAGRAM_IDS)?,
+            routes: Handles::default(),
             links: (0..context.size).map(|_| None).collect(),
             receives: ReceiveQueue::new(&shared.domain, depths.receive, RECEIVE_ID)?,
             completions,
@@ -153,7 +162,7 @@ impl VerbsPort {
                         .map(|code| PortEvent::Immediate(u32::from_be(code).into())),
                 );
             } else if id >= DATAGRAM_IDS {
-                self.take_datagram(completion);
+                self.take_datagram(completion, events);
             } else if let Some((status, vendor)) = completion.error() {
                 self.take_failure(peer, sequence, (status, vendor), events);
             } else if let Some(Some(link)) = self.links.get_mut(peer) {
@@ -273,6 +282,10 @@ impl Port for VerbsPort {
         }
     }
 
+    fn datagrams(&mut self) -> Option<&mut dyn DatagramPort> {
+        Some(self)
+    }
+
     fn poll(&mut self, events: &mut Vec<PortEvent>) {
         self.submit();
         if let Some(completion) = self.early.take() {
@@ -295,6 +308,7 @@ impl Port for VerbsPort {
 
     fn slow_progress(&mut self, events: &mut Vec<PortEvent>) -> bool {
         self.call_again();
+        self.with_groups(Groups::serve);
         if self.takes_news {
             let news = std::iter::from_fn(|| self.shared.domain.context.news()).take(BATCH);
             events.extend(news.map(|news| self.report(&news)));
