@@ -8,6 +8,8 @@ use crate::library::socket_address;
 pub struct Address<'a> {
     /// A word that peers may read, to learn that all before the read has passed.
     pub beacon: RemotePlace,
+    /// The address of the datagram endpoint, in under 256 bytes, or nothing.
+    pub datagrams: &'a [u8],
     /// The provider's own address.
     pub name: &'a [u8],
 }
@@ -16,15 +18,18 @@ impl<'a> Address<'a> {
     /// The entry.
     pub fn encode(&self) -> Vec<u8> {
         let words = [self.beacon.address, self.beacon.key[0]];
-        [words.map(u64::to_le_bytes).as_flattened(), self.name].concat()
+        let len = [self.datagrams.len() as u8];
+        [words.map(u64::to_le_bytes).as_flattened(), &len, self.datagrams, self.name].concat()
     }
 
     /// The address in an entry, if it holds one.
     pub fn decode(bytes: &'a [u8]) -> Option<Self> {
-        let (head, name) = bytes.split_at_checked(16).filter(|(_, name)| !name.is_empty())?;
+        let (head, names) = bytes.split_at_checked(17)?;
+        let (datagrams, name) =
+            names.split_at_checked(head[16].into()).filter(|(_, name)| !name.is_empty())?;
         let word = |index: usize| u64::from_le_bytes(head.as_chunks().0[index]);
         let beacon = RemotePlace { address: word(0), key: [word(1), 0] };
-        Some(Self { beacon, name })
+        Some(Self { beacon, datagrams, name })
     }
 
     /// The provider's address with zeros after it: libfabric's calls take no length, and read as

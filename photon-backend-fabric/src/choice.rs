@@ -189,6 +189,7 @@ pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
         let best = best(false).or_else(|| best(true));
         let places: Vec<_> = devices.iter().map(Choice::place).collect();
         let mut attributes = best.map(Choice::attributes).unwrap_or_default();
+        attributes.extend(best.map(|best| crate::unreliable::attribute(best, settings)));
         attributes.push(make::fixed("interfaces", places.join(", ")));
         Device {
             problem: best.is_none().then(|| format!("{} excludes its devices", INTERFACE.name)),

@@ -59,6 +59,7 @@ constants! {
         FI_CONTEXT2 = 1 << 52;
         FI_PROV_ATTR_ONLY = 1 << 54;
         FI_RX_CQ_DATA = 1 << 56;
+        FI_MSG_PREFIX = 1 << 58;
         FI_CONTEXT = 1 << 59;
         FI_FETCH_ATOMIC = 1 << 58;
         FI_COMPARE_ATOMIC = 1 << 59;
@@ -82,6 +83,7 @@ constants! {
         FI_BUS_PCI = 1;
         FI_LINK_DOWN = 1;
         FI_EP_MSG = 1;
+        FI_EP_DGRAM = 2;
         FI_EP_RDM = 3;
         FI_PROGRESS_MANUAL = 2;
         FI_THREAD_DOMAIN = 3;
@@ -175,6 +177,8 @@ structures! {
     head fi_ops_av {
         size: usize,
         insert: unsafe extern "C" fn(*mut fid_av, *const u8, usize, *mut u64, u64, Ptr) -> c_int,
+        insertsvc: Ptr, insertsym: Ptr,
+        remove: unsafe extern "C" fn(*mut fid_av, *mut u64, usize, u64) -> c_int,
     }
 
     whole fi_cq_attr {
@@ -228,6 +232,10 @@ structures! {
     head fi_ops_msg {
         size: usize,
         recv: unsafe extern "C" fn(*mut fid_ep, Ptr, usize, Ptr, u64, Ptr) -> isize,
+        recvv: Ptr, recvmsg: Ptr,
+        send: unsafe extern "C" fn(*mut fid_ep, *const u8, usize, Ptr, u64, Ptr) -> isize,
+        sendv: Ptr, sendmsg: Ptr,
+        inject: unsafe extern "C" fn(*mut fid_ep, *const u8, usize, u64) -> isize,
     }
 
     whole fi_rma_iov { addr: u64, len: usize, key: u64, }

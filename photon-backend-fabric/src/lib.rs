@@ -9,6 +9,7 @@ mod address;
 mod cards;
 mod choice;
 mod connections;
+mod datagram_side;
 mod datagrams;
 mod domain_lock;
 mod ffi;
@@ -26,6 +27,7 @@ mod registration;
 mod signals;
 mod traffic;
 mod transfer;
+mod unreliable;
 mod variables;
 mod wire;
 
@@ -37,8 +39,11 @@ pub mod parsers {
 }
 
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
+use photon_core::backend::datagram::DatagramSupport;
 use photon_core::backend::{
     Access, Atomics, Attribute, Backend, Capabilities, Device, Port, Registration, WORTH_PINNING,
 };
@@ -74,7 +79,13 @@ const PORTS: Setting = Setting {
     name: "PHOTON_FABRIC_PORTS",
     default: "",
     kind: Kind::Text,
-    help: "The TCP ports to listen on, such as 50000-50100; unset, any",
+    help: "The TCP and UDP ports to listen on, such as 50000-50100; unset, any",
+};
+const DATAGRAMS: Setting = Setting {
+    name: "PHOTON_FABRIC_DATAGRAMS",
+    default: "yes",
+    kind: Kind::Switch,
+    help: "Whether datagrams have an endpoint of their own, which beside TCP is a UDP socket",
 };
 const LIBRARY: Setting = Setting {
     name: "PHOTON_FABRIC_LIBRARY",
@@ -84,7 +95,7 @@ const LIBRARY: Setting = Setting {
 };
 
 /// The variables that this backend reads. The first two may also be hinted.
-pub const SETTINGS: &[Setting] = &[PROVIDER, INTERFACE, PORTS, LIBRARY];
+pub const SETTINGS: &[Setting] = &[PROVIDER, INTERFACE, PORTS, DATAGRAMS, LIBRARY];
 
 /// Loads libfabric and chooses a provider and a device.
 pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
@@ -102,7 +113,12 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
     })?;
     tracing::info!("libfabric: {} on {}", choice.provider.name, choice.place());
     let locks = (0..context.endpoints).map(|_| OnceLock::new()).collect();
-    Ok(Box::new(Fabric { choice, context: context.clone(), locks }))
+    Ok(Box::new(Fabric {
+        choice,
+        context: context.clone(),
+        locks,
+        datagram_len: AtomicUsize::new(usize::MAX),
+    }))
 }
 
 /// Loads libfabric and lists the cards that a job can take, if it is on `one_host` or on several.
@@ -120,6 +136,8 @@ struct Fabric {
     context: Context,
     /// By port.
     locks: Box<[OnceLock<Arc<DomainLock>>]>,
+    /// The longest datagram that every open port takes.
+    datagram_len: AtomicUsize,
 }
 
 impl Fabric {
@@ -163,8 +181,13 @@ impl Backend for Fabric {
         self.choice.capabilities
     }
 
+    fn datagrams(&self) -> DatagramSupport {
+        DatagramSupport { max_len: self.datagram_len.load(Relaxed), ..Default::default() }
+    }
+
     fn open_port(&self, index: usize) -> Result<Box<dyn Port>> {
         let port = shielded(|| FabricPort::open(&self.choice, &self.context))?;
+        self.datagram_len.fetch_min(port.datagram_len(), Relaxed);
         match self.locks.get(index).map(|lock| lock.set(port.lock.clone())) {
             Some(Ok(())) => Ok(Box::new(port)),
             _ => Err(error!(InvalidArgument, "port {index} is open already, or beyond the last")),

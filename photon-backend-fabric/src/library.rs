@@ -114,14 +114,16 @@ impl Library {
             hints.caps = query.caps;
             hints.mode = query.mode;
             (*hints.ep_attr).r#type = query.endpoint_type;
-            (*hints.tx_attr).op_flags = FI_DELIVERY_COMPLETE;
             (*hints.tx_attr).msg_order = query.order;
             (*hints.rx_attr).msg_order = query.order;
             let domain = &mut *hints.domain_attr;
             domain.mr_mode = query.mr_mode;
             domain.threading = FI_THREAD_DOMAIN;
             domain.data_progress = FI_PROGRESS_MANUAL;
-            domain.resource_mgmt = FI_RM_ENABLED;
+            if query.endpoint_type != FI_EP_DGRAM {
+                (*hints.tx_attr).op_flags = FI_DELIVERY_COMPLETE;
+                domain.resource_mgmt = FI_RM_ENABLED;
+            }
             (*hints.fabric_attr).prov_name =
                 provider.as_ref().map_or(null_mut(), |name| name.as_ptr().cast_mut());
             let mut next = null_mut();

@@ -210,6 +210,8 @@ impl Batch {
 /// One entry of a [`Queue`].
 pub struct Completion {
     pub context: Ptr,
+    /// The bytes that a receive has taken.
+    pub len: usize,
     pub immediate: Option<u64>,
     pub outcome: Result<(), c_int>,
 }
@@ -249,7 +251,12 @@ impl Queue {
             // Some providers also mark the writer's own completion with `FI_REMOTE_CQ_DATA`.
             let arrived = entry.flags & FI_REMOTE_CQ_DATA != 0 && entry.flags & FI_WRITE == 0;
             let immediate = arrived.then_some(entry.data);
-            take(Completion { context: entry.op_context, immediate, outcome: Ok(()) });
+            take(Completion {
+                context: entry.op_context,
+                len: entry.len,
+                immediate,
+                outcome: Ok(()),
+            });
         }
         Ok(count)
     }
@@ -264,6 +271,7 @@ impl Queue {
         };
         Some(Completion {
             context: entry.op_context,
+            len: 0,
             immediate: None,
             outcome: Err(entry.err.abs()),
         })

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use corosensei::stack::DefaultStack;
+use photon_core::backend::datagram::{DatagramPort, Destination};
 use photon_core::backend::{
     Access, Atomic, Atomics, Capabilities, Directory, Port, PortEvent, Read, Refusal, Report, Write,
 };
@@ -16,6 +17,7 @@ use photon_sys::clock::Moment;
 use photon_sys::{EventFd, ForkGuard};
 
 use crate::choice::Choice;
+use crate::datagram_side::DatagramSide;
 use crate::domain_lock::DomainLock;
 use crate::memory::pinning_failure;
 use crate::operations::Waiter;
@@ -31,6 +33,9 @@ const LINGER: Duration = Duration::from_millis(250);
 const STACK_BYTES: usize = 1 << 20;
 
 pub struct FabricPort {
+    datagrams: Option<Box<DatagramSide>>,
+    /// Whether a poll looks for datagrams.
+    polls_datagrams: bool,
     pub lock: Arc<DomainLock>,
     address: Vec<u8>,
     descriptor: Option<OwnedFd>,
@@ -64,8 +69,11 @@ impl FabricPort {
             enrolment.map_err(|code| pinning_failure(choice, "register a page", code))?;
         let beacon = Beacon { enrolment, words };
         let traffic = Traffic::new(wire, beacon, choice.clone(), context.timeout);
+        let datagrams = DatagramSide::open(choice, context, bell.as_fd())?;
         Ok(Self {
-            address: traffic.address(),
+            address: traffic.address(datagrams.as_ref().map_or(&[], |side| &side.endpoint.name)),
+            datagrams,
+            polls_datagrams: false,
             lock: Arc::new(DomainLock::new(traffic, registrar, bell)),
             descriptor,
             provider: choice.provider.clone(),
@@ -76,6 +84,19 @@ impl FabricPort {
             owner: ForkGuard::this_process(),
             stack: DefaultStack::new(STACK_BYTES).map_err(system)?.into(),
         })
+    }
+
+    /// The longest datagram that it takes, or 0.
+    pub fn datagram_len(&self) -> usize {
+        self.datagrams.as_ref().map_or(0, |side| side.endpoint.max_len())
+    }
+
+    #[inline(never)]
+    fn with_datagrams<T>(&mut self, work: impl FnOnce(&mut DatagramSide) -> T) -> Option<T> {
+        let side = self.datagrams.as_mut()?;
+        let result = corosensei::on_stack(self.stack.get_mut(), || work(side));
+        self.polls_datagrams = side.needs_polls();
+        Some(result)
     }
 
     #[inline(always)]
@@ -124,6 +145,7 @@ impl Port for FabricPort {
     }
 
     fn start(&mut self, directory: Directory) -> Result<()> {
+        self.with_datagrams(|side| side.directory = directory.clone());
         self.with(|traffic| traffic.directory = directory);
         Ok(())
     }
@@ -190,8 +212,15 @@ impl Port for FabricPort {
         self.with(|traffic| traffic.wire.parts > 1)
     }
 
+    fn datagrams(&mut self) -> Option<&mut dyn DatagramPort> {
+        self.datagrams.is_some().then_some(self)
+    }
+
     fn poll(&mut self, events: &mut Vec<PortEvent>) {
         self.armed = false;
+        if self.polls_datagrams {
+            self.with_datagrams(|side| side.endpoint.poll(events));
+        }
         // The default TCP provider's poll fits the caller's stack, and is too frequent to leave it.
         if !self.connected {
             return self.with(|traffic| {
@@ -211,16 +240,19 @@ impl Port for FabricPort {
 
     fn slow_progress(&mut self, events: &mut Vec<PortEvent>) -> bool {
         self.lock.bell.clear();
+        let has_datagrams = self.with_datagrams(|side| side.slow_progress(events)) == Some(true);
         self.with(|traffic| {
             traffic.slow_progress();
             let more = !traffic.read_queue() || traffic.is_waiting();
             events.append(&mut traffic.news);
-            more
+            more || has_datagrams
         })
     }
 
     fn arm(&mut self) -> bool {
-        self.armed = self.with(|traffic| traffic.arm(self.descriptor.is_some()));
+        self.armed = (!self.polls_datagrams
+            || self.with_datagrams(DatagramSide::arm) == Some(true))
+            && self.with(|traffic| traffic.arm(self.descriptor.is_some()));
         self.armed
     }
 
@@ -229,7 +261,24 @@ impl Port for FabricPort {
     }
 
     fn slow_descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.lock.bell.as_fd())
+        Some(self.datagrams.as_ref().map_or(self.lock.bell.as_fd(), |side| side.descriptor()))
+    }
+}
+
+impl DatagramPort for FabricPort {
+    fn send(&mut self, to: Destination, bytes: &[u8]) -> Result<(), Refusal> {
+        let sent = match to {
+            Destination::Rank(peer) => self.with_datagrams(|side| side.send(peer, bytes)),
+            Destination::Group(_) => None,
+        };
+        let none = || error!(Unavailable, "{} has no multicast", self.provider.name);
+        sent.unwrap_or_else(|| Err(Refusal::Failed(none())))
+    }
+
+    fn set_polled(&mut self, polled: bool) {
+        if self.with_datagrams(|side| side.set_polled(polled)) == Some(false) {
+            self.lock.bell.raise();
+        }
     }
 }
 
@@ -244,8 +293,13 @@ impl Drop for FabricPort {
         {
             std::thread::yield_now();
         }
+        while self.with_datagrams(DatagramSide::is_sending) == Some(true)
+            && start.elapsed() < LINGER
+        {
+            std::thread::yield_now();
+        }
         corosensei::on_stack(self.stack.get_mut(), || {
-            shielded(|| *self.lock.lock_for_port() = None)
+            shielded(|| (self.datagrams, *self.lock.lock_for_port()) = (None, None))
         });
     }
 }

@@ -41,7 +41,8 @@ impl Provider {
         BY_PREFERENCE.into_iter().map(move |name| Self::named(name, version))
     }
 
-    fn core(&self) -> &str {
+    /// The lowest of its layers.
+    pub fn core(&self) -> &str {
         self.name.split(';').next().unwrap_or_default()
     }
 

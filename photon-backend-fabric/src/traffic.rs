@@ -93,8 +93,8 @@ impl Traffic {
         }
     }
 
-    pub fn address(&self) -> Vec<u8> {
-        Address { beacon: self.beacon.enrolment.remote, name: &self.wire.name }.encode()
+    pub fn address(&self, datagrams: &[u8]) -> Vec<u8> {
+        Address { beacon: self.beacon.enrolment.remote, datagrams, name: &self.wire.name }.encode()
     }
 
     /// Where `peer` is, for an error's text.
@@ -180,7 +180,7 @@ impl Traffic {
         let count = queue.read(
             &self.batch,
             #[inline(always)]
-            |Completion { context, immediate, outcome }| {
+            |Completion { context, immediate, outcome, .. }| {
                 if let Some(immediate) = immediate {
                     counters.immediates += 1;
                     news.push(PortEvent::Immediate(immediate));

@@ -44,6 +44,8 @@ fn entries(Facts { version, timeout, has_kdreg2, huge_pages }: Facts) -> Vec<Str
         format!("FI_PSM3_CONN_TIMEOUT={seconds}"),
         // Immediates that use up no receive can overrun the completion queue.
         "FI_EFA_USE_UNSOLICITED_WRITE_RECV=0".to_owned(),
+        // For datagrams, verbs would start a thread that answers on a TCP port of every interface.
+        "FI_VERBS_DGRAM_USE_NAME_SERVER=0".to_owned(),
     ];
     // Before Linux 5.13 efa aborts in `fork` without this. With it, it aborts if huge pages are asked for.
     entries.extend((!huge_pages).then(|| "FI_EFA_FORK_SAFE=1".to_owned()));

@@ -128,6 +128,6 @@ impl Wire {
 }
 
 /// All of `range`, starting `skip` ports in, so that a host's ranks seldom try the same one.
-fn rotated(range: &RangeInclusive<u16>, skip: usize) -> impl Iterator<Item = u16> + use<> {
+pub fn rotated(range: &RangeInclusive<u16>, skip: usize) -> impl Iterator<Item = u16> + use<> {
     range.clone().cycle().skip(skip % range.len()).take(range.len())
 }
