@@ -7,7 +7,7 @@ use photon::{Config, Photon};
 use photon_core::backend::{Report, Write};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::rig::Rig;
+use crate::rig::{Rig, context};
 
 /// Sends standard output to `file` from here on.
 fn redirect(file: &impl AsRawFd) {
@@ -62,5 +62,20 @@ fn the_provider_prints_nothing_and_its_sockets_keep_to_loopback_on_one_host() {
     if adapter == "ofa-v2-scm" {
         assert_eq!(address, "127.0.0.1");
         assert!(listening.lines().skip(1).all(|line| line.contains(": 0100007F:")), "{listening}");
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_survey_says_whether_there_are_datagrams_and_why_not() {
+    for extensions in ["yes", "no"] {
+        let changes = [("PHOTON_DAPL_EXTENSIONS", extensions)];
+        let survey = photon_backend_dapl::survey(&context(0, 1, &changes).settings).unwrap();
+        let said = &survey[0].attributes.iter().find(|it| it.name == "datagrams").unwrap().value;
+        let side = &mut Rig::new(1, &changes).0[0];
+        let has_them = side.backend.datagrams().is_usable();
+        assert_eq!(side.port.datagrams().is_some(), has_them);
+        let reason = if extensions == "yes" { "UD extension" } else { "PHOTON_DAPL_EXTENSIONS" };
+        assert_eq!(said.starts_with("none") && said.contains(reason), !has_them, "{said}");
     }
 }

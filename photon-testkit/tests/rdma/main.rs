@@ -3,6 +3,7 @@
 
 mod costs;
 mod dapl;
+mod datagrams;
 mod limits;
 mod link;
 mod pair;

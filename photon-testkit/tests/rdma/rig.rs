@@ -35,10 +35,10 @@ pub fn context(rank: usize, size: usize, changes: &[(&str, &str)]) -> Context {
 }
 
 pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
-    if is_verbs() {
-        photon_backend_verbs::open(context)
-    } else {
-        photon_backend_dapl::open(context)
+    match std::env::var("PHOTON_BACKEND").as_deref() {
+        Ok("verbs") => photon_backend_verbs::open(context),
+        Ok("fabric") => photon_backend_fabric::open(context),
+        _ => photon_backend_dapl::open(context),
     }
 }
 
@@ -52,6 +52,7 @@ pub struct Side {
     pub immediates: Vec<u64>,
     pub lost: Vec<(usize, Error)>,
     pub news: Vec<DeviceEvent>,
+    pub datagrams: Vec<Vec<u8>>,
     /// Whether it is left alone, as a stopped process would be.
     pub away: bool,
     wants_slow_progress: bool,
@@ -78,6 +79,7 @@ impl Side {
             immediates,
             lost,
             news,
+            datagrams: Vec::new(),
             away: false,
             wants_slow_progress: false,
         }
@@ -111,7 +113,7 @@ impl Side {
         for event in events {
             match event {
                 PortEvent::Device(news) => self.news.push(news),
-                PortEvent::Datagram(bytes) => panic!("a datagram of {} bytes", bytes.len()),
+                PortEvent::Datagram(bytes) => self.datagrams.push(bytes),
                 PortEvent::Immediate(code) => self.immediates.push(code),
                 PortEvent::Done(token, outcome) => self.ended.push((token, outcome)),
                 PortEvent::Lost(peer, error) | PortEvent::Declined(peer, error) => {
