@@ -1,5 +1,5 @@
 /* Preloaded in the guest, this lets uDAPL's UD extension run on Soft-RoCE. It addresses by LID alone,
- * so each such address handle is given the port's own GID. run-tests makes up the LID. */
+ * so each such address handle is given the port's own GID. scripts/softroce/run-tests makes up the LID. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
