@@ -5,7 +5,10 @@ use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 
 use photon_sys::cards::{self, Merit, Reach, within};
+use photon_sys::settings::Settings;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+use crate::INTERFACE;
 
 /// The merit of address `ip` on the interface `name`.
 pub fn merit(name: &str, ip: IpAddr) -> Merit {
@@ -69,6 +72,16 @@ fn inspect(name: &str) -> Option<(bool, String, String)> {
         answer[at..at + 32].iter().take_while(|&&b| b != 0).map(|&b| char::from(b)).collect()
     };
     Some((running, field(DRIVER), field(BUS)))
+}
+
+/// An address of this host that `PHOTON_FABRIC_INTERFACE` names, if it is set and names any: one of IPv4 if
+/// there is one, and none that is valid on its link alone if there is another.
+pub fn named_address(settings: &Settings) -> Option<IpAddr> {
+    let (list, all) = (settings.text(&INTERFACE)?, if_addrs::get_if_addrs().ok()?);
+    let named = all.iter().filter(|it| matches(list, &it.name, Some(it.ip())));
+    named
+        .min_by_key(|it| (it.is_loopback(), it.is_link_local(), it.ip().is_ipv6()))
+        .map(|it| it.ip())
 }
 
 /// Whether any of a `list` of names, addresses and subnets means `ip` on the interface `name`.

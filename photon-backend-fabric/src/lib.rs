@@ -35,7 +35,6 @@ mod wire;
 #[doc(hidden)]
 pub mod parsers {
     pub use crate::address::Address;
-    pub use crate::choice::ports;
 }
 
 use std::ptr::NonNull;
@@ -54,7 +53,9 @@ use photon_sys::settings::{Kind, Setting, Settings, size_text};
 
 pub use crate::cards::foresee;
 use crate::choice::Choice;
+pub use crate::choice::ports;
 use crate::domain_lock::DomainLock;
+pub use crate::interface::named_address;
 use crate::memory::pinning_failure;
 use crate::object::Domain;
 use crate::port::FabricPort;

@@ -26,6 +26,7 @@ use launcher::Launcher;
 pub use mpi;
 use nesting::Nesting;
 use place::Place;
+pub use tree::Bounds;
 
 #[doc(hidden)]
 pub use pmi::{exchange_once, line};
@@ -46,6 +47,9 @@ pub trait Bootstrap: Send {
 
     /// Gives every rank's bytes to every rank, in rank order. Lengths may differ, and may be 0.
     fn allgather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>>;
+
+    /// Says where it may listen for other hosts' ranks, before the first allgather.
+    fn confine(&mut self, _bounds: Bounds) {}
 
     /// Whether this rank can [`publish`](Self::publish). The first allgather may end that, and then
     /// does so on every rank.

@@ -18,7 +18,7 @@ use photon_core::{Error, Result, error};
 use photon_sys::{ForkGuard, lock};
 
 use crate::place::Place;
-use crate::tree::{Contact, Door, Stop, Tree};
+use crate::tree::{Bounds, Contact, Door, Stop, Tree};
 use crate::{Bootstrap, Fetch, MARK_BYTES, check_block, digest};
 use crate::{has_exited, never_arrived, out_of_step};
 
@@ -131,6 +131,7 @@ pub(crate) fn join<C: Client>(place: Place, timeout: Duration) -> Result<Box<dyn
         size,
         timeout,
         mark: None,
+        bounds: Bounds::default(),
         is_contested: C::may_be_contested(),
         _place: place,
         client: PhantomData,
@@ -156,11 +157,16 @@ extern "C" fn sign_off<C: Client>() {
 }
 
 impl<C: Client> Session<C> {
-    fn allgather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
+    fn allgather(
+        &mut self,
+        mine: &[u8],
+        bounds: &Bounds,
+        timeout: Duration,
+    ) -> Result<Vec<Vec<u8>>> {
         self.rounds += 1;
         let (blocks, carrier) = match std::mem::replace(&mut self.carrier, Carrier::Broken) {
             Carrier::Broken => return Err(out_of_step()),
-            Carrier::Undecided => self.first_allgather(mine, timeout)?,
+            Carrier::Undecided => self.first_allgather(mine, bounds, timeout)?,
             Carrier::Launcher => {
                 (lock(&self.line).client.allgather(self.rounds, mine, timeout)?, Carrier::Launcher)
             }
@@ -174,9 +180,14 @@ impl<C: Client> Session<C> {
     }
 
     /// The blocks go to the launcher too, where the ranks find them if they cannot make a tree.
-    fn first_allgather(&self, mine: &[u8], timeout: Duration) -> Result<(Vec<Vec<u8>>, Carrier)> {
+    fn first_allgather(
+        &self,
+        mine: &[u8],
+        bounds: &Bounds,
+        timeout: Duration,
+    ) -> Result<(Vec<Vec<u8>>, Carrier)> {
         let (client, (rank, size)) = (&mut lock(&self.line).client, self.place);
-        let door = Door::open(rank, size).ok();
+        let door = Door::open(rank, size, bounds).ok();
         let entry = door.as_ref().map_or(mine.to_vec(), |door| door.contact().append_to(mine));
         client.put(self.rounds, &entry, timeout)?;
         let contact = |rank| Ok(Contact::take_from(&mut client.get(self.rounds, rank, timeout)?));
@@ -238,6 +249,7 @@ struct Member<C> {
     /// A digest of rank 0's first block, in which init has a random number. That first exchange is
     /// not marked, so that any release can read another's version from it.
     mark: Option<[u8; MARK_BYTES]>,
+    bounds: Bounds,
     is_contested: bool,
     _place: Place,
     client: PhantomData<C>,
@@ -284,11 +296,16 @@ impl<C: Client> Bootstrap for Member<C> {
     fn allgather(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
         check_block(mine)?;
         let mark = self.mark.as_ref().map_or(&[][..], |mark| mark);
-        let blocks = self.with_session(|it| it.allgather(&[mine, mark].concat(), self.timeout))?;
+        let blocks = self
+            .with_session(|it| it.allgather(&[mine, mark].concat(), &self.bounds, self.timeout))?;
         let blocks = blocks.into_iter().enumerate().map(|(rank, block)| unmark(rank, block, mark));
         let blocks = blocks.collect::<Result<Vec<_>>>()?;
         self.mark.get_or_insert_with(|| digest(&blocks[0]));
         Ok(blocks)
+    }
+
+    fn confine(&mut self, bounds: Bounds) {
+        self.bounds = bounds;
     }
 
     fn can_publish(&self) -> bool {

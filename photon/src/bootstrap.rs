@@ -1,9 +1,13 @@
 //! Jobs that are not simply what the launcher started.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use photon_bootstrap::Bounds;
 use photon_core::Result;
+
+use crate::Config;
 
 type Joined = Box<dyn photon_bootstrap::Bootstrap>;
 
@@ -42,6 +46,18 @@ impl<'a> Bootstrap<'a> {
     pub fn mpi(communicator: &'a impl crate::mpi::traits::Communicator) -> Self {
         Self(Box::new(|timeout| photon_bootstrap::from_mpi(communicator, timeout)))
     }
+}
+
+/// Joins the job, and keeps the bootstrap to the interface and the ports that the settings allow.
+pub fn join(bootstrap: Bootstrap<'_>, config: &Config, timeout: Duration) -> Result<Joined> {
+    let mut joined = bootstrap.0(timeout)?;
+    joined.confine(Bounds {
+        address: photon_backend_fabric::named_address(&config.settings),
+        // A wrong value allows none. It is reported when the ranks have met.
+        ports: photon_backend_fabric::ports(&config.settings)
+            .unwrap_or(Some(RangeInclusive::new(1, 0))),
+    });
+    Ok(joined)
 }
 
 impl fmt::Debug for Bootstrap<'_> {

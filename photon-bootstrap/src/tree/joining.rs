@@ -3,7 +3,7 @@
 //! Both ends notice a call that fails. Their ranks then close all their connections, so the first allgather
 //! fails on every rank, and all go back to the launcher.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
@@ -11,17 +11,15 @@ use photon_core::Result;
 use photon_sys::clock::Deadline;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::{self, Errno, retry_on_intr};
-use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, sockopt};
+use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
 use super::edge::Edge;
+use super::tcp::{self, Bounds, FLAGS, stream};
 use super::{Family, Tree};
 use crate::wait::any_ready;
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-/// The most IP addresses in a contact.
-const ADDRESSES: usize = 8;
 /// The most callers that are kept waiting until they say who they are.
 const STRANGERS: usize = 64;
 /// What a block with a contact ends in.
@@ -68,68 +66,6 @@ impl Contact {
         let socket = stream(AddressFamily::UNIX)?;
         net::connect(&socket, &self.unix_address()?).map(|()| socket)
     }
-
-    /// Tries all addresses at once, and again where the rank does not listen yet.
-    fn call_over_tcp(&self, deadline: Deadline) -> Option<OwnedFd> {
-        // An address that this host has too, such as a container bridge's, leads nowhere else.
-        let own = addresses();
-        let theirs = self.addresses.iter().filter(|ip| !own.contains(ip));
-        let mut calls: Vec<_> = theirs.map(|&ip| (SocketAddr::new(ip, self.port), None)).collect();
-        let mut pause = Duration::from_millis(1);
-        while let Some(sleep) = deadline.next_sleep().filter(|_| !calls.is_empty()) {
-            for (address, call) in &mut calls {
-                match call.take() {
-                    Some(socket) if net::getpeername(&socket).is_ok() => return Some(socket),
-                    Some(socket) if sockopt::socket_error(&socket) == Ok(Ok(())) => {
-                        *call = Some(socket);
-                    }
-                    _ => *call = dial(*address),
-                }
-            }
-            std::thread::sleep(pause.min(sleep));
-            pause = (pause + pause / 4).min(sleep);
-        }
-        None
-    }
-}
-
-fn stream(family: AddressFamily) -> io::Result<OwnedFd> {
-    photon_sys::occupy_standard_descriptors();
-    let socket = net::socket_with(family, net::SocketType::STREAM, FLAGS, None)?;
-    if family != AddressFamily::UNIX {
-        // Accepted connections inherit it.
-        sockopt::set_tcp_nodelay(&socket, true)?;
-    }
-    Ok(socket)
-}
-
-fn dial(address: SocketAddr) -> Option<OwnedFd> {
-    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket = stream(family).ok()?;
-    matches!(net::connect(&socket, &address), Ok(()) | Err(Errno::INPROGRESS)).then_some(socket)
-}
-
-/// This host's addresses that mean something on another, those of IPv4 first.
-fn addresses() -> Vec<IpAddr> {
-    let is_scoped = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter().map(|it| it.ip());
-    let mut all: Vec<_> = all.filter(|ip| !ip.is_loopback() && !is_scoped(ip)).collect();
-    all.sort_by_key(IpAddr::is_ipv6);
-    all
-}
-
-/// Takes a TCP port, on which nothing listens yet.
-fn reserve_port() -> io::Result<(OwnedFd, u16)> {
-    let bind = |socket: OwnedFd, any: IpAddr| {
-        net::bind(&socket, &SocketAddr::new(any, 0))?;
-        let port = SocketAddr::try_from(net::getsockname(&socket)?)?.port();
-        Ok((socket, port))
-    };
-    let both = stream(AddressFamily::INET6).and_then(|socket| {
-        sockopt::set_ipv6_v6only(&socket, false)?;
-        bind(socket, Ipv6Addr::UNSPECIFIED.into())
-    });
-    both.or_else(|_| bind(stream(AddressFamily::INET)?, Ipv4Addr::UNSPECIFIED.into()))
 }
 
 /// A rank's sockets, from before it publishes its contact until its parent has looked for them.
@@ -143,14 +79,14 @@ pub(crate) struct Door {
 }
 
 impl Door {
-    pub(crate) fn open(rank: usize, size: usize) -> io::Result<Self> {
+    pub(crate) fn open(rank: usize, size: usize, bounds: &Bounds) -> io::Result<Self> {
         let family = Family::of(rank, size);
         let [mut name, mut password] = [[0; 8]; 2];
         for bytes in [&mut name, &mut password] {
             retry_on_intr(|| getrandom(&mut *bytes, GetRandomFlags::empty()))?;
         }
-        let (tcp, port) = family.children.first().and_then(|_| reserve_port().ok()).unzip();
-        let addresses = tcp.iter().flat_map(|_| addresses()).take(ADDRESSES).collect();
+        let (tcp, port) = family.children.first().and_then(|_| bounds.reserve(rank)).unzip();
+        let addresses = tcp.iter().flat_map(|_| bounds.addresses()).collect();
         let contact = Contact { name, password, port: port.unwrap_or(0), addresses };
         let unix = stream(AddressFamily::UNIX)?;
         net::bind(&unix, &contact.unix_address()?)?;
@@ -174,6 +110,7 @@ impl Door {
         for child in children {
             awaited.extend(contact_of(child.start)?.map(|contact| (child.start, contact)));
         }
+        self.tcp.iter().for_each(tcp::share);
         let is_far = awaited.iter().any(|(_, child)| child.call_on_this_host().is_err());
         let tcp = self.tcp.as_ref().filter(|tcp| is_far && net::listen(tcp, 1024).is_ok());
         let soon = Deadline::after(patience(self.size, timeout));
@@ -182,7 +119,10 @@ impl Door {
         if let &Some(rank) = parent
             && let Some(contact) = contact_of(rank)?
         {
-            let socket = contact.call_on_this_host().ok().or_else(|| contact.call_over_tcp(soon));
+            let socket = contact
+                .call_on_this_host()
+                .ok()
+                .or_else(|| tcp::call(&contact.addresses, contact.port, soon));
             above = socket.map(|socket| Edge { socket, rank });
             above.take_if(|edge| edge.write(&self.contact.password, timeout).is_err());
         }

@@ -7,9 +7,11 @@
 mod blocks;
 mod edge;
 mod joining;
+mod tcp;
 
 pub(crate) use edge::Stop;
 pub(crate) use joining::{Contact, Door};
+pub use tcp::Bounds;
 
 use std::ops::Range;
 use std::time::Duration;
@@ -107,7 +109,8 @@ mod tests {
 
     /// Runs `body` on a thread for each rank, with its tree.
     fn on_tree<T: Send>(size: usize, body: impl Fn(usize, Tree) -> T + Sync) -> Vec<T> {
-        let doors: Vec<_> = (0..size).map(|rank| Door::open(rank, size).unwrap()).collect();
+        let doors: Vec<_> =
+            (0..size).map(|rank| Door::open(rank, size, &Bounds::default()).unwrap()).collect();
         let entries: Vec<_> = doors.iter().map(|door| door.contact().append_to(b"")).collect();
         let (doors, entries, body) = (&doors, &entries, &body);
         std::thread::scope(|scope| {

@@ -172,7 +172,11 @@ fn as_rank(args: &Args, dossier: Option<&mut Dossier>) -> anyhow::Result<ExitCod
     // For a report the ranks must meet, even if one has a wrong setting. Init then names it.
     let config = if dossier.is_some() { internal::config_from_env() } else { Config::from_env()? };
     let timeout = internal::timeout(&config);
-    let bootstrap = photon_bootstrap::from_launcher(timeout.saturating_mul(VERDICT_TIMEOUTS))?;
+    let bootstrap = internal::join(
+        photon::Bootstrap::launcher(),
+        &config,
+        timeout.saturating_mul(VERDICT_TIMEOUTS),
+    )?;
     let (rank, size) = (bootstrap.rank(), bootstrap.size());
     let plan = Plan {
         seed: args.seed.unwrap_or_else(|| fastrand::u64(..1_000_000_000)),

@@ -39,7 +39,8 @@ pub fn start(
 ) -> Result<Job> {
     photon_sys::occupy_standard_descriptors();
     crate::log::follow(&config.settings);
-    let job = bootstrap.0(config.patience()).and_then(|joined| meet(config, joined, given));
+    let joined = crate::bootstrap::join(bootstrap, config, config.patience());
+    let job = joined.and_then(|joined| meet(config, joined, given));
     job.map_err(|error| crate::log::failed_init(&config.settings, error))
 }
 

@@ -13,6 +13,7 @@ use photon_sys::cards::Ranked;
 use photon_sys::settings::Settings;
 
 pub use crate::backends::{NETWORKS, Network};
+pub use crate::bootstrap::join;
 pub use crate::config::all_settings;
 pub use crate::handshake::{Hello, INIT_PREFIX, Report, decode, encode};
 pub use crate::status::{BlockedCall, Open, Status};

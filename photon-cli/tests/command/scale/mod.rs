@@ -90,15 +90,36 @@ fn ranks_that_are_dealt_to_many_hosts_ask_for_no_more() {
 }
 
 #[test]
-fn hosts_behind_a_firewall_meet_through_the_launcher_in_two_barriers() {
-    let firewall = "nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; }; \
-        add rule inet wall in tcp flags == syn tcp dport != 5000-5009 drop'";
+fn the_tree_keeps_to_the_named_interface_and_ports_and_leaves_them_to_the_endpoints() {
+    let firewall = "ip address add 10.8.0.$n/24 dev wire
+        nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; }
+        add rule inet wall in tcp flags == syn tcp dport != 5000-5003 counter drop
+        add rule inet wall in tcp flags == syn ip daddr != 10.8.0.0/24 counter drop'";
     let Some(hosts) = has_libfabric().then(|| Hosts::new(2, firewall)).flatten() else { return };
-    let all = count(8, |rank| {
+    let start = |rank| {
         let mut command = following(hosts.on(rank % 2), "init hosts=2");
-        command.env("PHOTON_FABRIC_PORTS", "5000-5009");
+        command.env("PHOTON_FABRIC_INTERFACE", "10.8.0.0/24");
+        command.env("PHOTON_FABRIC_PORTS", "5000-5003");
         command
-    });
+    };
+    // The second job finds the first one's connections lingering.
+    for _ in 0..2 {
+        assert_frugal(&count(8, start), 2);
+    }
+    for host in 0..2 {
+        let list = ["sh", "-c", "PATH=$PATH:/usr/sbin:/sbin nft list ruleset"];
+        let rules = finish(hosts.on(host).args(list)).success();
+        assert_eq!(rules.matches("packets 0 ").count(), 2, "{rules}");
+    }
+}
+
+#[test]
+fn hosts_that_cannot_make_a_tree_meet_through_the_launcher_in_two_barriers() {
+    let firewall =
+        "nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; }
+        add rule inet wall in tcp flags == syn drop'";
+    let Some(hosts) = Hosts::new(2, firewall) else { return };
+    let all = count(8, |rank| following(hosts.on(rank % 2), "simulated"));
     assert!(all.iter().all(|counts| counts.barriers == 2 && counts.fetched.len() == 7), "{all:?}");
 }
 

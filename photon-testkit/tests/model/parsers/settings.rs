@@ -29,7 +29,7 @@ pub fn settings(input: &[u8]) -> bool {
 
     let mut ports = Settings::default();
     ports.set("PHOTON_FABRIC_PORTS", &text);
-    match photon_backend_fabric::parsers::ports(&ports) {
+    match photon_backend_fabric::ports(&ports) {
         Ok(range) => assert!(range.is_none_or(|range| !range.is_empty() && !range.contains(&0))),
         Err(error) => assert_names(&error, "PHOTON_FABRIC_PORTS"),
     }
