@@ -3,8 +3,10 @@
 //! A key is two words. The first is a *handle*: a slot of the table, above it a generation that
 //! is never used twice, and a top bit for read-only memory. The second is the owner's *identity*: the job's number and the rank.
 //! Neighbours map the table and read it directly; ranks on the network ask through the control
-//! ring.
+//! ring. Where a device's keys are fragile, those who have asked are noted, and a release recalls the
+//! key from them.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
@@ -88,6 +90,24 @@ impl Table {
     }
 }
 
+/// An endpoint of this rank, and a rank that it has told a device's key.
+type Holder = (usize, usize);
+
+/// A released region whose key is being taken back. Each holder that has yet to answer has a reference to
+/// it, and it keeps the device's key open.
+pub struct Recall {
+    handle: u64,
+    _memory: Option<Arc<Memory>>,
+    /// The endpoints that have work to do for it.
+    pub endpoints: BTreeSet<usize>,
+}
+
+impl Recall {
+    pub(crate) fn handle(&self) -> u64 {
+        self.handle
+    }
+}
+
 #[derive(Default)]
 struct Slots {
     /// By slot, less one: slot 0 is never used, so that no key is all zero.
@@ -95,6 +115,10 @@ struct Slots {
     free: Vec<usize>,
     generation: u64,
     closed: bool,
+    /// By handle.
+    holders: BTreeMap<u64, BTreeSet<Holder>>,
+    /// What their endpoints have yet to take up.
+    recalls: Vec<(Holder, Arc<Recall>)>,
 }
 
 /// This rank's regions.
@@ -172,8 +196,8 @@ impl Regions {
     }
 
     /// Withdraws a region that [`expose`](Self::expose) gave, once. When this returns, no endpoint
-    /// touches it for a peer.
-    pub fn release(&self, region: &RemoteRegion) {
+    /// touches it for a peer. A device may, until the recall that it gives is the last reference.
+    pub fn release(&self, region: &RemoteRegion) -> Option<Arc<Recall>> {
         let [handle, _] = region.key();
         self.table.slot(handle).handle.store(0, Relaxed);
         // Pairs with the light fence in `Accessor::open`: either that sees the slot empty, or this
@@ -183,8 +207,18 @@ impl Regions {
             self.host.yield_now();
         }
         let (mut slots, index) = (self.slots(), handle as usize % SLOTS);
-        slots.memories[index - 1] = Weak::new();
+        let memory = std::mem::take(&mut slots.memories[index - 1]);
         slots.free.push(index);
+        let holders = slots.holders.remove(&handle)?;
+        let endpoints = holders.iter().map(|&(endpoint, _)| endpoint).collect();
+        let recall = Arc::new(Recall { handle, _memory: memory.upgrade(), endpoints });
+        slots.recalls.extend(holders.into_iter().map(|holder| (holder, recall.clone())));
+        Some(recall)
+    }
+
+    /// Whether every endpoint has taken `recall` up, which it does in its slow progress.
+    pub fn has_begun(&self, recall: &Arc<Recall>) -> bool {
+        !self.slots().recalls.iter().any(|(_, other)| Arc::ptr_eq(other, recall))
     }
 
     /// Withdraws every region at finalize, so that neighbours stop writing to them.
@@ -198,9 +232,18 @@ impl Regions {
 
     /// The memory of a live region.
     pub fn memory(&self, handle: u64) -> Option<Arc<Memory>> {
-        let slots = self.slots();
+        self.lend(handle, None)
+    }
+
+    fn lend(&self, handle: u64, holder: Option<Holder>) -> Option<Arc<Memory>> {
+        // A release empties the slot before it takes this lock, and so finds every holder.
+        let mut slots = self.slots();
         self.table.find(handle)?;
-        slots.memories.get((handle as usize % SLOTS).checked_sub(1)?)?.upgrade()
+        let memory = slots.memories.get((handle as usize % SLOTS).checked_sub(1)?)?.upgrade()?;
+        if let Some(holder) = holder.filter(|_| memory.has_device()) {
+            slots.holders.entry(handle).or_default().insert(holder);
+        }
+        Some(memory)
     }
 }
 
@@ -227,9 +270,25 @@ impl Accessor {
         self.table.exclusion().evict(rank, endpoint);
     }
 
-    /// The memory of a live region.
-    pub fn memory(&self, handle: u64) -> Option<Arc<Memory>> {
-        self.regions.memory(handle)
+    /// The memory of a live region, whose key on the device a release is to recall from `holder`.
+    pub fn lend(&self, handle: u64, holder: Option<Holder>) -> Option<Arc<Memory>> {
+        self.regions.lend(handle, holder)
+    }
+
+    /// The recalls that are new to `endpoint`, each with the rank to ask.
+    pub fn take_recalls(&self, endpoint: usize) -> Vec<(usize, Arc<Recall>)> {
+        let recalls = &mut self.regions.slots().recalls;
+        let own = recalls.extract_if(.., |((of, _), _)| *of == endpoint);
+        own.map(|((_, rank), recall)| (rank, recall)).collect()
+    }
+
+    /// Recalls nothing more through `endpoint`, whose port is closed.
+    pub fn end_loans(&self, endpoint: usize) {
+        self.regions.slots().holders.retain(|_, holders| {
+            holders.retain(|&(of, _)| of != endpoint);
+            !holders.is_empty()
+        });
+        self.take_recalls(endpoint);
     }
 
     /// Whether `handle` names a live region.

@@ -245,6 +245,7 @@ impl Worker {
         if self.last_call.load(SeqCst) {
             self.send_the_rest(&rounds);
         }
+        self.system.unattended.store(true, Relaxed);
         self.system.timeline.iter().for_each(|timeline| timeline.save());
     }
 

@@ -1,5 +1,7 @@
 //! Memory that peers read and write.
 
+mod recall;
+
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
@@ -226,7 +228,9 @@ impl Drop for Region {
     fn drop(&mut self) {
         // In a forked child the table and the registration are the parent's.
         if !self.space.is_inherited() {
-            self.space.regions.release(&self.remote);
+            if let Some(recall) = self.space.regions.release(&self.remote) {
+                recall::await_answers(recall, &self.space);
+            }
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.memory) };
         }

@@ -27,6 +27,8 @@ pub struct System {
     pub oversubscribed: bool,
     /// Wakes the progress thread.
     pub alarm: EventFd,
+    /// Whether that thread has ended.
+    pub unattended: AtomicBool,
     /// By endpoint: whether it has asked for the progress thread.
     pub calls: Box<[AtomicBool]>,
     /// By endpoint: whether that is to take over at once.
@@ -63,6 +65,7 @@ impl System {
             fence,
             oversubscribed,
             alarm,
+            unattended: AtomicBool::new(false),
             calls,
             handed_over,
             paces,

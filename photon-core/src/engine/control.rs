@@ -202,7 +202,7 @@ fn take_other(peer: &mut Peer, control: Control<'_>, number: u32, cx: &mut Conte
     let (rank, gone) = (peer.rank(), peer.channel.gone().is_some());
     let (link, via) = (&mut peer.channel.link, &mut cx.transport);
     let reply = match control {
-        Control::RkeyQuery { handle } => Reply::Ready(segment::describe(handle, cx)),
+        Control::RkeyQuery { handle } => Reply::Ready(segment::describe(handle, rank, cx)),
         Control::Gather { handle, runs } => Reply::Gather(Gather::new(handle, runs)?.into()),
         // No answer would ever be due for a position beyond the sender's credit.
         Control::Flush { position, bye } => {
@@ -235,6 +235,8 @@ fn take_other(peer: &mut Peer, control: Control<'_>, number: u32, cx: &mut Conte
         Control::Clear { .. } | Control::Fin => {
             return peer.sending.take_answer(number, control, &mut peer.channel, cx);
         }
+        Control::Recall { handle } => return peer.take_recall(handle, cx),
+        Control::Recalled => return peer.take_recalled(cx),
         Control::Urge { position } => {
             peer.inbox.messages.urge(position);
             return Some(());
@@ -286,7 +288,11 @@ fn take_reply(peer: &mut Peer, number: u32, reply: Control<'_>, cx: &mut Context
         }
         (Control::Done(_), Awaited::Ack | Awaited::Flush { .. }) => Ok(0),
         (Control::Rkey { address, len, device }, &mut Awaited::Rkey(key)) => {
-            cx.rkeys.insert(Mapped::described(rank, key, [address, len], device));
+            let rkey = Mapped::described(rank, key, [address, len], device);
+            match cx.transport.has_fragile_keys() {
+                true => cx.rkeys.insert_recallable(rkey),
+                false => _ = cx.rkeys.insert(rkey),
+            }
             Ok(0)
         }
         (Control::Refused, _) => Err(channel.dead_key()),

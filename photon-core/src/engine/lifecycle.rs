@@ -130,6 +130,7 @@ impl Engine {
         self.refuse_posts();
         let error = error!(Finalized, "this rank finalized before the operation ended");
         self.cx.transport.close_net();
+        self.cx.regions.end_loans(self.cx.env.index);
         for rank in self.contacted().to_vec() {
             self.lose(rank, error.clone());
         }

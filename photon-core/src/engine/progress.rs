@@ -297,6 +297,11 @@ impl Engine {
             timers |= net.slow_progress();
             let ended = net.take_period(PERIODS);
             net.take_deferred().into_iter().for_each(|rank| self.take_wireup(rank));
+            for (rank, recall) in self.cx.regions.take_recalls(self.cx.env.index) {
+                if let Some(peer) = self.peers.get_mut(rank) {
+                    peer.recall(recall, &mut self.cx);
+                }
+            }
             self.poll_network();
             for index in 0..if ended { self.contacted().len() } else { 0 } {
                 self.count_period(self.contacted()[index]);

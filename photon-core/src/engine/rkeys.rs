@@ -3,9 +3,9 @@
 use std::collections::{HashMap, VecDeque};
 use std::ops::Deref;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, Weak};
 
 use super::errors::outside;
 use crate::backend::RemotePlace;
@@ -33,7 +33,7 @@ pub struct Rkey {
     len: u64,
     /// The region in this process.
     mapped: Option<NonNull<u8>>,
-    /// The handle in a neighbour's table, or null.
+    /// The handle in a neighbour's table, a copy that a recall clears, or null.
     live: *const AtomicU64,
     eager_limit: usize,
     device: RemotePlace,
@@ -112,9 +112,11 @@ impl Rkey {
 pub struct Mapped {
     rkey: Rkey,
     _mappings: [Option<Arc<dyn Pages>>; 2],
+    /// That copy, if its owner will recall it.
+    handle: Option<Arc<AtomicU64>>,
 }
 
-// SAFETY: it does not change, and its pointers lead into its own mappings.
+// SAFETY: only an atomic of it changes, and its pointers lead to what it owns.
 unsafe impl Send for Mapped {}
 // SAFETY: as above.
 unsafe impl Sync for Mapped {}
@@ -124,7 +126,7 @@ impl Mapped {
     pub fn described(peer: usize, key: [u64; 2], bounds: [u64; 2], device: RemotePlace) -> Self {
         let [address, len] = bounds;
         let rkey = Rkey { key, peer, address, len, device, ..Rkey::NONE };
-        Self { rkey, _mappings: [None, None] }
+        Self { rkey, _mappings: [None, None], handle: None }
     }
 
     /// A region that was found in a neighbour's `table`, with its `pages` if it can be mapped.
@@ -138,7 +140,12 @@ impl Mapped {
         let mapped = pages.as_ref().map(|pages| pages.start());
         let eager_limit = if mapped.is_some() { EAGER_IF_MAPPED } else { MAX_PAYLOAD };
         let rkey = Rkey { key, peer, address, len, mapped, live, eager_limit, ..Rkey::NONE };
-        Self { rkey, _mappings: [Some(table), pages] }
+        Self { rkey, _mappings: [Some(table), pages], handle: None }
+    }
+
+    /// Has the operations that hold it issue nothing more, if it can be recalled.
+    fn revoke(&self) {
+        self.handle.iter().for_each(|handle| handle.store(0, Relaxed));
     }
 }
 
@@ -156,6 +163,8 @@ pub struct RkeyCache {
     recent: Box<[Rkey; RECENT]>,
     known: HashMap<[u64; 2], Arc<Mapped>>,
     ages: VecDeque<[u64; 2]>,
+    /// Forgotten entries that can be recalled, and that open operations may still hold.
+    evicted: Vec<Weak<Mapped>>,
     /// Whether any entry may have a mapping, and the bytes that were mapped since the last sweep.
     has_mappings: bool,
     unswept: usize,
@@ -170,6 +179,7 @@ impl Default for RkeyCache {
             recent,
             known: HashMap::new(),
             ages: VecDeque::new(),
+            evicted: Vec::new(),
             has_mappings: false,
             unswept: 0,
         }
@@ -232,14 +242,29 @@ impl RkeyCache {
             && let Some(oldest) = self.ages.pop_front()
         {
             self.recent[bucket(oldest)] = Rkey::NONE;
-            self.known.remove(&oldest);
+            if let Some(oldest) = self.known.remove(&oldest).filter(|it| it.handle.is_some()) {
+                self.evicted.retain(|evicted| evicted.strong_count() > 0);
+                self.evicted.push(Arc::downgrade(&oldest));
+            }
         }
         known
     }
 
+    /// The same for a region whose owner will recall it. All operations on it share one entry.
+    pub fn insert_recallable(&mut self, mut rkey: Mapped) {
+        if !self.known.contains_key(&rkey.key) {
+            let handle = Arc::new(AtomicU64::new(rkey.key[0]));
+            (rkey.rkey.live, rkey.handle) = (Arc::as_ptr(&handle), Some(handle));
+            self.insert(rkey);
+        }
+    }
+
     /// Forgets a region that its owner no longer knows.
     pub fn remove(&mut self, key: [u64; 2]) {
-        if self.known.remove(&key).is_some() {
+        let evicted = self.evicted.iter().filter_map(Weak::upgrade);
+        evicted.filter(|it| it.key == key).for_each(|it| it.revoke());
+        if let Some(known) = self.known.remove(&key) {
+            known.revoke();
             self.recent[bucket(key)] = Rkey::NONE;
             self.ages.retain(|&other| other != key);
         }
@@ -277,5 +302,24 @@ impl RkeyCache {
         self.recent.fill(Rkey::NONE);
         self.known.retain(|_, known| peer.is_some_and(|peer| peer != known.peer));
         self.ages.retain(|key| self.known.contains_key(key));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_recall_reaches_an_operation_whose_rkey_was_asked_for_twice_or_evicted() {
+        let described = |handle| Mapped::described(1, [handle, 1], [0, 8], RemotePlace::default());
+        for others in [0, KNOWN as u64] {
+            let mut cache = RkeyCache::default();
+            cache.insert_recallable(described(1));
+            let held = cache.get([1, 1]).unwrap();
+            (1..=1 + others).for_each(|handle| cache.insert_recallable(described(handle)));
+            assert_eq!((held.is_live(), cache.get([1, 1]).is_some()), (true, others == 0));
+            cache.remove([1, 1]);
+            assert!(!held.is_live() && cache.get([1, 1]).is_none());
+        }
     }
 }

@@ -35,6 +35,8 @@ pub const WINDOW_QUERY: u8 = 23;
 pub const WINDOW: u8 = 24;
 pub const WINDOW_RETURN: u8 = 25;
 pub const DEFER: u8 = 26;
+pub const RECALL: u8 = 28;
+pub const RECALLED: u8 = 29;
 /// In a kind: its bytes are in the bounce ring, and its last word says where.
 pub const BOUNCED: u8 = 32;
 
@@ -93,6 +95,10 @@ pub(crate) enum Control<'a> {
     Window(Option<RemotePlace>),
     /// Gives it back.
     WindowReturn,
+    /// Asks that a released region's name on the device be forgotten.
+    Recall { handle: u64 },
+    /// It is, and the device holds no transfer with it.
+    Recalled,
 }
 
 /// Bytes that a control record brings.
@@ -169,6 +175,8 @@ impl<'a> Control<'a> {
                 record!(WINDOW, [address, key[0], key[1]])
             }
             Self::WindowReturn => record!(WINDOW_RETURN, []),
+            Self::Recall { handle } => record!(RECALL, [handle]),
+            Self::Recalled => record!(RECALLED, []),
         }
     }
 
@@ -233,6 +241,8 @@ impl<'a> Control<'a> {
             WINDOW_QUERY => Self::WindowQuery,
             WINDOW => Self::Window(place(0)),
             WINDOW_RETURN => Self::WindowReturn,
+            RECALL => Self::Recall { handle: word(0)? },
+            RECALLED => Self::Recalled,
             _ => return None,
         };
         Some((control, record.aux))

@@ -373,7 +373,7 @@ impl Exposed {
 
     /// Withdraws its key, and keeps its memory.
     pub fn release(&mut self) {
-        self.regions.take().inspect(|regions| regions.release(&self.remote));
+        self.regions.take().inspect(|regions| _ = regions.release(&self.remote));
     }
 }
 

@@ -5,6 +5,7 @@ mod backlog;
 mod inquiry;
 mod op;
 mod ordering;
+mod recall;
 mod replies;
 mod state;
 mod table;

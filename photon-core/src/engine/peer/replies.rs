@@ -68,8 +68,8 @@ impl Replies {
             Path::QueuedReply.taken();
             self.queue.push_back((number, reply));
         }
-        // One more may be about a window.
-        (self.queue.len() <= MAX_COMMANDS + 1).then_some(())
+        // One more may be about a window, and two about recalls.
+        (self.queue.len() <= MAX_COMMANDS + 3).then_some(())
     }
 
     /// Sends what there is room for, in order.

@@ -6,6 +6,7 @@ use super::admission::{Admission, Need};
 use super::backlog::{Backlog, Turn, overhead};
 use super::op::{Next, Op};
 use super::ordering::Ordering;
+use super::recall::Recalls;
 use super::replies::{Replies, Reply};
 use crate::counters::Stat;
 use crate::engine::channel::Channel;
@@ -40,6 +41,7 @@ pub struct Peer {
     pub inbox: Inbox,
     pub(super) ordering: Ordering,
     pub(super) backlog: Option<Box<Backlog>>,
+    pub(super) recalls: Option<Box<Recalls>>,
     pub replies: Replies,
     pub sending: Sending,
     pub receiving: Receiving,
@@ -55,6 +57,7 @@ impl Peer {
             inbox,
             ordering,
             backlog: None,
+            recalls: None,
             replies,
             sending,
             receiving,
@@ -611,6 +614,9 @@ impl Peer {
             _ => Ok(0),
         };
         cx.transport.net_mut().into_iter().for_each(|net| net.unstage(awaited.staged()));
+        if self.recalls.is_some() {
+            self.note_for_recall(number, cx);
+        }
         self.end_fragment(number, result, cx);
         sound
     }
@@ -621,6 +627,7 @@ impl Peer {
         cx.scheduler.set(Flag::Bereft, true);
         stir(&mut cx.scheduler);
         cx.rkeys.forget(Some(self.rank()));
+        self.recalls = None;
         for number in self.channel.inflight.numbers(false) {
             self.end_fragment(number, Err(error.clone()), cx);
         }

@@ -208,9 +208,10 @@ impl Segment {
     }
 }
 
-/// The target's reply to a query about `handle`.
-pub fn describe(handle: u64, cx: &Context) -> Control<'static> {
-    cx.regions.memory(handle).map_or(Control::Refused, |memory| Control::Rkey {
+/// The target's reply to the query of `rank` about `handle`.
+pub fn describe(handle: u64, rank: usize, cx: &Context) -> Control<'static> {
+    let holder = cx.transport.has_fragile_keys().then_some((cx.env.index, rank));
+    cx.regions.lend(handle, holder).map_or(Control::Refused, |memory| Control::Rkey {
         address: memory.start().as_ptr() as u64,
         len: memory.size() as u64,
         device: memory.remote(cx.env.index),

@@ -46,6 +46,10 @@ impl Transport {
         self.net.as_mut()
     }
 
+    pub fn has_fragile_keys(&self) -> bool {
+        self.net().is_some_and(|net| net.can().fragile_keys)
+    }
+
     /// This endpoint's own doorbell, if it has neighbours.
     pub fn doorbell(&self) -> Option<Doorbell> {
         self.doorbell.as_ref().map(|(doorbell, _)| *doorbell)
