@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod info;
 mod memory;
+mod proxy;
 mod run;
 mod status;
 mod units;
@@ -54,6 +55,8 @@ enum Command {
     Check(check::Args),
     /// Say what a live rank is blocked in, and what it waits for
     Status(status::Args),
+    /// Lend this host's network to ranks that have none
+    Proxy(proxy::Args),
 }
 
 fn main() -> ExitCode {
@@ -73,6 +76,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::main(&args),
         Command::Check(args) => check::main(&args),
         Command::Status(args) => status::main(&args),
+        Command::Proxy(args) => proxy::main(&args),
     };
     outcome.unwrap_or_else(|error| {
         say(format_args!("{error:#}"));

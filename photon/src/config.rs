@@ -10,6 +10,7 @@ use photon_sys::backend::TIMEOUT;
 use photon_sys::settings::{Kind, Setting, Settings, wrong};
 
 use crate::backends::NETWORKS;
+use crate::proxy::{self, Proxy};
 
 pub const BACKEND: Setting = Setting {
     name: "PHOTON_BACKEND",
@@ -94,6 +95,8 @@ pub fn all_settings() -> impl Iterator<Item = &'static Setting> {
         COUNTERS,
         TRACE,
         GATHER_ADDRESSES,
+        proxy::PROXY,
+        proxy::FOLDER,
     ];
     OWN.iter().chain(NETWORKS.iter().flat_map(|network| network.settings))
 }
@@ -218,6 +221,7 @@ impl Config {
     pub(crate) fn resolve(&self) -> Result<Resolved> {
         let settings = &self.settings;
         all_settings().try_for_each(|setting| settings.check(setting))?;
+        Proxy::of(settings)?;
         let number = |setting| {
             let number = settings.count(setting)?;
             usize::try_from(number).map_err(|_| error!(Setting, "{} is too large", setting.name))

@@ -33,6 +33,8 @@ pub struct Hello {
     pub fetches: bool,
     /// Whether it has `membarrier`.
     pub asymmetric: bool,
+    /// Whether it asks for a proxy.
+    pub proxy: bool,
     /// The cards that it could use.
     pub cards: photon_sys::cards::Offer,
     /// The boot id of its kernel.

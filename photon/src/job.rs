@@ -12,6 +12,7 @@ use photon_core::backend::Attribute;
 use photon_core::memory::Registrar;
 use photon_core::regions::Regions;
 use photon_core::{Filter, RemoteRegion, Result, error, make};
+use photon_proxy::Hosting;
 use photon_sys::clock::Moment;
 use photon_sys::{ForkGuard, lock};
 
@@ -66,6 +67,8 @@ pub struct Job {
     bootstrap: Mutex<Option<Box<dyn photon_bootstrap::Bootstrap>>>,
     /// Taken by finalize.
     progress_thread: Mutex<Option<ProgressThread>>,
+    /// Its service as its neighbours' proxy.
+    hosting: Mutex<Option<Hosting>>,
 }
 
 impl Job {
@@ -85,7 +88,12 @@ impl Job {
             bootstrap_name: bootstrap.name(),
             bootstrap: Mutex::new(Some(bootstrap)),
             progress_thread: Mutex::new(Some(progress_thread)),
+            hosting: Mutex::default(),
         }
+    }
+
+    pub fn host(&self, hosting: Option<Hosting>) {
+        *lock(&self.hosting) = hosting;
     }
 
     pub fn rank(&self) -> usize {
@@ -162,6 +170,7 @@ impl Job {
         }
         self.print_counters();
         lock(&self.bootstrap).take();
+        lock(&self.hosting).take().filter(|_| orderly).into_iter().for_each(Hosting::outlast_rank);
         drained
     }
 

@@ -60,6 +60,7 @@ mod log;
 mod mapped;
 mod operations;
 mod progress_thread;
+mod proxy;
 mod region;
 mod status;
 mod system;

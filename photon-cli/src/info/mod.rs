@@ -8,7 +8,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use photon::internal::{self, NETWORKS, Network};
+use photon::internal::{self, NETWORKS, Network, Proxy};
 use photon::{Attribute, Config, Photon};
 use photon_bootstrap::Bootstrap;
 use photon_core::backend::{Atomics, Capabilities, Immediate};
@@ -18,6 +18,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 const SHM: &str = "shm";
+const NEIGHBOUR: &str = "neighbour";
 /// How alike two names must be for one to be offered in place of the other.
 const LIKENESS: f64 = 0.75;
 
@@ -52,6 +53,27 @@ struct Routes {
     other_hosts: Option<&'static str>,
     /// The device or the provider that leads to other hosts.
     device: Option<String>,
+    /// The address of the `photon proxy` that has it, or `neighbour`.
+    proxy: Option<String>,
+}
+
+impl Routes {
+    /// Leads the route to other hosts through the proxy that the settings ask for.
+    fn follow_proxy(&mut self, backend: &str, config: &mut Config) -> photon::Result<()> {
+        match Proxy::of(internal::settings(config)).ok().flatten().filter(|_| backend != SHM) {
+            None => {}
+            Some(Proxy::Neighbour) => self.proxy = Some(NEIGHBOUR.into()),
+            Some(Proxy::Process(address)) => {
+                (self.other_hosts, self.device, self.proxy) =
+                    (None, None, Some(address.to_string()));
+                let (backend, card) =
+                    photon_proxy::route(&address, backend, internal::timeout(config))?;
+                self.other_hosts = NETWORKS.iter().map(|it| it.name).find(|&name| name == backend);
+                self.device = Some(card);
+            }
+        }
+        Ok(())
+    }
 }
 
 #[derive(Serialize)]
@@ -132,7 +154,8 @@ fn gather(mut config: Config) -> Info {
     let best = ranking.first().filter(|best| best.place.is_some());
 
     let trial = errors.is_empty().then(|| {
-        Photon::init_with(config, internal::bootstrap_from(|_| alone())).map(|job| job.attributes())
+        Photon::init_with(config.clone(), internal::bootstrap_from(|_| alone()))
+            .map(|job| job.attributes())
     });
     let failure =
         trial.as_ref().and_then(|trial| trial.as_ref().err()).map(|error| error.to_string());
@@ -146,7 +169,17 @@ fn gather(mut config: Config) -> Info {
     let net = backends.iter().find(|backend| Some(backend.name) == net && backend.available);
     let device = best.and_then(|best| best.card.provider.clone());
     let device = device.or_else(|| Some(net?.first_choice()?.name.clone()));
-    warnings.extend(cards::idle_ports(&Sysfs::here().rdma_ports(), best));
+    let mut routes = Routes {
+        same_host: failure.is_none().then_some(same_host),
+        other_hosts: net.map(|backend| backend.name),
+        device,
+        proxy: None,
+    };
+    let asked = named.unwrap_or(if chosen == SHM { SHM } else { "auto" });
+    warnings.extend(routes.follow_proxy(asked, &mut config).err().map(|error| error.to_string()));
+    if routes.proxy.is_none() {
+        warnings.extend(cards::idle_ports(&Sysfs::here().rdma_ports(), best));
+    }
 
     let features = [
         ("verbs", cfg!(feature = "verbs")),
@@ -166,11 +199,7 @@ fn gather(mut config: Config) -> Info {
     Info {
         version: env!("CARGO_PKG_VERSION"),
         features: features.into_iter().filter_map(|(name, built)| built.then_some(name)).collect(),
-        routes: Routes {
-            same_host: failure.is_none().then_some(same_host),
-            other_hosts: net.map(|backend| backend.name),
-            device,
-        },
+        routes,
         cards: ranking.into_iter().map(Into::into).collect(),
         backends,
         attributes: attributes.map(attribute).collect(),

@@ -15,7 +15,13 @@ pub(super) fn write(out: &mut impl Write, info: &Info) -> Result<()> {
     writeln!(out, "Photon {} (features: {features})\n\nRoutes", info.version)?;
     writeln!(out, "  same host    {}", info.routes.same_host.unwrap_or("none"))?;
     let device = info.routes.device.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
-    writeln!(out, "  other hosts  {}{device}", info.routes.other_hosts.unwrap_or("none"))?;
+    let route = format!("{}{device}", info.routes.other_hosts.unwrap_or("none"));
+    let route = match info.routes.proxy.as_deref() {
+        None => route,
+        Some(super::NEIGHBOUR) => format!("through a neighbour; a rank that serves takes {route}"),
+        Some(address) => format!("{route}, through the proxy at {address}"),
+    };
+    writeln!(out, "  other hosts  {route}")?;
 
     if !info.cards.is_empty() {
         writeln!(out, "\nCards, the best first")?;

@@ -7,7 +7,7 @@
 mod bind;
 mod children;
 mod server;
-mod signals;
+pub(crate) mod signals;
 mod spawn;
 mod supervisor;
 

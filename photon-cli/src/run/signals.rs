@@ -10,16 +10,16 @@ use libc::signalfd_siginfo;
 use rustix::process::Signal;
 
 /// These end the job.
-pub(super) const ENDING: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
+pub(crate) const ENDING: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
 const OTHERS: [Signal; 3] = [Signal::USR1, Signal::USR2, Signal::CHILD];
 
-pub(super) struct Signals {
+pub(crate) struct Signals {
     file: File,
     pub(super) former: Mask,
 }
 
-pub(super) struct Caught {
-    pub(super) signal: Signal,
+pub(crate) struct Caught {
+    pub(crate) signal: Signal,
     /// A key was pressed, so the whole process group has the signal already.
     pub(super) from_terminal: bool,
 }
@@ -37,7 +37,7 @@ impl Mask {
 }
 
 impl Signals {
-    pub(super) fn take() -> io::Result<Self> {
+    pub(crate) fn take() -> io::Result<Self> {
         // SAFETY: the structs are plain data that outlive the calls, and the descriptor is new.
         unsafe {
             let (mut set, mut former, mut hangup) = (zeroed(), zeroed(), zeroed());
@@ -62,7 +62,7 @@ impl Signals {
     }
 
     /// Waits for a signal.
-    pub(super) fn next(&self) -> io::Result<Caught> {
+    pub(crate) fn next(&self) -> io::Result<Caught> {
         let mut info = [0; size_of::<signalfd_siginfo>()];
         (&self.file).read_exact(&mut info)?;
         let field = |offset: usize| i32::from_ne_bytes(info.as_chunks().0[offset / 4]);

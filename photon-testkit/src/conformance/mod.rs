@@ -82,9 +82,11 @@ fn runs() -> Vec<Run> {
 
 fn is_wanted(run: &Run, target: &Target) -> bool {
     let (name, part) = (run.to_string(), std::env::var("CONFORMANCE_CASE").unwrap_or_default());
+    let has_proxy = target.environment.iter().any(|(name, _)| name == "PHOTON_PROXY");
     let possible = match run.case.needs {
         Needs::Nothing | Needs::Victim => true,
-        Needs::FaultyNetwork => !target.is_shared_memory(),
+        // Those cases open the device themselves.
+        Needs::FaultyNetwork => !target.is_shared_memory() && !has_proxy,
         Needs::Simulator => target.simulated.is_some(),
         Needs::Gigabytes => target.huge,
     };

@@ -6,6 +6,7 @@
 mod assembly;
 mod network;
 mod outcome;
+mod proxies;
 mod roster;
 
 use std::cell::RefCell;
@@ -15,6 +16,7 @@ use photon_backend_shm::{Name, Sockets};
 use photon_bootstrap::Bootstrap;
 use photon_core::backend::{Backend, Directory};
 use photon_core::{Result, error};
+use photon_proxy::Hosting;
 use photon_sys::backend::Context;
 use photon_sys::cards::Host;
 
@@ -25,6 +27,7 @@ use self::roster::Roster;
 use crate::config::{Config, GATHER_ADDRESSES, Resolved, TRACE};
 use crate::handshake::{Hello, Report, round};
 use crate::job::Job;
+use crate::proxy::Proxy;
 use crate::system::System;
 use crate::timeline::Timeline;
 
@@ -63,13 +66,13 @@ fn meet(
     let directory = Directory::new(size, move |rank, lookup| {
         later.get().map_or(Ok(None), |all| all.look_up(rank, lookup))
     });
-    let built = build(config, &own, &roster, given, &directory);
-    let report = built.as_ref().map_err(Clone::clone).map(|(_, report)| Report {
+    let built = build(config, &own, &roster, given, &mut *bootstrap, &directory);
+    let report = built.as_ref().map_err(Clone::clone).map(|(_, report, _)| Report {
         addresses: if fetches { Vec::new() } else { report.addresses.clone() },
         ..report.clone()
     });
     let reports = round(&mut *bootstrap, report)?;
-    let (assembly, report) = built?;
+    let (assembly, report, hosting) = built?;
 
     let Outcome { hosts, terms, mut directory } = Outcome::read(&own, &assembly, reports)?;
     if fetches && terms.is_some() {
@@ -78,6 +81,7 @@ fn meet(
     addresses.get_or_init(|| directory);
     let oversubscribed = assembly.space.system.oversubscribed;
     let job = assembly.run(own.resolved, bootstrap, hosts, terms);
+    job.host(hosting);
     tracing::info!(rank, size, backend = job.backend_name(), oversubscribed, "started");
     Ok(job)
 }
@@ -104,6 +108,7 @@ fn prepare(config: &Config, bootstrap: &dyn Bootstrap, is_given: bool) -> Result
     let cards = crate::cards::survey(backend, &config.settings);
     // First, so that it cannot lack a descriptor unless the sockets do too.
     let hello = roster::hello(&resolved, cards.offer(), !gathers && bootstrap.can_publish())?;
+    let hello = Hello { proxy: !is_given && Proxy::of(&config.settings)?.is_some(), ..hello };
     let sockets = (0..resolved.endpoints).map(|index| Sockets::open(Name(hello.name), index));
     let sockets = sockets.collect::<Result<_>>()?;
     let shares = !is_given && matches!(resolved.backend, "auto" | "shm");
@@ -116,10 +121,11 @@ fn build(
     own: &Own,
     roster: &Roster,
     given: Option<Opener<'_>>,
+    bootstrap: &mut dyn Bootstrap,
     directory: &Directory,
-) -> Result<(Assembly, Report)> {
+) -> Result<(Assembly, Report, Option<Hosting>)> {
     let (Own { resolved, .. }, &Roster { rank, job, .. }) = (own, roster);
-    let (names, size) = (roster.neighbours(&own.hello, directory.len())?, directory.len());
+    let (names, size) = (roster.neighbours(&own.hello, directory.len()), directory.len());
     let context = Context {
         rank,
         size,
@@ -127,13 +133,17 @@ fn build(
         local_size: roster.local.len(),
         endpoints: resolved.endpoints,
         job,
-        one_host: names.iter().all(Option::is_some),
+        one_host: names.as_ref().is_ok_and(|names| names.iter().all(Option::is_some)),
         timeout: resolved.limits.timeout,
         settings: config.settings.clone(),
     };
     let needs_network = !own.shares || resolved.backend == "auto" && !context.one_host;
-    let open = || Network::open(&context, given, own, roster);
-    let network = needs_network.then(open).transpose()?;
+    let wanted = names.as_ref().map(|_| needs_network.then_some(&context)).map_err(Clone::clone);
+    let (network, hosting) = match roster.has_proxy {
+        true => proxies::open(bootstrap, wanted, resolved.backend)?.unzip(),
+        false => (wanted?.map(|it| Network::open(it, given, own, roster)).transpose()?, None),
+    };
+    let names = names?;
     let offer = network.as_ref().map(Network::offer);
     let host = names.iter().position(Option::is_some).unwrap_or(rank) as u32;
 
@@ -145,7 +155,7 @@ fn build(
     let neighbours = own.shares.then(|| Neighbours { sockets: &own.sockets, names });
     let assembly = Assembly::new(&context, resolved, system, neighbours, network, directory)?;
     let addresses = assembly.addresses();
-    Ok((assembly, Report { offer, host, addresses }))
+    Ok((assembly, Report { offer, host, addresses }, hosting.flatten()))
 }
 
 /// Leaves this rank's addresses with the launcher, and gives a directory that fetches the others'.

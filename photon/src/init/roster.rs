@@ -37,6 +37,7 @@ pub fn hello(resolved: &Resolved, cards: cards::Offer, fetches: bool) -> Result<
         agreed: resolved.agreed().map(|(_, value)| value).into(),
         fetches,
         asymmetric: photon_sys::register_fences(),
+        proxy: false,
         cards,
         kernel: u128::from_str_radix(&boot.trim().replace('-', ""), 16).unwrap_or(0),
         user: (rustix::process::geteuid().as_raw(), users),
@@ -57,6 +58,8 @@ pub struct Roster {
     pub time: u64,
     /// Whether all ranks can fetch addresses from the launcher.
     pub all_fetch: bool,
+    /// Whether any asks for a proxy.
+    pub has_proxy: bool,
     pub cards: BTreeSet<cards::Offer>,
     /// The ranks of this kernel, in order.
     pub local: Vec<(usize, Hello)>,
@@ -69,7 +72,8 @@ impl Roster {
         hellos: impl Iterator<Item = Result<Hello>>,
     ) -> Result<Self> {
         let (cards, local, mut agreement) = Default::default();
-        let mut roster = Self { rank, job: 0, time: 0, all_fetch: true, cards, local };
+        let mut roster =
+            Self { rank, job: 0, time: 0, all_fetch: true, has_proxy: false, cards, local };
         for (other, hello) in hellos.enumerate() {
             let mut hello = hello?;
             if other == 0 {
@@ -77,6 +81,7 @@ impl Roster {
             }
             Agreement::add(&mut agreement, other, std::mem::take(&mut hello.agreed));
             roster.all_fetch &= hello.fetches;
+            roster.has_proxy |= hello.proxy;
             roster.cards.insert(std::mem::take(&mut hello.cards));
             if hello.kernel == own.hello.kernel {
                 roster.local.push((other, hello));
@@ -103,6 +108,7 @@ impl Roster {
     }
 
     /// Whether this kernel's ranks outnumber the CPUs in any of their masks, if one is known, or a cgroup's quota.
+    /// A proxy needs a CPU too.
     pub fn is_oversubscribed(&self, own: &Hello) -> bool {
         let mut union = Vec::new();
         for (_, Hello { cpus, .. }) in &self.local {
@@ -111,6 +117,8 @@ impl Roster {
         }
         let cpus: usize = union.iter().map(|byte| byte.count_ones() as usize).sum();
         let quotas = self.local.iter().map(|(_, hello)| &hello.quotas[..]);
-        (1..self.local.len()).contains(&cpus) || cgroup::exceeds_quota(&own.quotas, quotas)
+        let proxies = usize::from(self.local.iter().any(|(_, hello)| hello.proxy));
+        (1..self.local.len() + proxies).contains(&cpus)
+            || cgroup::exceeds_quota(&own.quotas, quotas)
     }
 }

@@ -16,6 +16,7 @@ pub use crate::backends::{NETWORKS, Network};
 pub use crate::bootstrap::join;
 pub use crate::config::all_settings;
 pub use crate::handshake::{Hello, INIT_PREFIX, Report, decode, encode};
+pub use crate::proxy::{Lender, Proxy};
 pub use crate::status::{BlockedCall, Open, Status};
 use crate::{Bootstrap, Config, Error, Photon, Result};
 

@@ -18,6 +18,7 @@ pub(super) const SHARED_MEMORY_DESCRIPTORS: usize = 11;
 fn descriptors_per_peer(photon: &Photon) -> usize {
     let is_scm = |found: &Attribute| found.name == "adapter" && !found.value.contains("cma");
     match photon.backend() {
+        _ if photon.attributes().iter().any(|found| found.name == "proxy") => 0,
         "shm" => 2,
         "fabric" => 1,
         "dapl" if photon.attributes().iter().any(is_scm) => 2,
