@@ -168,6 +168,7 @@ impl Trunk {
     }
 
     /// Posts the notices that there is room for. One that fails leaves its peer to the timeout.
+    #[inline(never)]
     pub fn send_cuts(&mut self) {
         let mut cuts = std::mem::take(&mut self.cuts);
         cuts.retain(|&(slot, peer)| {
@@ -181,6 +182,7 @@ impl Trunk {
     }
 
     /// As [`Port::poll`]. Each event comes with its slot, which is 0 if it names none.
+    #[inline(always)]
     pub fn poll(&mut self, news: &mut impl FnMut(Slot, PortEvent)) {
         if self.is_behind() {
             self.send_cuts();
@@ -201,6 +203,8 @@ impl Trunk {
         self.losses.is_empty() && (self.port.descriptor().is_none() || self.port.arm())
     }
 
+    /// Out of line, so that its frame is not on the stack while the port polls.
+    #[inline(never)]
     fn sort(&mut self, news: &mut impl FnMut(Slot, PortEvent)) {
         if self.events.is_empty() && self.losses.is_empty() {
             return;
