@@ -99,7 +99,7 @@ fn act(step: &str, endpoint: &mut Endpoint, photon: &Photon) -> Result<()> {
         ("interrupt", _) => {
             if rank == 0 {
                 std::thread::sleep(Duration::from_millis(100));
-                let used = stack_used(&mut || _ = endpoint.notify(1, Notify::remote(7)).unwrap());
+                let used = stack_used(&mut || endpoint.notify(1, Notify::remote(7)).unwrap());
                 assert!(used < 16 << 10, "a fetch needs {used} bytes of stack");
                 endpoint.flush(1)?;
             }
