@@ -51,6 +51,11 @@ pub trait Bootstrap: Send {
     /// Says where it may listen for other hosts' ranks, before the first allgather.
     fn confine(&mut self, _bounds: Bounds) {}
 
+    /// Whether an MPI that starts later would take over its line to the launcher.
+    fn shares_line(&self) -> bool {
+        false
+    }
+
     /// Whether this rank can [`publish`](Self::publish). The first allgather may end that, and then
     /// does so on every rank.
     fn can_publish(&self) -> bool {

@@ -25,6 +25,8 @@ use crate::{has_exited, never_arrived, out_of_step};
 /// One launcher protocol.
 pub(crate) trait Client: Send + Sized + 'static {
     const NAME: &str;
+    /// As [`Bootstrap::shares_line`].
+    const SHARES_LINE: bool = false;
 
     fn session() -> &'static Slot<Self>;
 
@@ -40,11 +42,6 @@ pub(crate) trait Client: Send + Sized + 'static {
 
     /// Whether something else in this process may talk on the same line, at any time.
     fn is_contested() -> bool {
-        false
-    }
-
-    /// Whether that is so, or may well become so.
-    fn may_be_contested() -> bool {
         false
     }
 
@@ -132,7 +129,7 @@ pub(crate) fn join<C: Client>(place: Place, timeout: Duration) -> Result<Box<dyn
         timeout,
         mark: None,
         bounds: Bounds::default(),
-        is_contested: C::may_be_contested(),
+        is_contested: C::is_contested(),
         _place: place,
         client: PhantomData,
     }))
@@ -306,6 +303,10 @@ impl<C: Client> Bootstrap for Member<C> {
 
     fn confine(&mut self, bounds: Bounds) {
         self.bounds = bounds;
+    }
+
+    fn shares_line(&self) -> bool {
+        C::SHARES_LINE
     }
 
     fn can_publish(&self) -> bool {

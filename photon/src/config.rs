@@ -32,9 +32,9 @@ pub const TRACE: Setting = Setting {
 };
 pub const GATHER_ADDRESSES: Setting = Setting {
     name: "PHOTON_GATHER_ADDRESSES",
-    default: "no",
+    default: "",
     kind: Kind::Switch,
-    help: "get every rank's address at init, and none from the launcher at first contact",
+    help: "get every rank's address at init, and none at first contact; by default, except under PMIx",
 };
 const ENDPOINTS: Setting = Setting {
     name: "PHOTON_ENDPOINTS",

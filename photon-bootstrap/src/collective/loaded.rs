@@ -80,13 +80,6 @@ pub(crate) fn mpi_is_loaded() -> bool {
     objects().iter().any(is_client)
 }
 
-/// Whether it has one, under any name, or is Python, which may import one at any time.
-pub(crate) fn mpi_is_likely() -> bool {
-    // SAFETY: only the presence of the symbol is used.
-    let has = |name| unsafe { symbol::<*mut c_void>(&Library::this(), name) }.is_some();
-    mpi_is_loaded() || ["MPI_Init", "Py_Initialize"].into_iter().any(has)
-}
-
 /// The binary interfaces that are known.
 #[derive(Clone, Copy)]
 pub(super) enum Family {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use photon_core::{Error, Result, error};
 
-use crate::collective::loaded::{mpi_is_likely, mpi_is_loaded, mpi_is_running};
+use crate::collective::loaded::{mpi_is_loaded, mpi_is_running};
 use crate::{check_place, has_exited, nesting, never_arrived, session};
 use line::{Line, PHOTON_RUN};
 use link::{Link, expect};
@@ -95,6 +95,7 @@ impl Client {
 /// Requests go one at a time: Slurm's server takes whatever one read returns for one command.
 impl session::Client for Client {
     const NAME: &str = "pmi";
+    const SHARES_LINE: bool = true;
 
     fn session() -> &'static session::Slot<Self> {
         static SESSION: session::Slot<Client> = session::Slot::new(None);
@@ -118,10 +119,6 @@ impl session::Client for Client {
     /// A reply goes to whichever client reads first, and `MPI_Finalize` closes the line.
     fn is_contested() -> bool {
         mpi_is_loaded()
-    }
-
-    fn may_be_contested() -> bool {
-        mpi_is_likely()
     }
 
     fn put(&mut self, round: u64, mine: &[u8], timeout: Duration) -> Result<()> {

@@ -101,7 +101,7 @@ struct Own {
 fn prepare(config: &Config, bootstrap: &dyn Bootstrap, is_given: bool) -> Result<Own> {
     let resolved = config.resolve()?;
     config.unknown().for_each(|name| tracing::warn!("{name} is not a setting of Photon"));
-    let gathers = config.settings.switch(&GATHER_ADDRESSES)? == Some(true);
+    let gathers = config.settings.switch(&GATHER_ADDRESSES)?.unwrap_or(bootstrap.shares_line());
     // The job may yet turn out to be on one host.
     let is_alone = resolved.backend == "auto" && bootstrap.size() == 1;
     let backend = if is_given || is_alone { "shm" } else { resolved.backend };

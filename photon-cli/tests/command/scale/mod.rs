@@ -198,24 +198,21 @@ fn real_launchers_give_addresses_during_an_exchange_and_after_their_rank_has_exi
 fn an_mpi_that_starts_later_never_shares_its_line_with_a_fetch() {
     let plan = "init MPI_Init MPI_Finalize ring";
     launch(hydra, MPICH, &format!("load {plan}"), "no");
-    launch(hydra, MPICH, plan, "yes");
+    launch(hydra, MPICH, plan, "");
     launch(hydra, MPICH, "init load cut-off: PHOTON_GATHER_ADDRESSES=yes", "no");
-    launch(mpirun, OPEN_MPI, plan, "no");
+    launch(mpirun, OPEN_MPI, plan, "");
 }
 
 #[test]
-fn python_gets_all_addresses_at_init() {
+fn under_pmi_init_gets_all_addresses_unless_every_rank_says_otherwise() {
     if !has_libfabric() {
         return;
     }
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("it.c"), "void Py_Initialize(void) {}").unwrap();
-    finish(command("cc", "-shared -o it.so it.c").current_dir(&folder)).success();
-    // One such rank is enough.
     let all = count(2, |rank| {
         let mut command = here("init ring", "fabric");
-        command.envs((rank == 1).then(|| ("LD_PRELOAD", folder.path().join("it.so"))));
+        command.envs((rank == 1).then_some(("PHOTON_GATHER_ADDRESSES", "")));
         command
     });
+    assert!(all.iter().all(|counts| counts.fetched.is_empty()));
     assert_frugal(&all, 1);
 }

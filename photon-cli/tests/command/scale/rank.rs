@@ -18,7 +18,8 @@ const TIME_LIMIT: u32 = 300;
 /// Has `wrapper` start a rank.
 pub fn following(mut wrapper: Command, plan: &str) -> Command {
     wrapper.arg(std::env::current_exe().unwrap()).args(AS_RANK.split(' ')).env("PLAN", plan);
-    wrapper.env("PHOTON_TIMEOUT", "240s");
+    // Fetching asks the most of a launcher.
+    wrapper.env("PHOTON_TIMEOUT", "240s").env("PHOTON_GATHER_ADDRESSES", "no");
     wrapper
 }
 
