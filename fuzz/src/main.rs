@@ -16,6 +16,7 @@ static TARGET: LazyLock<fn(&[u8]) -> bool> =
     LazyLock::new(|| match std::env::var("FUZZ_TARGET").as_deref() {
         Ok("records") => parsers::records,
         Ok("messages") => parsers::messages,
+        Ok("datagrams") => parsers::datagrams,
         Ok("pmi-client") => parsers::pmi_client,
         Ok("pmi-server") => parsers::pmi_server,
         Ok("settings") => parsers::settings,

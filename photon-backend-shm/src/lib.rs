@@ -8,6 +8,7 @@
 //! neighbour's end.
 
 mod arena;
+mod datagrams;
 mod fork;
 pub mod inquiry;
 mod pages;

@@ -11,6 +11,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use photon_core::backend::Refusal;
 use photon_core::host::{LinkEvent, Pages, SharedPort};
 use photon_core::{Error, ErrorKind, Result, error};
 use photon_sys::{occupy_standard_descriptors, os_error, spare_descriptor};
@@ -19,13 +20,16 @@ use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 
 use crate::arena::Arena;
+use crate::datagrams::{Sender, Slot};
 use crate::pages::Mapping;
 use crate::process::Process;
 use crate::socket::{Message, Name, Socket, Word};
 
 /// The epoll token of the listener, and of connections that have not said who they are.
 const LISTENER: u64 = u64::MAX;
-/// How many such connections are kept waiting.
+/// That of the socket for datagrams.
+const SLOT: u64 = LISTENER - 1;
+/// How many of those connections are kept waiting.
 const MAX_STRANGERS: usize = 1024;
 
 /// An endpoint's sockets. They exist before its name is published, so nobody else can take it.
@@ -33,6 +37,7 @@ pub struct Sockets {
     name: Name,
     listener: Socket,
     bell: Socket,
+    slot: Slot,
     poller: OwnedFd,
 }
 
@@ -42,8 +47,10 @@ impl Sockets {
         let open = || {
             let (listener, bell) =
                 (Socket::listen(&name.listener(index)?)?, Socket::bell(name, index)?);
-            let sockets =
-                Self { name, listener, bell, poller: epoll::create(epoll::CreateFlags::CLOEXEC)? };
+            let (slot, poller) =
+                (Slot::open(name, index)?, epoll::create(epoll::CreateFlags::CLOEXEC)?);
+            let sockets = Self { name, listener, bell, slot, poller };
+            sockets.watch(&sockets.slot, SLOT)?;
             sockets.watch(&sockets.listener, LISTENER).map(|()| sockets)
         };
         open().map(Arc::new).map_err(|errno| os_error("listen for neighbours", errno))
@@ -65,7 +72,7 @@ impl Sockets {
         self.bell.clear_wakeups();
     }
 
-    fn watch(&self, socket: &Socket, token: u64) -> rustix::io::Result<()> {
+    fn watch(&self, socket: &impl AsFd, token: u64) -> rustix::io::Result<()> {
         let (data, flags) = (epoll::EventData::new_u64(token), epoll::EventFlags::IN);
         match epoll::add(&self.poller, socket, data, flags) {
             Err(Errno::EXIST) => epoll::modify(&self.poller, socket, data, flags),
@@ -112,6 +119,7 @@ pub struct ShmPort {
     /// Whether callers are waiting that could not be accepted even so. The listener is not watched
     /// meanwhile, since it would stay readable.
     deaf: bool,
+    sender: Sender,
 }
 
 impl ShmPort {
@@ -141,6 +149,7 @@ impl ShmPort {
             spare: Some(spare),
             congested: false,
             deaf: false,
+            sender: Sender::default(),
         })
     }
 
@@ -445,6 +454,22 @@ impl SharedPort for ShmPort {
         self.tell(peer, Word::WakeProgressThread);
     }
 
+    fn send_datagrams(&mut self, peer: usize, bytes: &[u8]) -> Result<(), Refusal> {
+        let name = self.name(peer).ok_or_else(|| Refusal::Failed(unreachable(peer)))?;
+        self.sender.send(&self.sockets.slot, (name, self.index), bytes)
+    }
+
+    fn receive_datagrams(&mut self, room: &mut [u8]) -> Option<usize> {
+        self.sockets.slot.receive(room)
+    }
+
+    fn set_polled(&mut self, polled: bool) {
+        // A change needs no memory, and so cannot fail as adding it again could.
+        let flags = if polled { epoll::EventFlags::empty() } else { epoll::EventFlags::IN };
+        let data = epoll::EventData::new_u64(SLOT);
+        let _ = epoll::modify(&self.sockets.poller, &self.sockets.slot, data, flags);
+    }
+
     fn slow_progress(&mut self, events: &mut Vec<LinkEvent>) -> bool {
         self.congested = false;
         for _ in 0..self.retries.len() {
@@ -473,6 +498,7 @@ impl SharedPort for ShmPort {
             for token in ready.iter().map(|event| { event.data }.u64()) {
                 match token {
                     LISTENER => self.accept_callers(events),
+                    SLOT => events.push(LinkEvent::Datagrams),
                     peer => self.hear(peer as usize, events),
                 }
             }
@@ -485,6 +511,7 @@ impl Drop for ShmPort {
     fn drop(&mut self) {
         // The sockets may outlive the port. From here on callers are refused, or hung up on.
         let _ = rustix::net::shutdown(&self.sockets.listener, rustix::net::Shutdown::Both);
+        let _ = rustix::net::shutdown(&self.sockets.slot, rustix::net::Shutdown::Read);
         while matches!(self.sockets.listener.accept(), Ok(_) | Err(Errno::ACCESS)) {}
     }
 }

@@ -31,6 +31,10 @@ impl Name {
         self.address("door", index)
     }
 
+    pub(crate) fn slot(self, index: usize) -> Result<SocketAddrUnix> {
+        self.address("slot", index)
+    }
+
     pub(crate) fn bell(self, index: usize) -> Result<SocketAddrUnix> {
         self.address("bell", index)
     }
@@ -96,7 +100,7 @@ pub fn parse(message: &[u8], job: u64) -> Option<(Word, usize, u64)> {
     Some((word, rank as usize, address))
 }
 
-/// A connection, a listener or a bell.
+/// A connection, a listener, a bell or a socket for datagrams.
 pub struct Socket(Uninherited);
 
 impl AsFd for Socket {
@@ -106,7 +110,7 @@ impl AsFd for Socket {
 }
 
 impl Socket {
-    fn open(kind: SocketType) -> Result<Self> {
+    pub(crate) fn open(kind: SocketType) -> Result<Self> {
         occupy_standard_descriptors();
         net::socket_with(AddressFamily::UNIX, kind, FLAGS, None).map(Uninherited::new).map(Self)
     }

@@ -133,13 +133,30 @@ int photon_collective_join(photon_rid request, void *in, void *out, int count,
 /* Points *dev_name at the name of the device, which the library owns. */
 int photon_get_dev_name(char **dev_name);
 
-/* ---- Datagrams, which Photon does not have: these return PHOTON_ERROR. ---- */
+/* ---- Datagrams. They may be lost or reordered, but are never torn. ----
+ *
+ * An address whose global.prefix is 0 is that of the rank global.proc_id. Any other is a multicast
+ * group's. If its first byte is from 224 to 239, as in IPv4, only the first four count.
+ * af is AF_UNSPEC, AF_INET or AF_INET6, and makes no difference. flags is not read. */
 
+/* Sends a copy of up to photon_max_datagram() bytes of any memory, and never waits. The request is
+ * complete at once, and a test or a wait frees it. With NULL there is none. */
 int photon_send(photonAddr addr, void *ptr, uint64_t size, int flags, photon_rid *request);
-int photon_recv(photon_rid request, void *ptr, uint64_t size, int flags);
+
+/* Looks for the oldest datagram from the rank addr, or to the group addr, or with NULL for any. If
+ * there is one, status has its sender's address, its size, and a request for photon_recv, and no other
+ * probe finds it. It returns PHOTON_ERROR_RESOURCE while 1,024 such requests are open. */
 int photon_probe(photonAddr addr, int *flag, photonStatus status);
+
+/* Copies that datagram into `size` bytes of any memory, and frees the request, unless they are too
+ * few. With NULL and 0 it throws the datagram away. */
+int photon_recv(photon_rid request, void *ptr, uint64_t size, int flags);
+
+/* Join and leave a group; no other rank takes part. This rank's own address needs neither. */
 int photon_register_addr(photonAddr addr, int af);
 int photon_unregister_addr(photonAddr addr, int af);
+
+/* The address at which this rank gets datagrams. */
 int photon_get_dev_addr(int af, photonAddr addr);
 
 #ifdef __cplusplus

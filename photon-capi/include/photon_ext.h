@@ -106,7 +106,9 @@ typedef enum {
     PHOTON_EVENT_KIND_PEER_LOST, /* peer, cause, text */
     PHOTON_EVENT_KIND_DEVICE,    /* text; words[0] is a photon_device_event, [1] the raw code */
     PHOTON_EVENT_KIND_COLLECTIVE, /* id; size is the bytes of `out` up to the last one stored */
-    PHOTON_EVENT_KIND_RECEIVED   /* peer, id, size; words[0] is the tag, [1] the id of the receive */
+    PHOTON_EVENT_KIND_RECEIVED,  /* peer, id, size; words[0] is the tag, [1] the id of the receive */
+    PHOTON_EVENT_KIND_DATAGRAM,  /* peer, size, data */
+    PHOTON_EVENT_KIND_MULTICAST  /* the same; words[0] and [1] hold the group's photon_addr */
 } photon_event_kind;
 
 typedef enum {
@@ -176,6 +178,18 @@ int photon_receive_message(int endpoint, int proc, const uint64_t *tag, void *da
 
 /* Withdraws the oldest receive with this id, unless a message has taken it. */
 int photon_cancel_receive(int endpoint, uint64_t id, int *cancelled);
+
+/* ---- Datagrams. photon_api.h says what addresses are. ---- */
+
+/* The most bytes in one, which is the same on all ranks; -1 while the library is not initialised. */
+int photon_max_datagram(void);
+
+/* photon_send, photon_register_addr and photon_unregister_addr, on any endpoint. What arrives is an
+ * event for photon_wait_event with PHOTON_PROBE_LEDGER; on endpoint 0, photon_probe may take it instead. */
+int photon_send_datagram(int endpoint, int proc, const void *data, uint64_t size);
+int photon_send_multicast(int endpoint, const photon_addr *group, const void *data, uint64_t size);
+int photon_join_multicast(int endpoint, const photon_addr *group);
+int photon_leave_multicast(int endpoint, const photon_addr *group);
 
 /* ---- Transfers ---- */
 

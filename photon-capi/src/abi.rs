@@ -180,12 +180,16 @@ pub fn rank_or_any(proc: c_int) -> Option<usize> {
     (proc != ANY_SOURCE).then_some(rank(proc))
 }
 
+/// What all calls take that do not ask for datagrams. Those stay with the endpoint, which bounds them.
+pub const ANY: Filter = Filter::ANY.without_datagrams();
+pub const REMOTE: Filter = Filter::REMOTE.without_datagrams();
+
 #[inline(always)]
 pub fn filter(flags: c_int) -> Option<Filter> {
     match (flags & PROBE_EVQ != 0, flags & PROBE_LEDGER != 0) {
-        (true, true) => Some(Filter::ANY),
+        (true, true) => Some(ANY),
         (true, false) => Some(Filter::LOCAL),
-        (false, true) => Some(Filter::REMOTE),
+        (false, true) => Some(REMOTE),
         (false, false) => None,
     }
 }

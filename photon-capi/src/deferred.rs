@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 
 use api::internal::c::{Exclusive, error};
-use api::{Event, Filter, PeerState, Result};
+use api::{Event, Filter, Payload, PeerState, Result};
 
-use crate::abi::{PROBE_EVQ, PROBE_LEDGER};
+use crate::abi::{self, PROBE_EVQ, PROBE_LEDGER};
 use crate::collectives::Collectives;
 use crate::heap;
 use crate::notes::Note;
@@ -45,6 +45,8 @@ pub struct Deferred {
     unread_bytes: usize,
     pub requests: Requests,
     pub collectives: Collectives,
+    /// The datagrams that `photon_probe` has found, by their handles.
+    pub probed: BTreeMap<u64, Payload>,
     /// The peers that have gone, and whose ledgers are empty.
     gone: BTreeMap<usize, PeerState>,
     /// The engine's activity when peers were last checked for having gone.
@@ -107,12 +109,12 @@ impl Deferred {
             heap::check_room()?;
         }
         for _ in 0..BATCH {
-            let Some(event) = inside.probe(Filter::ANY)? else { break };
+            let Some(event) = inside.probe(abi::ANY)? else { break };
             self.add(event);
         }
         for (peer, state) in inside.departed(&mut self.checked_at) {
             if !self.gone.contains_key(&peer) {
-                while let Some(event) = inside.probe(Filter::REMOTE.peer(peer))? {
+                while let Some(event) = inside.probe(abi::REMOTE.peer(peer))? {
                     self.add(event);
                 }
                 self.gone.insert(peer, state);

@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 
 use api::internal::c::{self, Exclusive, Name};
-use api::{Endpoint, Event, Filter, Poster, Result, SharedEndpoint};
+use api::{Endpoint, Event, Poster, Result, SharedEndpoint};
 use photon_sys::lock;
 
+use crate::abi;
 use crate::deferred::Deferred;
 
 #[repr(align(128))]
@@ -86,7 +87,7 @@ impl CEndpoint {
         mut look: impl FnMut(&mut Deferred) -> Result<Option<T>>,
     ) -> Result<T> {
         loop {
-            let found = c::wait_by(&self.shared, call, (Filter::ANY, None), |inside| {
+            let found = c::wait_by(&self.shared, call, (abi::ANY, None), |inside| {
                 self.attempt(inside, &mut look)
             });
             if let Some(found) = found? {

@@ -85,6 +85,12 @@ impl CEvent {
             Event::Received { id, tag, len, receive_id, .. } => {
                 Self { words: [tag, receive_id, 0, 0], ..of(10, len) }.with_id(Id::Value(id), kept)
             }
+            Event::Datagram { group, data, .. } => {
+                let event = of(if group.is_some() { 12 } else { 11 }, data.len());
+                let bytes = group.map_or([0; 16], |group| group.to_bytes());
+                let word = |at| u64::from_ne_bytes(std::array::from_fn(|byte| bytes[at + byte]));
+                Self { data: kept.keep(data), words: [word(0), word(8), 0, 0], ..event }
+            }
             Event::Posted { id, data, .. } => {
                 Self { words: data, ..of(4, 0) }.with_id(Id::Value(id), kept)
             }
@@ -179,6 +185,12 @@ extern "C" fn photon_wait_event(
         event.set(CEvent::NONE);
         let (endpoint, filter) = (library::endpoint(endpoint)?, abi::checked_filter(flags)?);
         event.require("event")?;
+        // This call reports datagrams too.
+        let filter = match filter {
+            abi::ANY => Filter::ANY,
+            abi::REMOTE => Filter::REMOTE,
+            local => local,
+        };
         let attempt = |inside: &mut Exclusive<'_>| next(endpoint, inside, filter);
         let found = match abi::timeout(timeout) {
             Some(Duration::ZERO) => c::probe_by(&endpoint.shared, None, attempt)?,

@@ -12,6 +12,7 @@ mod collectives;
 mod config;
 mod contents;
 mod context;
+mod datagrams;
 mod deferred;
 mod endpoint;
 mod errors;

@@ -167,7 +167,7 @@ fn take(
         None => [Some(filter), None],
         Some(peer) => [
             (flags & PROBE_EVQ != 0).then_some(Filter::LOCAL),
-            (flags & PROBE_LEDGER != 0).then_some(Filter::REMOTE.peer(peer)),
+            (flags & PROBE_LEDGER != 0).then_some(abi::REMOTE.peer(peer)),
         ],
     };
     for _ in 0..PATIENCE {

@@ -392,7 +392,7 @@ extern "C" fn photon_test(
             return with_code(TEST_FAILED, &error);
         }
         let ended = endpoint.try_for(|deferred| {
-            kind.set(deferred.requests.get(request)?.ends_with_fin().into());
+            kind.set(deferred.requests.get(request)?.kind());
             deferred.requests.report(request)
         });
         match ended {

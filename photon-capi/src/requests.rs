@@ -20,6 +20,8 @@ pub enum Role {
     Taken(Box<Note>),
     /// Anything that ends with its operations.
     Plain,
+    /// A datagram that has been sent.
+    Datagram,
 }
 
 pub struct Request {
@@ -41,6 +43,11 @@ impl Request {
 
     pub fn ends_with_fin(&self) -> bool {
         matches!(self.role, Role::Offer)
+    }
+
+    /// As `photon_test` gives it.
+    pub fn kind(&self) -> c_int {
+        if matches!(self.role, Role::Datagram) { 2 } else { self.ends_with_fin().into() }
     }
 
     fn is_complete(&self) -> bool {
@@ -103,6 +110,13 @@ impl Requests {
         let handle = self.take_handle();
         self.at_rest.add(Some(request.peer), 1);
         self.table.insert(handle, request);
+        handle
+    }
+
+    /// Inserts one that has nothing to wait for.
+    pub fn insert_complete(&mut self, request: Request) -> u64 {
+        let handle = self.insert(request);
+        self.update(handle, |request| request.armed = true);
         handle
     }
 

@@ -104,6 +104,14 @@ counters! {
     nudges: RemoteWakeUps,
     /// Times that the endpoint was armed for sleep. It is 0 for a single peer.
     sleeps: Sleeps,
+    /// Datagrams and multicasts sent. This and the next three are 0 for a single peer.
+    datagrams: Datagrams,
+    /// Those that have arrived, whether or not a probe has taken them.
+    datagrams_received: DatagramsReceived,
+    /// Those that this endpoint had no room for, because its program did not probe.
+    datagrams_dropped: DatagramsDropped,
+    /// Those that it could not send, because their receiver had gone or was taking none.
+    datagrams_unsent: DatagramsUnsent,
 }
 
 /// The counters as the engine has them. It can only add to them, so they decide nothing.

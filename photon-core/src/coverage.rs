@@ -27,6 +27,7 @@ paths! {
     NamelessPut NamelessAtomic DirectParts Scatter Gather Window
     DirectAccumulate SoftwareAccumulate DeviceAccumulate ElementByElement LockSwitchedOn
     PushedSend Received Urge FetchedAhead OfferDeferred MappedPull KernelPull Stream EarlyStream StraightWrite
+    DatagramToNeighbour DatagramByDevice DatagramInRing DatagramKept DatagramDropped FanOut
 }
 
 #[cfg(feature = "coverage")]

@@ -1,7 +1,7 @@
 //! What a probe finds, and how it chooses.
 
 use crate::backend::DeviceEvent;
-use crate::{Error, Payload};
+use crate::{Error, MulticastAddress, Payload};
 
 /// Something that has happened. It owns its contents, and can be sent to another thread.
 ///
@@ -116,6 +116,16 @@ pub enum Event {
     },
     /// The network device has news, such as a port that went down.
     Device(DeviceEvent),
+    /// A rank sent a datagram, to this one or to a group that this endpoint has joined.
+    #[non_exhaustive]
+    Datagram {
+        /// The sender.
+        peer: usize,
+        /// The group, if it is a multicast.
+        group: Option<MulticastAddress>,
+        /// Its bytes.
+        data: Payload,
+    },
 }
 
 impl Event {
@@ -128,6 +138,7 @@ impl Event {
             | Self::Received { peer, .. }
             | Self::Failed { peer, .. }
             | Self::Rejected { peer, .. }
+            | Self::Datagram { peer, .. }
             | Self::PeerLost { peer, .. } => Some(peer),
             Self::Collective { .. } | Self::Posted { .. } | Self::Device(_) => None,
         }
@@ -155,6 +166,7 @@ impl Event {
 pub struct Filter {
     pub(crate) local: bool,
     pub(crate) remote: bool,
+    pub(crate) datagrams: bool,
     /// A rank, or `ANYBODY`. It is no `Option`, so that a filter is passed in one register.
     from: u32,
 }
@@ -163,11 +175,21 @@ const ANYBODY: u32 = u32::MAX;
 
 impl Filter {
     /// Every event.
-    pub const ANY: Self = Self { local: true, remote: true, from: ANYBODY };
+    pub const ANY: Self = Self { local: true, remote: true, datagrams: true, from: ANYBODY };
     /// What this rank started: local ids, failures, collectives and posted events.
-    pub const LOCAL: Self = Self { remote: false, ..Self::ANY };
-    /// What peers started: remote ids, rejections and messages.
+    pub const LOCAL: Self = Self { remote: false, datagrams: false, ..Self::ANY };
+    /// What peers started: remote ids, rejections, messages and datagrams.
     pub const REMOTE: Self = Self { local: false, ..Self::ANY };
+
+    /// Datagrams and multicasts, and no other event.
+    pub const DATAGRAMS: Self = Self { local: false, remote: false, ..Self::ANY };
+
+    /// The same, but datagrams and multicasts wait.
+    #[inline]
+    #[must_use]
+    pub const fn without_datagrams(self) -> Self {
+        Self { datagrams: false, ..self }
+    }
 
     /// The same, but only events about `peer`.
     #[inline]
@@ -186,6 +208,7 @@ impl Filter {
         let side = match event {
             Event::Remote { .. } | Event::Rejected { .. } => self.remote,
             Event::Message { .. } | Event::Received { .. } => self.remote,
+            Event::Datagram { .. } => self.datagrams,
             Event::PeerLost { .. } | Event::Device(_) => self.local || self.remote,
             _ => self.local,
         };

@@ -3,7 +3,11 @@
 use std::ptr::NonNull;
 use std::time::Duration;
 
+use crate::backend::Refusal;
 use crate::{Error, Result};
+
+/// The longest message of datagrams to a neighbour. Its socket queues few messages, so a burst shares them.
+pub const MAX_PARCEL: usize = 16 << 10;
 
 /// Mapped memory, aligned to a page. Dropping it unmaps it.
 ///
@@ -90,6 +94,8 @@ pub enum LinkEvent {
     Declined(usize, Error),
     /// A neighbour asks that the program be woken, having failed to do so itself.
     Wake,
+    /// [`SharedPort::receive_datagrams`] has something.
+    Datagrams,
 }
 
 /// One endpoint's access to the ranks that it can share memory with, its own included.
@@ -145,6 +151,15 @@ pub trait SharedPort: Send {
 
     /// Wakes the peer's progress thread.
     fn wake_progress_thread(&mut self, peer: usize);
+
+    /// Sends a message of up to [`MAX_PARCEL`] bytes to another neighbour, with no connection.
+    fn send_datagrams(&mut self, peer: usize, bytes: &[u8]) -> Result<(), Refusal>;
+
+    /// Takes the next such message, and gives its length. A stranger's is empty.
+    fn receive_datagrams(&mut self, room: &mut [u8]) -> Option<usize>;
+
+    /// Says whether probes call that. While they do not, as at first, a message is a [`LinkEvent`].
+    fn set_polled(&mut self, polled: bool);
 
     /// Accepts connections and notices departures. Returns true if it must be called again soon.
     fn slow_progress(&mut self, events: &mut Vec<LinkEvent>) -> bool;

@@ -28,6 +28,7 @@ pub mod layout;
 pub mod make;
 mod memcheck;
 pub mod memory;
+mod multicast;
 mod notify;
 pub mod number;
 mod payload;
@@ -45,6 +46,7 @@ pub use atomic::{Amo, AtomicOp, Update, Word};
 pub use counters::{Counters, PeerState, Route};
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Filter};
+pub use multicast::MulticastAddress;
 pub use notify::Notify;
 pub use payload::{Data, Payload};
 

@@ -3,7 +3,7 @@
 use photon_core::backend::{Atomics, Capabilities, Immediate};
 use photon_testkit::conformance;
 use photon_testkit::conformance::Target;
-use photon_testkit::sim::{CAPABLE, Damage, Faults, Tamper};
+use photon_testkit::sim::{CAPABLE, Damage, Datagrams, Faults, Tamper};
 
 fn device(immediate: Immediate, ordered_writes: bool, atomics: Atomics) -> Capabilities {
     Capabilities { immediate, ordered_writes, atomics, ..CAPABLE }
@@ -17,13 +17,18 @@ conformance!(shared_memory, Target::processes("shm").with_huge_transfer());
 photon_testkit::trials!(trials, Target::processes("shm"));
 photon_testkit::shared_memory_trials!(shared_memory_trials, Target::processes("shm"));
 
-conformance!(ordered_64_bits_coherent, simulated(Capabilities { costly_posts: true, ..CAPABLE }));
+conformance!(
+    ordered_64_bits_coherent,
+    simulated(Capabilities { costly_posts: true, ..CAPABLE })
+        .with_datagrams(Datagrams::new(1472, false, 0))
+);
 conformance!(
     ordered_32_bits_small_transfers,
     simulated(Capabilities {
         max_transfer: 1000,
         ..device(Immediate::Bits32, true, Atomics::Device)
     })
+    .with_datagrams(Datagrams::new(256, true, 4))
 );
 conformance!(
     ordered_no_immediates_no_inline,

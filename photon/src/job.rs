@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use photon_backend_shm::Arena;
 use photon_core::backend::Attribute;
+use photon_core::backend::datagram::{self, DatagramSupport};
 use photon_core::memory::Registrar;
 use photon_core::regions::Regions;
 use photon_core::{Filter, RemoteRegion, Result, error, make};
@@ -32,6 +33,8 @@ pub struct Space {
     pub registrar: Registrar,
     pub arena: Option<Arc<Arena>>,
     pub system: Arc<System>,
+    /// What all ranks' devices offer, once a job with a network has started.
+    pub datagrams: Option<DatagramSupport>,
     /// The process that made it. In a forked child everything is left as it is.
     pub process: ForkGuard,
 }
@@ -355,6 +358,11 @@ impl Photon {
             make::fixed("ledger_size", ledger_bytes),
             make::fixed("max_id", limits.max_id),
             make::fixed("max_message", limits.max_message),
+            make::fixed("max_datagram", datagram::max_datagram(self.0.space.datagrams)),
+            self.0.space.datagrams.map_or_else(
+                || make::fixed(datagram::ATTRIBUTE, "one socket for all neighbours; fan-out"),
+                DatagramSupport::attribute,
+            ),
             make::fixed("timeout_ms", limits.timeout.as_millis()),
             make::settable("log_level", crate::log::level()),
         ];

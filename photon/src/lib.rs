@@ -46,6 +46,7 @@ mod buffer;
 mod cards;
 mod collectives;
 mod config;
+mod datagrams;
 mod endpoint;
 mod endpoint_state;
 mod handle;
@@ -88,7 +89,7 @@ pub use photon_core::engine::Pattern;
 pub use photon_core::number::{Combine, Located, Number, Reduction, Scalar};
 pub use photon_core::shape::{Dimension, Part};
 pub use photon_core::{
-    AtomicOp, Counters, Error, ErrorKind, Event, Filter, MAX_SLICE, Notify, Payload, PeerState,
-    RemoteAddress, RemoteRegion, Result, Route, Update, Word,
+    AtomicOp, Counters, Error, ErrorKind, Event, Filter, MAX_SLICE, MulticastAddress, Notify,
+    Payload, PeerState, RemoteAddress, RemoteRegion, Result, Route, Update, Word,
 };
 pub use region::Region;

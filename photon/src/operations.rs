@@ -9,18 +9,20 @@ use photon_core::engine::{Lock, What};
 use photon_core::memory::Span;
 use photon_core::number::NumberType;
 use photon_core::shape::{Direction, Shape};
+use photon_core::wire::datagram::Addressee;
 use photon_core::{Amo, make};
 
 use self::sealed::{Seal, Sealed};
 use crate::collectives::{
     Call, blocking_form, collectives, posted_form, recovering, waiting_collectives,
 };
+use crate::datagrams::datagrams;
 use crate::handle::{Handle, Shared, Sole};
 use crate::{
     Agreement, AtomicOp, Counters, Destination, Dimension, Endpoint, Event, Filter, Group,
-    MappedRegion, Notify, Number, Part, Pattern, PeerState, Pod, Poster, Reduction, Region,
-    RemoteAddress, RemoteRegion, Result, Route, Scalar, SharedEndpoint, Source, Stride, Update,
-    Word,
+    MappedRegion, MulticastAddress, Notify, Number, Part, Pattern, PeerState, Pod, Poster,
+    Reduction, Region, RemoteAddress, RemoteRegion, Result, Route, Scalar, SharedEndpoint, Source,
+    Stride, Update, Word,
 };
 
 macro_rules! posting {
@@ -529,6 +531,30 @@ macro_rules! methods {
             blocking!(pub, $($m)?);
         }
 
+        /// # Datagrams
+        ///
+        /// A datagram needs no connection, and arrives as an [`Event::Datagram`] at the endpoint of
+        /// the same index. It may be lost, and may pass others, but is never torn. A receiver keeps
+        /// `PHOTON_QUEUE_DEPTH` of them for its probes, and drops and [counts](Counters) the rest.
+        ///
+        /// ```
+        /// use photon::{Event, Filter, MulticastAddress};
+        /// # let photon = photon::Photon::init(photon::Config::new())?;
+        /// # let mut endpoint = photon.endpoint(0)?;
+        ///
+        /// const IDLE: MulticastAddress = MulticastAddress::new(1);
+        /// endpoint.join_multicast(IDLE)?;
+        /// endpoint.send_multicast(IDLE, "work to spare")?;
+        /// if let Event::Datagram { peer, group: Some(IDLE), .. } = endpoint.next_event(Filter::DATAGRAMS)? {
+        ///     endpoint.send_datagram(peer, "give me some")?;
+        /// }
+        /// # assert!(matches!(endpoint.probe_completion()?, Some(Event::Datagram { group: None, .. })));
+        /// # Ok::<(), photon::Error>(())
+        /// ```
+        impl $endpoint {
+            datagrams!(pub, $($m)?);
+        }
+
         /// # Probing
         impl $endpoint {
             probing!(pub, $($m)?);
@@ -626,6 +652,7 @@ methods!(SharedEndpoint,);
 pub trait Operations: Sealed + Send {
     posting!(, mut);
     blocking!(, mut);
+    datagrams!(, mut);
     probing!(, mut);
     asking!(, mut);
     collectives!(, mut);

@@ -56,7 +56,11 @@ enum { LONGEST_ID = 40, LEDGER_ENTRIES = 512 };
     X(a_wild_address_names_the_real_region)            \
     X(absurd_counts_are_refused)                       \
     X(absurd_requests_are_refused)                     \
-    X(datagrams_and_the_forwarder_are_refused)
+    X(a_datagram_is_probed_and_then_received)          \
+    X(probed_datagrams_are_bounded)                    \
+    X(a_registered_address_gets_every_ranks_multicast) \
+    X(datagrams_are_events_on_any_endpoint)            \
+    X(the_io_forwarder_is_refused)
 
 #define DECLARE(name) void name(void);
 CASES(DECLARE)

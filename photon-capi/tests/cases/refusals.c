@@ -150,19 +150,8 @@ void absurd_requests_are_refused(void)
     close_window(&w);
 }
 
-void datagrams_and_the_forwarder_are_refused(void)
+void the_io_forwarder_is_refused(void)
 {
-    photon_addr address = {{0}};
-    photon_rid request;
-    struct photon_status_t status;
-    int flag = 1;
-    REFUSED(photon_send(&address, &flag, 4, 0, &request), "datagrams");
-    REFUSED(photon_recv(1, &flag, 4, 0), "datagrams");
-    REFUSED(photon_probe(&address, &flag, &status), "datagrams");
-    CHECK(!flag);
-    REFUSED(photon_register_addr(&address, 2), "datagrams");
-    REFUSED(photon_unregister_addr(&address, 2), "datagrams");
-    REFUSED(photon_get_dev_addr(2, &address), "datagrams");
     REFUSED(photon_io_init("file", 0, NULL, 1), "forwarder");
     REFUSED(photon_io_finalize(), "forwarder");
     OK(photon_cancel(1, PHOTON_SHUTDOWN));

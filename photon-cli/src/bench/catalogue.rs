@@ -33,6 +33,10 @@ pub(super) enum Test {
     AtomicStream,
     /// A stream of accumulates, which sum f64
     Accumulate,
+    /// Half a round trip of datagrams
+    DatagramLatency,
+    /// A stream of datagrams
+    DatagramRate,
     /// A barrier of all ranks
     Barrier,
     /// A sum of f64 over all ranks
@@ -85,7 +89,7 @@ impl Test {
     pub(super) fn quantity(self) -> Quantity {
         use Test::*;
         match self {
-            PutRate | PutStream | AtomicStream => Quantity::Rate,
+            PutRate | PutStream | AtomicStream | DatagramRate => Quantity::Rate,
             PutBandwidth | GetBandwidth | MessageBandwidth | Accumulate => Quantity::Bandwidth,
             _ => Quantity::Latency,
         }
@@ -100,6 +104,10 @@ impl Test {
         matches!(self, Self::MessageLatency | Self::MessageBandwidth)
     }
 
+    pub(super) fn is_datagram(self) -> bool {
+        matches!(self, Self::DatagramLatency | Self::DatagramRate)
+    }
+
     /// The sizes that were `given`, or else a few for a `summary` or all powers of two.
     pub(super) fn sizes(self, given: &[usize], summary: bool) -> Vec<usize> {
         use Test::*;
@@ -112,6 +120,7 @@ impl Test {
             MessageLatency => (&[3, 12, 16, 20], 22),
             MessageBandwidth | Accumulate | StridedPut | StridedGet => (&[12, 16, 20], 22),
             PutStream => (&[3, 6, 9], 12),
+            DatagramLatency | DatagramRate => (&[3, 9], 11),
             Allreduce | Broadcast | Allgather | Alltoall => (&[3, 12, 20], 22),
         };
         match given {

@@ -93,7 +93,7 @@ pub(super) fn run(
             let mut count = |pair: &mut Pair| pair.count(earlier.next().unwrap_or_default());
             alone(pair, |pair| sample(time, || count(pair)), |_| Ok(()))
         }
-        _ => unreachable!("{test} is a collective"),
+        _ => unreachable!("{test} has a loop of its own"),
     }
 }
 

@@ -3,6 +3,7 @@
 mod accumulate;
 mod catalogue;
 mod collectives;
+mod datagrams;
 mod loops;
 mod messages;
 mod pair;
@@ -29,6 +30,7 @@ use crate::memory::Memory;
 use crate::run::{self, Bind};
 use crate::units::{size_label, time};
 use catalogue::Test;
+use datagrams::Datagrams;
 use pair::Pair;
 use report::{Report, Row};
 use touch::Touch;
@@ -66,6 +68,10 @@ pub(crate) struct Args {
     #[arg(long)]
     posted: bool,
 
+    /// Connect the ranks before they send datagrams
+    #[arg(long)]
+    connected: bool,
+
     /// The longest part of a strided transfer
     #[arg(long, value_name = "SIZE", default_value = "8", value_parser = size)]
     part: usize,
@@ -99,6 +105,13 @@ fn chart_path(text: &str) -> Result<PathBuf, &'static str> {
 }
 
 impl Args {
+    /// Datagrams have an endpoint of their own, on which nothing else makes a connection.
+    fn configure(&self, config: Config) -> Config {
+        let in_summary = self.tests.is_empty() && self.ranks.is_none_or(|ranks| ranks == 2);
+        let has_datagrams = in_summary || self.tests.iter().any(|test| test.is_datagram());
+        if has_datagrams { config.endpoints(2) } else { config }
+    }
+
     /// The tests to run, if a job of so many `ranks` can.
     fn tests(&self, ranks: usize) -> Result<Vec<Test>> {
         let asked = self.ranks.map_or(ranks, |asked| asked as usize);
@@ -130,7 +143,7 @@ pub(crate) fn main(args: &Args) -> Result<ExitCode> {
         return run::myself(ranks, args.bind);
     }
 
-    let photon = Photon::init(Config::from_env()?)?;
+    let photon = Photon::init(args.configure(Config::from_env()?))?;
     let tests = args.tests(photon.size())?;
     let report = cells(&photon, &tests, args).and_then(|cells| measure(&photon, cells, args));
     let report = report.with_context(|| format!("rank {}", photon.rank()))?;
@@ -180,18 +193,28 @@ fn check_writable(path: &Path) -> Result<()> {
     .with_context(|| cannot_write(path))
 }
 
-/// Each test at each of its sizes. Messages that the job's settings do not allow are left out,
+/// Each test at each of its sizes. Messages and datagrams that the job does not allow are left out,
 /// unless both the test and the size were asked for.
 fn cells(photon: &Photon, tests: &[Test], args: &Args) -> Result<Vec<(Test, usize)>> {
-    let (summary, longest) = (args.tests.is_empty(), crate::check::max_message(photon));
+    let summary = args.tests.is_empty();
     let sized = |&test: &Test| test.sizes(&args.sizes, summary).into_iter().map(move |n| (test, n));
-    let (cells, left_out): (Vec<_>, Vec<_>) =
-        tests.iter().flat_map(sized).partition(|&(test, n)| !test.is_message() || n <= longest);
-    if !left_out.is_empty() {
-        let limit = format!("PHOTON_MAX_MESSAGE allows no message over {}", size_label(longest));
-        ensure!(!cells.is_empty() && (summary || args.sizes.is_empty()), limit);
-        if photon.rank() == 0 {
-            crate::say(format_args!("{limit}, so those sizes are left out"));
+    let mut cells: Vec<_> = tests.iter().flat_map(sized).collect();
+    for (applies, attribute, refusal) in [
+        (
+            Test::is_message as fn(Test) -> bool,
+            "max_message",
+            "PHOTON_MAX_MESSAGE allows no message",
+        ),
+        (Test::is_datagram, "max_datagram", "this backend carries no datagram"),
+    ] {
+        let (longest, before) = (crate::check::limit(photon, attribute), cells.len());
+        cells.retain(|&(test, n)| !applies(test) || n <= longest);
+        if cells.len() < before {
+            let limit = format!("{refusal} over {}", size_label(longest));
+            ensure!(!cells.is_empty() && (summary || args.sizes.is_empty()), limit);
+            if photon.rank() == 0 {
+                crate::say(format_args!("{limit}, so those sizes are left out"));
+            }
         }
     }
     Ok(cells)
@@ -202,6 +225,11 @@ fn measure(photon: &Photon, cells: Vec<(Test, usize)>, args: &Args) -> Result<Re
     let paired = cells.iter().filter(|(test, _)| !test.is_collective());
     let room = paired.map(|&(test, bytes)| loops::slots(test, bytes) * bytes).max();
     let mut pair = Pair::new(photon, room.unwrap_or(0), args.memory, args.touch)?;
+    let mut datagrams = None;
+    if cells.iter().any(|(test, _)| test.is_datagram()) {
+        let depth = crate::check::limit(photon, "queue_depth");
+        datagrams = Some(Datagrams::new(photon.endpoint(1)?, &pair, depth, args.connected)?);
+    }
 
     let mut bar = ProgressBar::hidden();
     if photon.rank() == 0 {
@@ -219,6 +247,8 @@ fn measure(photon: &Photon, cells: Vec<(Test, usize)>, args: &Args) -> Result<Re
         bar.set_message(name.clone());
         let timing = if test.is_collective() {
             collectives::run(&mut pair.endpoint, test, bytes, args.touch, args.time)
+        } else if let Some(datagrams) = datagrams.as_mut().filter(|_| test.is_datagram()) {
+            datagrams.run(&mut pair, (test, bytes), args.time)
         } else {
             loops::run(&mut pair, test, bytes, args)
         };

@@ -21,7 +21,7 @@ fn colour(test: Test) -> RGBColor {
         MessageLatency | MessageBandwidth | Alltoall => RGBColor(204, 121, 167),
         StridedPut | PutStream | Agree => RGBColor(86, 180, 233),
         StridedGet | Barrier => RGBColor(230, 159, 0),
-        Shrink => RGBColor(0, 0, 0),
+        DatagramLatency | DatagramRate | Shrink => RGBColor(0, 0, 0),
     }
 }
 

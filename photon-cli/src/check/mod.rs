@@ -5,6 +5,7 @@ mod atomics;
 mod collectives;
 mod connect;
 mod data;
+mod datagrams;
 mod dossier;
 mod failure;
 mod fan_in;
@@ -113,6 +114,8 @@ enum Check {
     Accumulate,
     /// Loads and stores in a neighbour's memory
     Map,
+    /// Datagrams and multicasts on several endpoints
+    Datagrams,
 }
 
 impl fmt::Display for Check {
@@ -139,6 +142,7 @@ impl Check {
             Self::Numbers => numbers::run(world),
             Self::Accumulate => accumulate::run(world),
             Self::Map => map::run(world),
+            Self::Datagrams => datagrams::run(world),
         };
         let verdict = world.agree(result.as_ref().map(drop).map_err(Failure::clone));
         Outcome::new(self, start.elapsed().as_secs_f64(), verdict.and(result))
@@ -278,6 +282,11 @@ fn check(world: &World, args: &Args, mut dossier: Option<&mut Dossier>) -> anyho
 
 /// The longest message that the job's settings allow.
 pub(crate) fn max_message(photon: &Photon) -> usize {
-    let limit = photon.attributes().into_iter().find(|attribute| attribute.name == "max_message");
+    limit(photon, "max_message")
+}
+
+/// The job's attribute of this name, as a number.
+pub(crate) fn limit(photon: &Photon, name: &str) -> usize {
+    let limit = photon.attributes().into_iter().find(|attribute| attribute.name == name);
     limit.and_then(|limit| limit.value.parse().ok()).unwrap_or(0)
 }

@@ -129,6 +129,7 @@ fn corrupt_messages_collectives_parts_and_accumulates_are_caught() {
         (Check::Collectives, 1000),
         (Check::Strided, 1000),
         (Check::Accumulate, 1000),
+        (Check::Datagrams, 1000),
     ] {
         let failure = caught(check, Damage::Corrupt, min_len, Duration::from_secs(5));
         assert!(failure.first_wrong_byte.is_some(), "{check}: {failure}");

@@ -180,7 +180,8 @@ impl World {
         };
         let outcome = ranks.iter().position(|&rank| rank == self.rank).map(|rank| {
             let bootstrap = photon::Bootstrap::custom(rank, 2, allgather);
-            work((self.start)(self.config.clone().endpoints(1), bootstrap)?)
+            // The benchmarks of datagrams have an endpoint of their own.
+            work((self.start)(self.config.clone().endpoints(2), bootstrap)?)
         });
         let outcome = outcome.transpose();
         while self.bootstrap.lock().allgather(&[]).is_ok_and(|all| !all.concat().is_empty()) {}

@@ -11,6 +11,7 @@ use anyhow::Result;
 use photon::internal::{self, NETWORKS, Network, Proxy};
 use photon::{Attribute, Config, Photon};
 use photon_bootstrap::Bootstrap;
+use photon_core::backend::datagram::DatagramSupport;
 use photon_core::backend::{Atomics, Capabilities, Immediate};
 use photon_sys::cards::Sysfs;
 use photon_sys::settings::Settings;
@@ -239,7 +240,12 @@ fn survey(network: &Network, settings: &Settings) -> Backend {
         rdma: device.rdma,
         problem: device.problem,
         capabilities: device.capabilities.map(capabilities).unwrap_or_default(),
-        attributes: device.attributes.into_iter().map(|a| (a.name, a.value.into())).collect(),
+        // A device that has datagrams replaces the first.
+        attributes: [DatagramSupport::default().attribute()]
+            .into_iter()
+            .chain(device.attributes)
+            .map(|a| (a.name, a.value.into()))
+            .collect(),
     };
     let (devices, problem) = match (network.survey)(settings) {
         Ok(devices) => {

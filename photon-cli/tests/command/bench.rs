@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::support::{PHOTON, command, finish, has_libfabric, photon, start};
 
-const TESTS: [&str; 20] = [
+const TESTS: [&str; 22] = [
     "put-latency",
     "get-latency",
     "atomic-latency",
@@ -19,6 +19,8 @@ const TESTS: [&str; 20] = [
     "put-stream",
     "atomic-stream",
     "accumulate",
+    "datagram-latency",
+    "datagram-rate",
     "barrier",
     "allreduce",
     "broadcast",
@@ -27,7 +29,7 @@ const TESTS: [&str; 20] = [
     "agree",
     "shrink",
 ];
-const COLLECTIVES: &[&str] = TESTS.split_at(13).1;
+const COLLECTIVES: &[&str] = TESTS.split_at(15).1;
 
 fn assert_complete(json: &str, backend: &str) -> Value {
     assert_has(json, backend, &TESTS)
@@ -81,7 +83,7 @@ fn it_runs_over_libfabric() {
 fn it_takes_registered_memory_posted_receives_and_longer_parts() {
     for touch in ["all", "ends"] {
         let mut bench = photon("bench --time 1ms --json --sizes 8,5000,256K --memory registered");
-        bench.args(["--posted", "--part=1K", "--touch", touch]);
+        bench.args(["--posted", "--connected", "--part=1K", "--touch", touch]);
         let report = assert_complete(&finish(&mut bench).success(), "shm");
         assert!(report["memory"] == "registered" && report["touch"] == touch, "{report}");
     }
@@ -152,6 +154,7 @@ fn bad_input_is_refused_before_anything_is_measured() {
         ("bench --memory stack", 2, "registered"),
         ("bench -n 1", 2, "2..=65536"),
         ("bench -n 3 barrier put-rate", 1, "bench needs 2 ranks"),
+        ("bench datagram-rate --sizes 8K", 1, "no datagram over"),
         ("bench --time 0", 2, "at least 1ms"),
         ("bench --plot chart.png", 2, "end in .svg"),
         ("bench --plot /no/such/folder.svg", 1, "cannot write the chart to /no/such/folder.svg"),

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::{PHOTON, command, finish, has_libfabric, installed, photon};
 
-const CHECKS: [&str; 13] = [
+const CHECKS: [&str; 14] = [
     "transfers",
     "atomics",
     "connect",
@@ -18,6 +18,7 @@ const CHECKS: [&str; 13] = [
     "numbers",
     "accumulate",
     "map",
+    "datagrams",
 ];
 const BRIEFLY: [&str; 2] = ["--max-size=20K", "--time=20ms"];
 

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Attribute, Refusal};
 use crate::error;
+use crate::wire::MAX_PAYLOAD;
+use crate::wire::datagram::HEAD;
 
 /// The core sends no longer datagram, so no receive buffer needs more room.
 pub const MAX_PACKET: usize = 4096;
@@ -34,9 +36,13 @@ pub struct DatagramSupport {
 impl DatagramSupport {
     /// What both offer.
     pub fn least(self, other: Self) -> Self {
+        let max_len = self.max_len.min(other.max_len);
         Self {
-            max_len: self.max_len.min(other.max_len),
-            multicast: self.multicast && other.multicast && self.subnet == other.subnet,
+            max_len,
+            multicast: max_len >= MIN_PACKET
+                && self.multicast
+                && other.multicast
+                && self.subnet == other.subnet,
             subnet: self.subnet,
         }
     }
@@ -55,6 +61,16 @@ impl DatagramSupport {
         };
         Attribute { name: ATTRIBUTE.into(), value, settable: false }
     }
+}
+
+/// The most bytes that a program can send in a datagram, in a job that has such a `network` or none.
+pub fn max_datagram(network: Option<DatagramSupport>) -> usize {
+    let packet = match network {
+        None => MAX_PACKET,
+        Some(device) if device.is_usable() => device.max_len.min(MAX_PACKET),
+        Some(_) => MAX_PAYLOAD,
+    };
+    packet - HEAD
 }
 
 /// The core's number for a multicast group: a hash of the job, the port's index and the program's

@@ -1,5 +1,6 @@
 //! The parts of an engine that all its peers share.
 
+use super::arrivals::Arrivals;
 use super::completions::Completions;
 use super::env::Env;
 use super::mail::Mail;
@@ -21,6 +22,7 @@ pub struct Context {
     pub regions: Accessor,
     pub env: Env,
     pub allowance: Allowance,
+    pub arrivals: Box<Arrivals>,
 }
 
 /// What the holder of an endpoint may choose before it posts.

@@ -104,10 +104,12 @@ impl Engine {
         self.contacted().to_vec().into_iter().for_each(|rank| self.lose(rank, cause.clone()));
     }
 
-    /// A peer for which something accepted is not yet in its memory or its ledger.
+    /// A peer for which something accepted is not yet in its memory or its ledger, or this rank while
+    /// datagrams wait to leave. Those keep a finalize for half the timeout at most.
     pub fn undrained(&self) -> Option<usize> {
         let mut busy = self.cx.scheduler.queue(Queue::Busy).iter().copied();
         busy.find(|&rank| self.peers.get(rank).is_some_and(|peer| !peer.is_idle()))
+            .or(self.datagrams.has_unsent().then_some(self.cx.env.rank))
     }
 
     /// Writes to the peers on the network that keep this rank waiting. One that has closed without a
@@ -129,6 +131,7 @@ impl Engine {
     pub fn close(&mut self) {
         self.refuse_posts();
         let error = error!(Finalized, "this rank finalized before the operation ended");
+        self.datagrams.give_up(&mut self.cx);
         self.cx.transport.close_net();
         self.cx.regions.end_loans(self.cx.env.index);
         for rank in self.contacted().to_vec() {

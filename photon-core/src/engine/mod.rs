@@ -15,6 +15,7 @@ mod completions;
 mod rkeys;
 mod scheduler;
 
+mod arrivals;
 mod idle;
 mod mail;
 mod readers;
@@ -31,10 +32,11 @@ mod proto;
 
 mod peer;
 
-// The records that come for all of the above, and groups of peers.
+// The records that come for all of the above, groups of peers, and datagrams.
 mod control;
 
 mod collectives;
+mod datagrams;
 
 // The engine itself.
 mod parts;

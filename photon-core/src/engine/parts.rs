@@ -10,6 +10,7 @@ use crossbeam_queue::ArrayQueue;
 use super::collectives::Collectives;
 use super::completions::Completions;
 use super::context::{Allowance, Context};
+use super::datagrams::Datagrams;
 use super::env::Env;
 use super::mail::Mail;
 use super::peer::{Peer, Peers};
@@ -66,6 +67,7 @@ pub struct Engine {
     pub(super) cx: Context,
     pub(super) peers: Peers,
     pub(super) collectives: Collectives,
+    pub(super) datagrams: Box<Datagrams>,
     /// Lost peers and device events, which any probe takes.
     pub(super) alerts: VecDeque<Event>,
     pub(super) posted: Arc<PostedQueue>,
@@ -89,6 +91,7 @@ impl Engine {
         Ok(Self {
             peers: Peers::new(env.layout.ranks),
             collectives: Collectives::default(),
+            datagrams: Box::default(),
             alerts: VecDeque::new(),
             posted: Arc::new(ArrayQueue::new(env.limits.queue_depth)),
             stats: Stats::default(),
@@ -106,6 +109,7 @@ impl Engine {
                 regions: Accessor::new(regions, env.index, env.fence),
                 env,
                 allowance: Allowance::default(),
+                arrivals: Box::default(),
             },
         })
     }
@@ -176,8 +180,10 @@ impl Engine {
 
     /// The traffic with `peer`, or with all.
     pub fn counters(&self, peer: Option<usize>) -> Counters {
-        let mut total =
-            peer.map_or_else(|| self.stats.read(Route::Network), |_| Counters::default());
+        let mut total = Counters::default();
+        for own in [&self.stats, &self.cx.arrivals.stats].into_iter().filter(|_| peer.is_none()) {
+            total.add(&own.read(Route::Network));
+        }
         let ranks = peer.as_ref().map_or(self.contacted(), std::slice::from_ref);
         for Peer { channel, .. } in ranks.iter().filter_map(|&rank| self.peers.get(rank)) {
             total.add(&channel.stats.read(channel.link.route()));

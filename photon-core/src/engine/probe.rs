@@ -45,6 +45,7 @@ impl Engine {
             Event::PeerLost { .. } => ("peer lost", None, [None; 2]),
             Event::Collective { id, .. } => ("collective ended", None, [Some(*id), None]),
             Event::Posted { id, .. } => ("posted event", None, [Some(*id), None]),
+            Event::Datagram { data, .. } => ("datagram", Some(data.len()), [None; 2]),
             Event::Device(_) => ("device event", None, [None; 2]),
         };
         let (env, peer) = (&self.cx.env, event.peer());
@@ -193,13 +194,39 @@ impl Engine {
         self.take_local(filter)
             .or_else(|| self.take_remote(filter))
             .or_else(|| self.take_posted(filter))
-            .or_else(|| self.take_alert(filter))
+            .or_else(|| {
+                let flagged = self.cx.scheduler.has_either(Flag::Alerts, Flag::Arrivals);
+                flagged.then(|| self.take_flagged(filter))?
+            })
+    }
+
+    #[inline(never)]
+    fn take_flagged(&mut self, filter: Filter) -> Option<Event> {
+        self.take_alert(filter).or_else(|| self.take_arrival(filter))
+    }
+
+    fn take_arrival(&mut self, filter: Filter) -> Option<Event> {
+        filter.datagrams.then(|| self.take_datagram(|event| filter.matches(event)))?
+    }
+
+    fn take_datagram(&mut self, wanted: impl Fn(&Event) -> bool) -> Option<Event> {
+        let event = self.cx.arrivals.take(wanted, &mut self.cx.scheduler)?;
+        self.datagrams.polling.note_taken(&mut self.cx);
+        Some(event)
+    }
+
+    /// A probe for the oldest datagram that is `wanted`.
+    pub fn probe_datagram(&mut self, wanted: impl Fn(&Event) -> bool) -> Result<Option<Event>> {
+        self.progress();
+        self.take_datagram(wanted)
+            .map_or_else(|| self.check_open().map(|()| None), |it| Ok(Some(it)))
     }
 
     #[inline(never)]
     fn take_overdue(&mut self, filter: Filter, round: u32) -> Option<Event> {
         self.take_alert(filter).or_else(|| match round % 3 {
-            0 => self.take_posted(filter),
+            0 if round % 2 == 1 => self.take_arrival(filter).or_else(|| self.take_posted(filter)),
+            0 => self.take_posted(filter).or_else(|| self.take_arrival(filter)),
             1 if filter.remote && filter.only().is_none() => self.take_ready(),
             _ => self.take_remote(filter),
         })
@@ -311,6 +338,7 @@ impl Engine {
             || self.has_posted(filter)
             || self.find_local(filter).is_some()
             || self.find_alert(filter).is_some()
+            || (filter.datagrams && self.cx.arrivals.has(|event| filter.matches(event)))
     }
 
     /// Copies every eager put that has arrived to its place, and leaves the ids waiting.

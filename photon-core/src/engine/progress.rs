@@ -61,14 +61,24 @@ impl Engine {
             self.retry_busy(round.is_multiple_of(CLOCK_EVERY));
         }
         self.poll_network();
-        if self.cx.scheduler.is_raised(Flag::Collectives) {
-            self.advance_collectives();
+        if self.cx.scheduler.has_either(Flag::Collectives, Flag::Datagrams) {
+            self.advance_flagged();
         }
         if round.is_multiple_of(SWEEP_EVERY) && self.cx.scheduler.polled_count() > ALWAYS_POLLED {
             Path::Sweep.taken();
             self.stop_polling(true);
         }
         round
+    }
+
+    #[inline(never)]
+    fn advance_flagged(&mut self) {
+        if self.cx.scheduler.is_raised(Flag::Collectives) {
+            self.advance_collectives();
+        }
+        if self.cx.scheduler.is_raised(Flag::Datagrams) {
+            self.datagrams.advance(&mut self.peers, &mut self.cx);
+        }
     }
 
     #[inline(never)]
@@ -243,6 +253,9 @@ impl Engine {
                 }
                 return;
             }
+            News::Datagram(packet) => {
+                return self.datagrams.polling.take_packet(&packet, &mut self.cx);
+            }
             News::Arrival(..) => return,
         };
         let Some(peer) = self.peers.get_mut(rank) else { return };
@@ -291,6 +304,7 @@ impl Engine {
                 LinkEvent::Down(rank, error) => self.lose(rank, error),
                 LinkEvent::Declined(rank, error) => self.peers.suspend(rank, error, &mut self.cx),
                 LinkEvent::Wake => {}
+                LinkEvent::Datagrams => self.datagrams.polling.take_messages(&mut self.cx),
             }
         }
         if let Some(net) = self.cx.transport.net_mut() {
@@ -376,9 +390,11 @@ impl Engine {
         self.next_trim
     }
 
-    /// Whether some peer has unfinished work, or a collective is open for which nobody waits.
+    /// Whether some peer has unfinished work, datagrams have, or a collective is open for which nobody waits.
     pub fn is_busy(&self) -> bool {
-        self.cx.scheduler.has(Queue::Busy) || self.collectives.are_unattended(&self.cx.completions)
+        self.cx.scheduler.has(Queue::Busy)
+            || self.cx.scheduler.is_raised(Flag::Datagrams)
+            || self.collectives.are_unattended(&self.cx.completions)
     }
 
     /// Says whether the progress thread will look again within a tick. If not, new work wakes it.

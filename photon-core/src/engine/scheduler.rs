@@ -37,16 +37,21 @@ pub enum Flag {
     Closed,
     /// Some peer has died or finalized.
     Bereft,
+    /// A datagram waits for a probe.
+    Arrivals,
+    /// Datagrams wait to leave, or probes are looking for some.
+    Datagrams,
 }
 
 /// The bits that leave a probe nothing to do.
-const NO_WORK: u8 = 1 << Queue::Refused as u8 | 1 << Queue::Swollen as u8 | 1 << Flag::Bereft as u8;
+const NO_WORK: u32 =
+    1 << Queue::Refused as u8 | 1 << Queue::Swollen as u8 | 1 << Flag::Bereft as u8;
 const POLLED: u8 = 1 << 4;
 
 #[derive(Default)]
 pub struct Scheduler {
     /// A bit for each queue that has a peer, and for each flag that is raised.
-    pending: u8,
+    pending: u32,
     /// The probes that are left until progress is due.
     countdown: u32,
     tests: u32,
@@ -84,8 +89,14 @@ impl Scheduler {
         self.pending & 1 << flag as u8 != 0
     }
 
+    /// One test for two flags.
+    #[inline(always)]
+    pub fn has_either(&self, first: Flag, second: Flag) -> bool {
+        self.pending & (1 << first as u8 | 1 << second as u8) != 0
+    }
+
     pub fn set(&mut self, flag: Flag, raised: bool) {
-        self.pending = self.pending & !(1 << flag as u8) | u8::from(raised) << flag as u8;
+        self.pending = self.pending & !(1 << flag as u8) | u32::from(raised) << flag as u8;
     }
 
     pub fn has(&self, queue: Queue) -> bool {
@@ -101,18 +112,18 @@ impl Scheduler {
         let bit = 1 << queue as u8;
         if self.marks[rank] & bit == 0 {
             self.marks[rank] |= bit;
-            self.pending |= bit;
+            self.pending |= u32::from(bit);
             self.queues[queue as usize].push_back(rank);
         }
     }
 
     #[inline(always)]
     pub fn pop(&mut self, queue: Queue) -> Option<usize> {
-        let (ranks, bit) = (&mut self.queues[queue as usize], 1 << queue as u8);
+        let (ranks, bit) = (&mut self.queues[queue as usize], 1u8 << queue as u8);
         let rank = ranks.pop_front()?;
         self.marks[rank] &= !bit;
         if ranks.is_empty() {
-            self.pending &= !bit;
+            self.pending &= !u32::from(bit);
         }
         Some(rank)
     }

@@ -17,6 +17,7 @@ impl Engine {
             return false;
         }
         self.stop_polling(false);
+        self.datagrams.polling.prepare_for_sleep(&mut self.cx);
         self.cx.transport.doorbell().inspect(|doorbell| doorbell.sleep());
         let quiet = !self.cx.transport.is_rung()
             && self.arm_network()

@@ -35,6 +35,7 @@ pub const WINDOW_QUERY: u8 = 23;
 pub const WINDOW: u8 = 24;
 pub const WINDOW_RETURN: u8 = 25;
 pub const DEFER: u8 = 26;
+pub const DATAGRAMS: u8 = 27;
 pub const RECALL: u8 = 28;
 pub const RECALLED: u8 = 29;
 /// In a kind: its bytes are in the bounce ring, and its last word says where.
@@ -95,6 +96,8 @@ pub(crate) enum Control<'a> {
     Window(Option<RemotePlace>),
     /// Gives it back.
     WindowReturn,
+    /// Brings [packets](super::datagram), and wants no reply.
+    Datagrams(Span<'a>),
     /// Asks that a released region's name on the device be forgotten.
     Recall { handle: u64 },
     /// It is, and the device holds no transfer with it.
@@ -175,6 +178,7 @@ impl<'a> Control<'a> {
                 record!(WINDOW, [address, key[0], key[1]])
             }
             Self::WindowReturn => record!(WINDOW_RETURN, []),
+            Self::Datagrams(packets) => with(DATAGRAMS, number, &[], packets),
             Self::Recall { handle } => record!(RECALL, [handle]),
             Self::Recalled => record!(RECALLED, []),
         }
@@ -241,6 +245,7 @@ impl<'a> Control<'a> {
             WINDOW_QUERY => Self::WindowQuery,
             WINDOW => Self::Window(place(0)),
             WINDOW_RETURN => Self::WindowReturn,
+            DATAGRAMS => Self::Datagrams(tail(record, 0)?),
             RECALL => Self::Recall { handle: word(0)? },
             RECALLED => Self::Recalled,
             _ => return None,

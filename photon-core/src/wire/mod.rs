@@ -3,6 +3,7 @@
 
 pub(crate) mod collective;
 pub mod control;
+pub mod datagram;
 pub mod ledger;
 pub(crate) mod note;
 pub(crate) mod runs;

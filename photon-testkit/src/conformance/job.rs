@@ -42,7 +42,9 @@ pub fn run(target: &Target, test: &str, size: usize, plan: &[usize]) -> Result<(
     let seed = std::env::var("CONFORMANCE_SEED").map_or(1, |seed| seed.parse().expect("a seed"));
     let networks = target.simulated.map(|(can, faults)| {
         let fresh = |&run: &usize| {
-            Network::new(size, can, faults, seed << 16 | run as u64).with_cards(target.cards)
+            Network::new(size, can, faults, seed << 16 | run as u64)
+                .with_cards(target.cards)
+                .with_datagrams(target.datagrams)
         };
         plan.iter().map(fresh).collect::<Vec<_>>()
     });

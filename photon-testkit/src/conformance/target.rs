@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use photon_core::backend::Capabilities;
 
-use crate::sim::Faults;
+use crate::sim::{Datagrams, Faults};
 
 /// A backend, and how hard to drive it.
 #[derive(Clone, Debug)]
 pub struct Target {
     pub(super) simulated: Option<(Capabilities, Faults)>,
+    pub(super) datagrams: Datagrams,
     pub(super) environment: Vec<(String, String)>,
     pub(super) scale: f64,
     pub(super) limit: Duration,
@@ -36,6 +37,7 @@ impl Target {
         let (environment, only, limit) = (Vec::new(), Vec::new(), Duration::from_secs(60));
         Self {
             simulated,
+            datagrams: Datagrams::default(),
             environment,
             scale: 1.0,
             limit,
@@ -84,6 +86,12 @@ impl Target {
     #[must_use]
     pub fn scale(self, factor: f64) -> Self {
         Self { scale: factor, ..self }
+    }
+
+    /// Gives a simulated network datagrams.
+    #[must_use]
+    pub fn with_datagrams(self, datagrams: Datagrams) -> Self {
+        Self { datagrams, ..self }
     }
 
     /// Also moves more than 4 GiB in one transfer.

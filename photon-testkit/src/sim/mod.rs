@@ -9,6 +9,7 @@
 //! Nothing runs by itself. An operation advances when either of its ends is polled, so one thread
 //! can step all ranks, and the same seed then gives the same run.
 
+mod datagrams;
 mod flight;
 mod memory;
 mod port;
@@ -22,6 +23,7 @@ use photon_core::Result;
 use photon_core::backend::{Atomics, Backend, Capabilities, Immediate, PortEvent};
 use photon_sys::backend::Context;
 
+pub use self::datagrams::Datagrams;
 use self::state::{Health, State};
 
 /// A device that can do everything: the base from which tests take abilities away.
@@ -168,6 +170,23 @@ impl Network {
             &lists,
             |&card, _| Ok(all[card].backend(context.rank)),
         )
+    }
+
+    /// Gives its devices datagrams.
+    #[must_use]
+    pub fn with_datagrams(self, offer: Datagrams) -> Self {
+        self.lock().switch.offer = offer;
+        self
+    }
+
+    /// How many copies of datagrams it has lost on purpose.
+    pub fn lost_datagrams(&self) -> u64 {
+        self.lock().switch.lost
+    }
+
+    /// Gives the first port of `rank` a datagram that no rank has sent.
+    pub fn forge_datagram(&self, rank: usize, bytes: &[u8]) {
+        self.lock().queues((rank, 0)).push(PortEvent::Datagram(bytes.to_vec()));
     }
 
     /// The device of `rank`.

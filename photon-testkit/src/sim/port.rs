@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use photon_core::backend::datagram::{DatagramPort, DatagramSupport};
 use photon_core::backend::{
     Access, Atomic, Atomics, Attribute, Backend, Capabilities, DeviceKey, Directory, Immediate,
     LocalPlace, Port, PortEvent, Read, Refusal, Registration, RemotePlace, Report, Write,
@@ -12,6 +13,7 @@ use photon_core::backend::{
 use photon_core::{Result, error, make};
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::datagrams::Side;
 use super::flight::{Flight, Work};
 use super::memory::{Area, snapshot};
 use super::state::{End, Phase, Queues, State, lost};
@@ -34,6 +36,10 @@ impl Backend for Device {
         self.network.lock().capabilities
     }
 
+    fn datagrams(&self) -> DatagramSupport {
+        self.network.lock().switch.offer.support
+    }
+
     fn open_port(&self, index: usize) -> Result<Box<dyn Port>> {
         let mut state = self.network.lock();
         let node = &state.nodes[self.rank];
@@ -46,6 +52,8 @@ impl Backend for Device {
             network: self.network.clone(),
             end: (self.rank, index),
             attention,
+            datagrams: (state.switch.offer.support.max_len > 0)
+                .then(|| Side { network: self.network.clone(), end: (self.rank, index) }),
             directory: None,
             descriptor: state.faults.descriptors.then(OnceLock::new),
         }))
@@ -113,6 +121,7 @@ struct SimPort {
     network: Network,
     end: End,
     attention: Arc<AtomicBool>,
+    datagrams: Option<Side>,
     directory: Option<Directory>,
     descriptor: Option<OnceLock<Arc<OwnedFd>>>,
 }
@@ -279,6 +288,10 @@ impl Port for SimPort {
         let queues = state.queues(self.end);
         events.extend(queues.events.drain(..queues.events.len().min(BATCH)));
         self.attention.store(!queues.events.is_empty() || !queues.active.is_empty(), Relaxed);
+    }
+
+    fn datagrams(&mut self) -> Option<&mut dyn DatagramPort> {
+        self.datagrams.as_mut().map(|side| side as _)
     }
 
     fn joins_writes(&self) -> bool {

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use photon_core::backend::{Capabilities, PortEvent};
 use photon_core::{Error, error};
 
+use super::datagrams::Switch;
 use super::flight::Flight;
 use super::memory::Areas;
 use super::{Counts, Faults};
@@ -93,6 +94,7 @@ pub(super) struct State {
     /// From a port and its peer's rank to an index into `links`.
     pub routes: BTreeMap<(End, usize), usize>,
     pub areas: Areas,
+    pub switch: Switch,
     /// How many writes [`Faults::tamper`] has considered.
     pub eligible: u64,
     pub violations: Vec<String>,
@@ -112,6 +114,7 @@ impl State {
             links: Vec::new(),
             routes: BTreeMap::new(),
             areas: Areas::default(),
+            switch: Switch::default(),
             eligible: 0,
             violations: Vec::new(),
         }

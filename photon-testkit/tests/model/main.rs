@@ -33,6 +33,11 @@ fn any_bytes_are_a_message_of_this_job_or_are_refused() {
 }
 
 #[test]
+fn any_bytes_are_a_datagram_of_this_job_or_are_ignored() {
+    try_random_inputs(parsers::datagrams, 2000);
+}
+
+#[test]
 fn the_pmi_client_survives_any_launcher() {
     try_random_inputs(parsers::pmi_client, 5000);
 }

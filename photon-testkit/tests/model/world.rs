@@ -3,7 +3,7 @@
 //! Shared memory is really mapped, so a pointer into a mapping that has gone faults.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,9 +12,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use photon_backend_shm::{Arena, Mapping};
-use photon_core::backend::{Access, Atomics, Backend, Capabilities, Directory};
+use photon_core::backend::{Access, Atomics, Backend, Capabilities, Directory, Refusal};
 use photon_core::engine::{
-    self, Engine, Env, Limits, Lock, Mode, NetworkSetup, Post, Setup, Status, What,
+    self, Engine, Env, Limits, Lock, Mode, NetworkSetup, Post, Setup, Status, Terms, What,
 };
 use photon_core::host::{Host, LinkEvent, Pages, Scope, SharedPort};
 use photon_core::layout::Layout;
@@ -23,7 +23,7 @@ use photon_core::regions::{self, Regions, TABLE_BYTES};
 use photon_core::sync::LightFence;
 use photon_core::{Error, Notify, RemoteRegion, Result, error};
 
-use photon_testkit::sim::{Faults, Network};
+use photon_testkit::sim::{Datagrams, Faults, Network};
 
 /// What a job is built from.
 #[derive(Clone, Debug)]
@@ -74,6 +74,9 @@ struct Listener {
     news: Vec<(usize, News)>,
     linked: BTreeSet<usize>,
     closed: bool,
+    /// Up to three messages.
+    datagrams: VecDeque<Vec<u8>>,
+    is_polled: bool,
 }
 
 enum News {
@@ -83,6 +86,11 @@ enum News {
 }
 
 impl Machine {
+    fn has_unpolled_datagrams(&self) -> bool {
+        let listener = lock(&self.listener);
+        !listener.is_polled && !listener.datagrams.is_empty()
+    }
+
     fn tell(&self, from: usize, news: News) {
         lock(&self.listener).news.push((from, news));
         self.called.store(true, Relaxed);
@@ -178,7 +186,34 @@ impl SharedPort for Sockets {
         self.machines[peer].called.store(true, Relaxed);
     }
 
+    fn send_datagrams(&mut self, peer: usize, bytes: &[u8]) -> Result<(), Refusal> {
+        let mut listener = lock(&self.machines[peer].listener);
+        if listener.closed {
+            return Err(Refusal::Failed(hung_up(peer)));
+        } else if listener.datagrams.len() == 3 {
+            return Err(Refusal::Again);
+        }
+        listener.datagrams.push_back(bytes.to_vec());
+        self.machines[peer].called.fetch_or(!listener.is_polled, Relaxed);
+        Ok(())
+    }
+
+    fn receive_datagrams(&mut self, room: &mut [u8]) -> Option<usize> {
+        let bytes = lock(&self.machines[self.rank].listener).datagrams.pop_front()?;
+        room[..bytes.len()].copy_from_slice(&bytes);
+        Some(bytes.len())
+    }
+
+    fn set_polled(&mut self, polled: bool) {
+        let machine = &self.machines[self.rank];
+        lock(&machine.listener).is_polled = polled;
+        machine.called.fetch_or(machine.has_unpolled_datagrams(), Relaxed);
+    }
+
     fn slow_progress(&mut self, events: &mut Vec<LinkEvent>) -> bool {
+        events.extend(
+            self.machines[self.rank].has_unpolled_datagrams().then_some(LinkEvent::Datagrams),
+        );
         let news = std::mem::take(&mut lock(&self.machines[self.rank].listener).news);
         for (peer, news) in news {
             if matches!(news, News::Connect) {
@@ -220,9 +255,15 @@ pub struct World {
 impl World {
     /// Starts a job on a network without faults, and returns it with its engines.
     pub fn start(shape: Shape, seed: u64) -> (Self, Vec<Engine>) {
+        Self::start_with(shape, seed, Datagrams::default())
+    }
+
+    /// The same on devices that have such `datagrams`.
+    pub fn start_with(shape: Shape, seed: u64, datagrams: Datagrams) -> (Self, Vec<Engine>) {
         let (layout, capabilities) = (shape.layout(), shape.capabilities);
         let faults = Faults { descriptors: false, ..Faults::NONE };
-        let network = Network::new(shape.ranks, capabilities, faults, seed);
+        let network =
+            Network::new(shape.ranks, capabilities, faults, seed).with_datagrams(datagrams);
         let clock = Arc::new(AtomicU64::new(0));
         let machine = |_| Arc::new(Machine { nanoseconds: clock.clone(), ..Machine::default() });
         let machines: Vec<_> = (0..shape.ranks).map(machine).collect();
@@ -276,6 +317,8 @@ impl World {
         }
         let addresses: Directory = engines.iter().map(|engine| engine.address().into()).collect();
         engines.iter_mut().for_each(|engine| engine.start(&addresses).unwrap());
+        let terms = Terms { capabilities, device_atomics, datagrams: datagrams.support };
+        engines.iter_mut().for_each(|engine| engine.settle(hosts.clone(), Some(terms)));
         (Self { network, nodes }, engines)
     }
 

@@ -1,5 +1,6 @@
 //! An endpoint for tokio's tasks.
 
+mod datagrams;
 mod driver;
 
 use std::cell::Cell;

@@ -86,7 +86,14 @@ impl Assembly {
             state.set_time_limit(resolved.time_limit);
             states.push(Arc::new(state));
         }
-        let space = Space { regions, registrar, arena, system, process: ForkGuard::this_process() };
+        let space = Space {
+            regions,
+            registrar,
+            arena,
+            system,
+            datagrams: None,
+            process: ForkGuard::this_process(),
+        };
         let backend = space.backend_name().into();
         let status = Status { rank, size, backend, ..Status::default() };
         let watchdog = Watchdog::new(status, context.timeout, &states, &space.system)?;
@@ -109,7 +116,8 @@ impl Assembly {
         hosts: Arc<[u32]>,
         terms: Option<Terms>,
     ) -> Job {
-        let Self { progress_thread, states, space } = self;
+        let Self { progress_thread, states, mut space } = self;
+        space.datagrams = terms.map(|terms| terms.datagrams);
         for state in &states {
             state.lock.lock_unbiased().engine.settle(hosts.clone(), terms);
         }

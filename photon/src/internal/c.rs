@@ -153,6 +153,11 @@ impl Exclusive<'_> {
         self.0.probe(filter)
     }
 
+    /// A probe for the oldest datagram that is `wanted`.
+    pub fn probe_datagram(&mut self, wanted: impl Fn(&Event) -> bool) -> Result<Option<Event>> {
+        self.0.probe_datagram(wanted)
+    }
+
     /// A put or a get whose parts lie in any regions, on both sides.
     pub fn transfer<'a>(
         &mut self,

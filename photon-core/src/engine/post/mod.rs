@@ -7,6 +7,7 @@
 //! The first two either accept a post, or leave it and any error in it to the next.
 
 mod call;
+mod datagram;
 mod direct;
 mod draft;
 mod inline;

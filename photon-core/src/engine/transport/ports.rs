@@ -3,6 +3,7 @@
 use super::net::{Net, NetworkSetup};
 use super::pool::{Lease, Pool};
 use super::shm::map_doorbell;
+use crate::backend::datagram::{DatagramPort, DatagramSupport};
 use crate::doorbell::Doorbell;
 use crate::engine::env::Env;
 use crate::host::{Host, LinkEvent, Pages, SharedPort};
@@ -44,6 +45,19 @@ impl Transport {
 
     pub fn net_mut(&mut self) -> Option<&mut Net> {
         self.net.as_mut()
+    }
+
+    pub fn shared_port(&mut self) -> Option<&mut (dyn SharedPort + 'static)> {
+        self.shm.as_deref_mut()
+    }
+
+    /// What all devices of the job offer.
+    pub fn datagrams(&self) -> DatagramSupport {
+        self.net.as_ref().map(Net::datagrams).unwrap_or_default()
+    }
+
+    pub fn datagram_port(&mut self) -> Option<&mut dyn DatagramPort> {
+        self.net.as_mut()?.port_mut().datagrams()
     }
 
     pub fn has_fragile_keys(&self) -> bool {

@@ -10,6 +10,7 @@ mod checks;
 mod collective_forms;
 mod collectives;
 mod counters;
+mod datagrams;
 mod departures;
 mod faults;
 mod flow;
@@ -58,6 +59,7 @@ pub const ALL: &[&[Case]] = &[
     checks::CASES,
     threads::CASES,
     counters::CASES,
+    datagrams::CASES,
     #[cfg(feature = "tokio")]
     asynchronous::CASES,
     faults::CASES,

@@ -15,6 +15,8 @@ pub mod backlogs;
 #[doc(hidden)]
 pub mod containers;
 #[doc(hidden)]
+pub mod datagrams;
+#[doc(hidden)]
 pub mod deaths;
 #[doc(hidden)]
 pub mod descriptors;
@@ -158,6 +160,7 @@ macro_rules! shared_memory_trials {
             host::init_names_the_descriptor_limit_wherever_it_strikes[2];
             containers::ranks_that_outnumber_a_cgroups_quota_are_oversubscribed[2] after with_cgroups;
             containers::alloc_names_the_cgroups_limit_before_the_kernel_kills[1] after with_cgroups;
+            datagrams::stopped_ranks_hold_up_no_datagram_and_cost_their_sender_little[4];
             strangers::another_user_cannot_attach[3] after with_other_users;
             strangers::stray_bytes_in_a_ledger_change_nothing_outside_a_region[3];
         );

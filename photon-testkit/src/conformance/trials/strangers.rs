@@ -88,11 +88,20 @@ pub fn another_user_cannot_attach(launch: &Launch) {
         let caller = call(SocketType::SEQPACKET, &address.into());
         sockopt::set_socket_timeout(&caller, sockopt::Timeout::Recv, Some(r.patience)).unwrap();
         assert_eq!(net::recv(&caller, &mut [0; 64], RecvFlags::empty()), Ok((0, 0)));
+        r.endpoint.send_datagram(0, "intruder").unwrap();
+        assert_eq!(r.endpoint.counters(None).datagrams_unsent, 0);
         let error = r.endpoint.put(0, "intruder", all[0].at(0)).unwrap_err();
         assert_names(&error, ErrorKind::PeerLost, 0);
     }
     r.barrier();
     assert_holds(&inbox, 0, &[0; 8]);
+    // This one queues behind the intruder's.
+    if r.me == 1 {
+        r.endpoint.send_datagram(0, "friend").unwrap();
+    } else if r.me == 0 {
+        assert!(matches!(r.event(), Event::Datagram { peer: 1, .. }));
+    }
+    r.barrier();
     if r.me < 2 {
         assert_eq!(r.endpoint.peer_state(2), Ok(PeerState::Untouched));
         r.endpoint.barrier(&Group::new(0..2).unwrap()).unwrap();

@@ -1,11 +1,13 @@
 //! The fuzz targets. Each takes any bytes, panics only at a fault of Photon, and says whether the
 //! parser accepted them. The tests give them random bytes, and `scripts/fuzz` guided ones.
 
+mod datagrams;
 mod messages;
 mod pmi;
 mod records;
 mod settings;
 
+pub use datagrams::datagrams;
 pub use messages::messages;
 pub use pmi::{pmi_client, pmi_server};
 pub use records::{is_given_up_for, records};

@@ -174,7 +174,7 @@ impl Rig {
     fn forge(&mut self, ring: usize, input: &mut Input<'_>, handles: &[u64]) {
         let kind = match (input.byte(), ring) {
             (byte, 0) => byte % 8,
-            (byte, _) => (byte % 27) | if byte >= 0xe0 { BOUNCED } else { 0 },
+            (byte, _) => (byte % 28) | if byte >= 0xe0 { BOUNCED } else { 0 },
         };
         let len = match input.byte() {
             byte @ ..0xc0 => usize::from(byte % 9) * 8,
@@ -247,6 +247,7 @@ impl Rig {
                 assert!(id_bytes.is_none_or(|id| id.len() <= MAX_ID));
             }
             Event::Message { peer: 1, data, .. } => assert!(data.len() <= MAX_MESSAGE),
+            Event::Datagram { peer: 1 | 2, .. } => {}
             Event::PeerLost { peer: 1, .. } => assert!(!std::mem::replace(&mut self.lost, true)),
             event => panic!("{event:?}"),
         }

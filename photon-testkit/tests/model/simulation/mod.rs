@@ -3,11 +3,12 @@
 //! A seed decides all of a job: its ranks, hosts, device, limits and faults (`plan`), what is posted
 //! (`posts`, `collectives`), and whose turn it is (`job`). One thread steps the real engines, so a
 //! seed always gives the same run. `model` knows what every byte must be, and `events` holds each
-//! event against it.
+//! event against it. `datagrams` has jobs of its own.
 //!
 //! `SIMULATION_OPERATIONS` sets the length of the test, and `SIMULATION_SEED` its first job.
 
 mod collectives;
+mod datagrams;
 mod events;
 mod job;
 mod model;
@@ -61,6 +62,14 @@ fn run(seed: u64, operations: u64) -> Tally {
     tally
 }
 
+/// Runs so many jobs of datagrams, from `seed` on.
+fn run_datagrams(seed: u64, jobs: u64, tally: &mut Tally) {
+    for seed in seed..seed + jobs {
+        let outcome = catch_unwind(AssertUnwindSafe(|| datagrams::run(seed, tally)));
+        assert!(outcome.is_ok(), "SIMULATION_SEED={seed} repeats this job of datagrams");
+    }
+}
+
 fn passes(plan: &Plan, tally: &mut Tally) -> bool {
     catch_unwind(AssertUnwindSafe(|| Job::new(plan.clone(), tally).run())).is_ok()
 }
@@ -72,12 +81,14 @@ pub fn variable(name: &str) -> Option<u64> {
 #[test]
 fn random_jobs_keep_every_promise() {
     let (seed, operations) = (variable("SIMULATION_SEED"), variable("SIMULATION_OPERATIONS"));
-    let tally = run(seed.unwrap_or(0), operations.unwrap_or(300_000));
+    let (seed, length) = (seed.unwrap_or(0), operations.unwrap_or(300_000));
+    let mut tally = run(seed, length);
+    run_datagrams(seed, length.div_ceil(2000), &mut tally);
     println!("{:#?}", tally.counts);
     if operations.is_none() {
         let wanted = "put signal get atomic accumulate strided message received flush fence collective fenced failed \
                       deaths departures lost sleeps packed two_put id_only served refusals \
-                      nudges over_network over_shared_memory";
+                      nudges over_network over_shared_memory datagram multicast datagrams_dropped datagrams_unsent";
         let missing: Vec<_> = wanted.split(' ').filter(|name| tally.count(name) == 0).collect();
         assert!(missing.is_empty(), "the jobs never came to {missing:?}");
         assert_eq!(

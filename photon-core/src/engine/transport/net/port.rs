@@ -44,7 +44,7 @@ fn joins_writes(port: &dyn Port, can: &Capabilities) -> bool {
     port.joins_writes() && can.ordered_writes && can.immediate == Immediate::Bits64
 }
 
-/// What the port reports. Each but the last is about a rank.
+/// What the port reports. Each but the last two is about a rank.
 pub enum News {
     /// Its write has landed.
     Arrival(usize, WriteKind, Code64),
@@ -55,6 +55,7 @@ pub enum News {
     Lost(usize, Error),
     Declined(usize, Error),
     Device(DeviceEvent),
+    Datagram(Vec<u8>),
 }
 
 pub struct Net {
@@ -63,6 +64,7 @@ pub struct Net {
     capabilities: Capabilities,
     device_atomics: bool,
     joins_writes: bool,
+    datagrams: DatagramSupport,
     /// Those from `taken` on have yet to be acted on.
     events: Vec<PortEvent>,
     taken: usize,
@@ -93,6 +95,7 @@ impl Net {
             port,
             capabilities: can,
             device_atomics,
+            datagrams: DatagramSupport::default(),
             events: Vec::new(),
             taken: 0,
             staging: Staging::default(),
@@ -144,6 +147,11 @@ impl Net {
     pub fn settle(&mut self, terms: Terms) {
         (self.capabilities, self.device_atomics) = (terms.capabilities, terms.device_atomics);
         self.joins_writes = joins_writes(&*self.port, &self.capabilities);
+        self.datagrams = terms.datagrams;
+    }
+
+    pub fn datagrams(&self) -> DatagramSupport {
+        self.datagrams
     }
 
     pub fn wireup_of(&self, rank: usize) -> Option<RemotePlace> {
@@ -199,7 +207,7 @@ impl Net {
             PortEvent::Lost(rank, error) => News::Lost(rank, error),
             PortEvent::Declined(rank, error) => News::Declined(rank, error),
             PortEvent::Device(event) => News::Device(event),
-            PortEvent::Datagram(_) => return self.take_news(),
+            PortEvent::Datagram(packet) => News::Datagram(packet),
         })
     }
 
