@@ -12,7 +12,7 @@ use rustix::process::Resource;
 use super::prelude::*;
 
 /// What a rank with one endpoint holds on shared memory before it has contacted anybody.
-pub(super) const SHARED_MEMORY_DESCRIPTORS: usize = 11;
+pub(super) const SHARED_MEMORY_DESCRIPTORS: usize = 12;
 
 /// The descriptors that the manual gives for each active peer.
 fn descriptors_per_peer(photon: &Photon) -> usize {
