@@ -8,6 +8,7 @@ mod limits;
 mod link;
 mod pair;
 mod ports;
+mod rails;
 mod rig;
 mod strict;
 mod verbs;
