@@ -3,11 +3,12 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use photon_core::Result;
+use corosensei::stack::DefaultStack;
 use photon_core::backend::datagram::DatagramPort;
 use photon_core::backend::{
     Atomic, Directory, LocalPlace, Port, PortEvent, Read, Refusal, RemotePlace, Report, Write,
 };
+use photon_core::{Result, error};
 use photon_sys::Poller;
 use rustix::event::epoll::EventFlags;
 
@@ -23,6 +24,8 @@ const SHORTEST: usize = 16 << 10;
 const POLLS_PER_TURN: u32 = 8;
 /// After so many polls, bad news stops waiting for the first rail to fall silent.
 const POLLS_PER_HOLD: u32 = 1024;
+/// Only the pages that are used are ever resident.
+const STACK_BYTES: usize = 1 << 20;
 
 pub struct RailPort {
     /// The rails' descriptors, if all have one, and their slow ones.
@@ -36,6 +39,8 @@ pub struct RailPort {
     held_for: u32,
     /// Whether the cards are hardware.
     writes_need_reads: bool,
+    /// Polls run on this, since TCP's own leaves nothing of the stack that a call is promised.
+    stack: Option<DefaultStack>,
 }
 
 fn local(place: LocalPlace, key: u64) -> LocalPlace {
@@ -66,7 +71,10 @@ impl RailPort {
         let descriptors: Option<_> = rails.iter().map(|rail| rail.descriptor()).collect();
         let poller = descriptors.map(watch).transpose()?;
         let slow_poller = watch(rails.iter().filter_map(|rail| rail.slow_descriptor()).collect())?;
+        let stack = DefaultStack::new(STACK_BYTES)
+            .map_err(|error| error!(Exhausted, "cannot map a stack for the rails: {error}"))?;
         Ok(Self {
+            stack: Some(stack),
             poller,
             slow_poller,
             stripes: Stripes::new(rails, endpoint, shared),
@@ -79,6 +87,30 @@ impl RailPort {
 
     fn first(&mut self) -> &mut dyn Port {
         &mut *self.stripes.rails[0]
+    }
+
+    #[inline(never)]
+    fn poll_rails(&mut self, events: &mut Vec<PortEvent>) {
+        self.stripes.rails[0].poll(&mut self.found);
+        let is_silent = self.digest(0, events);
+        if !self.stripes.held.is_empty() {
+            self.held_for += 1;
+            if is_silent || self.held_for == POLLS_PER_HOLD {
+                events.append(&mut self.stripes.held);
+                self.held_for = 0;
+            }
+        }
+        if self.stripes.is_active() || self.turn == 0 {
+            self.turn = POLLS_PER_TURN;
+            for rail in 1..self.stripes.rails.len() {
+                self.stripes.rails[rail].poll(&mut self.found);
+                self.digest(rail, events);
+            }
+        }
+        self.turn -= 1;
+        if self.stripes.has_unread() {
+            self.stripes.post_reads(events);
+        }
     }
 
     /// Takes in what `rail` has found, and says whether that was nothing.
@@ -198,26 +230,9 @@ impl Port for RailPort {
     }
 
     fn poll(&mut self, events: &mut Vec<PortEvent>) {
-        self.stripes.rails[0].poll(&mut self.found);
-        let is_silent = self.digest(0, events);
-        if !self.stripes.held.is_empty() {
-            self.held_for += 1;
-            if is_silent || self.held_for == POLLS_PER_HOLD {
-                events.append(&mut self.stripes.held);
-                self.held_for = 0;
-            }
-        }
-        if self.stripes.is_active() || self.turn == 0 {
-            self.turn = POLLS_PER_TURN;
-            for rail in 1..self.stripes.rails.len() {
-                self.stripes.rails[rail].poll(&mut self.found);
-                self.digest(rail, events);
-            }
-        }
-        self.turn -= 1;
-        if self.stripes.has_unread() {
-            self.stripes.post_reads(events);
-        }
+        let mut stack = self.stack.take().expect("no poll starts inside another");
+        corosensei::on_stack(&mut stack, || self.poll_rails(events));
+        self.stack = Some(stack);
     }
 
     fn slow_progress(&mut self, events: &mut Vec<PortEvent>) -> bool {
