@@ -61,7 +61,7 @@ struct photon_config_t {
     } fi;
 
     struct {
-        int use_forwarder; /* must be 0 */
+        int use_forwarder; /* not 0: PHOTON_PROXY is yes by default */
         char **forwarder_eids;
     } forwarder;
 

@@ -103,9 +103,6 @@ fn number(settings: &Settings, name: &str) -> Option<usize> {
 impl CConfig {
     /// The settings, and the longest id that the caller may post.
     pub fn settings(&self) -> Result<(Config, usize)> {
-        if self.forwarder.use_forwarder != 0 {
-            return Err(error!(Unavailable, "Photon has no forwarder: set use_forwarder to 0"));
-        }
         if !(0..=2).contains(&self.comp_order) {
             return Err(error!(Setting, "comp_order is {}, not a PHOTON_ORDER_", self.comp_order));
         }
@@ -113,6 +110,9 @@ impl CConfig {
         let mut config = c::config_from_env();
         let settings = c::settings(&mut config);
         self.choose_backend(settings)?;
+        if self.forwarder.use_forwarder != 0 {
+            set_if_unset(settings, "PHOTON_PROXY", "yes");
+        }
         let Some(default) = number(settings, "PHOTON_MAX_ID") else { return Ok((config, 0)) };
         let longest = match usize::try_from(self.cap.max_cid_size) {
             Ok(bytes) if bytes > MAX_ID => {

@@ -28,8 +28,8 @@ fn target(provider: &str, proxies: &[&str]) -> Option<Target> {
     Some(target.env("PHOTON_FABRIC_PROVIDER", provider).env("PHOTON_PROXY", "no"))
 }
 
-conformance!(one_end, target("", &["no", "a"]));
-conformance!(both_ends, target("", &["a", "b"]));
+conformance!(@test one_end, 4, target("", &["no", "a"]));
+conformance!(@test both_ends, 4, target("", &["a", "b"]));
 conformance!(@test through_a_neighbour, 4, target("", &["no", "yes", "yes", "yes"]).map(|it| it.only(&["put::", "departures::"])));
 // This provider keeps no order, so the job does without immediates.
 conformance!(@test without_notices, 4, target("sockets", &["no", "a", "a"]).map(|it| it.only(&["put::", "get::"])));
