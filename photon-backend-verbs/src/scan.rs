@@ -3,12 +3,13 @@
 use ibverbs_sys::{IBV_LINK_LAYER_ETHERNET, ibv_port_state};
 use photon_core::backend::{Attribute, Device};
 use photon_core::{Result, error, make};
-use photon_sys::cards::{Card, Kind, RdmaPort, Sysfs};
+use photon_sys::cards::{Card, Kind, RdmaPort, Sysfs, names};
 use photon_sys::settings::{Settings, size_text};
 use rustix::process::{Resource, getrlimit};
 
 use crate::choice::{self, Candidate, Gid};
 use crate::ibv::{self, PortFacts};
+use crate::options::DEVICE;
 use crate::partition::Partition;
 
 /// The vendor of Soft-RoCE.
@@ -21,7 +22,8 @@ struct Machine {
     found: Vec<Option<(usize, PortFacts)>>,
 }
 
-fn scan(settings: &Settings) -> Result<Machine> {
+/// Opens the devices of the ports in the list `only`, or else all.
+fn scan(settings: &Settings, only: Option<&str>) -> Result<Machine> {
     let none = |why: &str| {
         error!(
             Unavailable,
@@ -38,7 +40,11 @@ fn scan(settings: &Settings) -> Result<Machine> {
         (Candidate { problem: Some(problem), ..Candidate::new(device, port, kind) }, None)
     };
     let (mut devices, mut ports) = (Vec::new(), Vec::new());
-    for opened in ibv::Context::open_all().map_err(|error| none(&format!(" ({error})")))? {
+    let wanted = |device: &str| {
+        let mut devices = only.into_iter().flat_map(names).filter_map(|it| it.split(':').next());
+        devices.any(|name| name.eq_ignore_ascii_case(device))
+    };
+    for opened in ibv::Context::open_all(wanted).map_err(|error| none(&format!(" ({error})")))? {
         match opened {
             Ok(device) => {
                 let distance = sysfs.distance(&format!("class/infiniband/{}/device", device.name));
@@ -115,7 +121,7 @@ fn candidate(
 
 /// Opens the device of the port that the settings name, or else of the best.
 pub(crate) fn chosen(settings: &Settings) -> Result<(ibv::Context, Candidate, PortFacts)> {
-    let Machine { mut devices, mut ports, found } = scan(settings)?;
+    let Machine { mut devices, mut ports, found } = scan(settings, settings.text(&DEVICE))?;
     let chosen = choice::choose(&ports, settings)?;
     let port = ports.swap_remove(chosen);
     let (device, facts) =
@@ -150,12 +156,12 @@ pub(crate) fn describe(
 
 /// The ports that this backend can drive.
 pub fn cards(settings: &Settings) -> Result<Vec<Card>> {
-    choice::cards(&scan(settings)?.ports, settings)
+    choice::cards(&scan(settings, None)?.ports, settings)
 }
 
 /// Lists every port of every device, beginning with the one that [`open`](crate::open) would take.
 pub fn survey(settings: &Settings) -> Result<Vec<Device>> {
-    let Machine { devices, ports, found } = scan(settings)?;
+    let Machine { devices, ports, found } = scan(settings, None)?;
     let chosen = choice::choose(&ports, settings);
     let report = |(port, found): (Candidate, Option<(usize, PortFacts)>)| {
         let mut attributes = found.map_or(Vec::new(), |(device, facts)| {

@@ -227,6 +227,29 @@ fn a_rail_that_does_not_connect_is_left_out() {
 }
 
 #[test]
+fn without_rails_the_endpoints_of_a_rank_take_the_wires_in_turn() {
+    on_two_wires("", |rank| {
+        let photon = rank.init(Config::new().endpoints(3))?;
+        let counts = || {
+            let devices = std::fs::read_to_string("/proc/thread-self/net/dev").unwrap();
+            ["wire", "wire2"].map(|wire| received(&devices, wire))
+        };
+        let (region, sent) = (photon.alloc(LEN)?, pattern(1 - rank.rank));
+        region.write(0, &pattern(rank.rank))?;
+        let theirs = photon.exchange(&region)?[1 - rank.rank];
+        for (endpoint, expected) in [[1, 0], [0, 1], [1, 0]].into_iter().enumerate() {
+            let (before, mut found) = (counts(), vec![0; sent.len()]);
+            photon.endpoint(endpoint)?.get(1 - rank.rank, &mut found, theirs.at(0))?;
+            let after = counts();
+            assert_eq!([0, 1].map(|wire| (after[wire] - before[wire]) / LEN), expected);
+            assert!(found == sent, "the bytes differ");
+            photon.allgather_bytes(&[])?;
+        }
+        photon.finalize()
+    });
+}
+
+#[test]
 fn a_host_with_one_card_works_beside_one_with_two() {
     on_two_wires("[ $N = 1 ] || ip address flush wire2", |rank| {
         let mut side = Side::join(&rank, Config::new())?;

@@ -39,8 +39,10 @@ pub(crate) struct AsyncEvent {
 }
 
 impl Context {
-    /// Opens every device, and names those that would not open.
-    pub fn open_all() -> io::Result<Vec<Result<Self, (String, io::Error)>>> {
+    /// Opens the devices whose names are `wanted`, or all if there is none. It names those that would not open.
+    pub fn open_all(
+        wanted: impl Fn(&str) -> bool,
+    ) -> io::Result<Vec<Result<Self, (String, io::Error)>>> {
         let mut count = 0;
         // SAFETY: the list has `count` devices, and those that are open outlive it.
         unsafe {
@@ -54,7 +56,11 @@ impl Context {
             if list.is_null() {
                 return Err(io::Error::last_os_error());
             }
-            let devices = (0..count as usize).map(|n| Self::open(*list.add(n))).collect();
+            let all = (0..count as usize).map(|n| *list.add(n));
+            let is_wanted = |device| wanted(&photon_sys::c_text(ibv_get_device_name(device)));
+            let any = all.clone().any(is_wanted);
+            let devices = all.filter(|&device| !any || is_wanted(device));
+            let devices = devices.map(|device| Self::open(device)).collect();
             ibv_free_device_list(list);
             Ok(devices)
         }
