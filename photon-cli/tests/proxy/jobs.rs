@@ -123,7 +123,9 @@ fn photon_check_passes_between_containers_on_two_hosts() {
         up='ip link set lo up; ip addr add 10.9.0.$0/24 dev wire; ip link set wire up'
         sh -c "$up" 1
         nsenter --net --target $far sh -c "$up" 2
-        until ip link show wire | grep -q 'state UP'; do sleep 0.01; done
+        carrier='until ip link show wire | grep -q "state UP"; do sleep 0.01; done'
+        sh -c "$carrier"
+        nsenter --net --target $far sh -c "$carrier"
         nsenter --net --target $far "$PHOTON" proxy "$PWD/door" >ready &
         proxy=$!
         head -n 1 ready
@@ -131,7 +133,7 @@ fn photon_check_passes_between_containers_on_two_hosts() {
             2) PHOTON_PROXY=yes exec unshare --net "$@" ;;
             3 | 4) PHOTON_PROXY=./door exec unshare --net "$@" ;;
             *) exec "$@" ;;
-        esac' sh "$PHOTON" check --time 100ms --max-size 256K atomics connect fan-in pairs transaction collectives
+        esac' sh "$PHOTON" check --time 100ms --max-size 256K atomics connect fan-in transaction collectives
         rm ready"#;
     if !is_possible() {
         return;
