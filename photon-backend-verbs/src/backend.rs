@@ -201,7 +201,9 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
         initiator_depth: limits.max_qp_init_rd_atom.min(16) as u8,
         secret: context.job as u32,
     };
-    let (datagrams, network) = datagrams(&device, &port, &facts, settings)?;
+    let (mut datagrams, network) = datagrams(&device, &port, &facts, settings)?;
+    // Every rank of the host may join one group.
+    datagrams.multicast &= context.local_size <= limits.max_mcast_qp_attach.max(0) as usize;
     let depths = Depths::new(&device, context)?;
     let tune = |retries: u64| -> Result<_> {
         let retries = settings.number(&RETRY_COUNT)?.unwrap_or(retries);

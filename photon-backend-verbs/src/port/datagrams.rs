@@ -5,7 +5,7 @@ use std::io;
 use ibverbs_sys::ibv_wc;
 use photon_core::backend::datagram::{DatagramPort, Destination, GroupId};
 use photon_core::backend::{PortEvent, Refusal};
-use photon_core::error;
+use photon_core::{Error, error};
 
 use super::VerbsPort;
 use crate::backend::failure;
@@ -49,13 +49,14 @@ impl VerbsPort {
         let home = Home { shared: &self.shared, datagrams: &self.datagrams, slow: &self.slow };
         Some(work(self.groups.as_mut()?, &home))
     }
+}
 
-    fn refusal_to(&self, what: &str, outcome: io::Result<bool>) -> Result<(), Refusal> {
-        match outcome {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(Refusal::Again),
-            Err(error) => Err(Refusal::Failed(failure(what, &self.shared.name, &error))),
-        }
+/// A send or join that had no room, or is not finished, is to be tried again.
+fn answer(done: io::Result<bool>, explain: impl FnOnce(io::Error) -> Error) -> Result<(), Refusal> {
+    match done {
+        Ok(true) => Ok(()),
+        Ok(false) => Err(Refusal::Again),
+        Err(error) => Err(Refusal::Failed(explain(error))),
     }
 }
 
@@ -72,13 +73,20 @@ impl DatagramPort for VerbsPort {
                 sent.inspect(|&sent| self.counters.add(Count::Multicasts, sent.into()))
             }
         };
-        self.refusal_to("send a datagram", sent)
+        answer(sent, |error| failure("send a datagram", &self.shared.name, &error))
     }
 
     fn join(&mut self, group: GroupId) -> Result<(), Refusal> {
         let joined = self.with_groups(|groups, home| groups.join(home, group));
         let joined = joined.unwrap_or_else(|| Err(io::ErrorKind::Unsupported.into()));
-        self.refusal_to("join a multicast group (PHOTON_VERBS_MULTICAST=no needs none)", joined)
+        answer(joined, |error| {
+            error!(
+                Transport,
+                "cannot join a multicast group on {}: {error}. With PHOTON_VERBS_MULTICAST=no, \
+                 groups need nothing of the card or the network",
+                self.shared.name
+            )
+        })
     }
 
     fn leave(&mut self, group: GroupId) {

@@ -2,9 +2,10 @@
 
 use photon_core::backend::datagram::{Destination, GroupId, MAX_GROUPS};
 use photon_core::backend::{Directory, Refusal};
+use photon_sys::backend::Context;
 use photon_sys::datagrams::HANDLES;
 
-use crate::rig::{Rig, is_verbs};
+use crate::rig::{Rig, context, is_verbs};
 
 fn pattern(seed: usize, len: usize) -> Vec<u8> {
     (0..len).map(|index| (index % 251 + seed) as u8).collect()
@@ -144,15 +145,18 @@ mod multicast {
 
     #[test]
     #[ignore = "needs an RDMA device"]
-    fn a_setting_leaves_it_to_fan_out() {
-        let support = Rig::new(1, &[("PHOTON_VERBS_MULTICAST", "no")]).0[0].backend.datagrams();
-        assert!(support.is_usable() && !support.multicast);
+    fn a_setting_or_a_crowded_host_leaves_it_to_fan_out() {
+        let crowded = Context { local_size: 65_536, ..context(0, 1, &[]) };
+        for context in [context(0, 1, &[("PHOTON_VERBS_MULTICAST", "no")]), crowded] {
+            let support = Rig::of([context]).0[0].backend.datagrams();
+            assert!(support.is_usable() && !support.multicast);
+        }
     }
 }
 
 /// These need the two devices of `lossy-link.sh`.
 mod link {
-    use crate::rig::{Rig, context};
+    use super::*;
 
     #[test]
     #[ignore = "needs an RDMA device"]
