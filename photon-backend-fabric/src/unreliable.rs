@@ -94,7 +94,7 @@ fn find(choice: &Choice, settings: &Settings) -> Result<Info> {
     // `psm2` and `sockets` offer the type too, but with a connection to each peer underneath.
     let (provider, domain) = match choice.provider.core() {
         _ if choice.provider.is_software() => ("udp", None),
-        "verbs" => ("verbs", Some(format!("{}-dgram", choice.domain))),
+        "verbs" => ("verbs", Some(format!("{}-dgram", choice.domain.trim_end_matches("-dgram")))),
         "efa" => ("efa", Some(format!("{}-dgrm", choice.domain.trim_end_matches("-rdm")))),
         other => return Err(error!(Unavailable, "{other} has no datagram endpoint")),
     };

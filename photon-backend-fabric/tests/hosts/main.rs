@@ -1,6 +1,7 @@
 //! Whole jobs on two hosts that are made of namespaces.
 
 mod cluster;
+mod datagrams;
 mod networks;
 mod rails;
 

@@ -118,6 +118,8 @@ mod multicast {
         assert!(rig.0[0].backend.datagrams().multicast);
         // On RoCE the last two share an address.
         let (other, group, twin) = (9, 5, 5 | 1 << 40);
+        let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+        let before = descriptors();
         for (rank, group) in [(1, group), (2, group), (2, twin), (1, other)] {
             rig.join(rank, group);
         }
@@ -129,6 +131,8 @@ mod multicast {
         rig.join(0, other);
         rig.multicast(2, other, &[0, 1]);
         assert_eq!(rig.0[0].count("multicasts"), 3);
+        // As docs/promises.md says: one for each port, and two that librdmacm opens once in a process.
+        assert!([3, 3 + 2].contains(&(descriptors() - before)));
     }
 
     #[test]
