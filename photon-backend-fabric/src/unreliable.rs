@@ -13,8 +13,9 @@ use photon_core::backend::datagram::DatagramSupport;
 use photon_core::backend::{Attribute, PortEvent, Refusal};
 use photon_core::{Error, Result, error};
 use photon_sys::backend::Context;
-use photon_sys::datagrams::{Buffers, Handles, Layout, MAX_LEN, lacking};
+use photon_sys::datagrams::{Absentees, Buffers, Handles, Layout, MAX_LEN, allowance, lacking};
 use photon_sys::settings::Settings;
+use rustix::process::Resource;
 
 use crate::choice::{Choice, ports};
 use crate::ffi::*;
@@ -27,6 +28,8 @@ use crate::{DATAGRAMS, PORTS};
 const DEPTH: usize = 128;
 /// UDP's receives. The socket holds what has arrived, and each read of the queue takes one datagram.
 const SOCKET_DEPTH: usize = 4;
+/// What a port opens for datagrams, as counted with `udp`.
+const DESCRIPTORS: usize = 5;
 /// The most reads of the queue in one call.
 const READS: usize = 32;
 
@@ -69,6 +72,7 @@ pub struct Unreliable {
     /// One for each buffer.
     contexts: Vec<fi_context2>,
     entries: Handles<Entry>,
+    absentees: Absentees,
     vector: Arc<Object<fid_av>>,
     /// Nobody reads it.
     _events: Option<Object<fid_eq>>,
@@ -124,7 +128,7 @@ fn max_len(info: &Info) -> usize {
 pub fn attribute(choice: &Choice, settings: &Settings) -> Attribute {
     let max_len = find(choice, settings).and_then(|info| match choice.provider.is_software() {
         true => Ok(max_len(&info)),
-        false => Unreliable::open_card(choice, &info).map(|opened| opened.max_len()),
+        false => Unreliable::open_card(choice, &info, 1).map(|opened| opened.max_len()),
     });
     match max_len {
         Ok(max_len) => DatagramSupport { max_len, ..Default::default() }.attribute(),
@@ -135,13 +139,16 @@ pub fn attribute(choice: &Choice, settings: &Settings) -> Attribute {
 impl Unreliable {
     pub fn open(choice: &Choice, context: &Context) -> Result<Self> {
         let mut info = find(choice, &context.settings)?;
+        if allowance(Resource::Nofile, context.endpoints) < DESCRIPTORS {
+            return Err(error!(Exhausted, "`ulimit -n` is too low for so many endpoints"));
+        }
         if !choice.provider.is_software() {
-            return Self::open_card(choice, &info);
+            return Self::open_card(choice, &info, context.endpoints);
         }
         let range = ports(&context.settings)?.unwrap_or(0..=0);
         for port in rotated(&range, context.rank * context.endpoints) {
             info.set_port(port);
-            match Self::open_as(choice, &info) {
+            match Self::open_as(choice, &info, context.endpoints) {
                 Err(libc::EADDRINUSE) => {}
                 opened => return opened.map_err(|code| failure(choice, code)),
             }
@@ -149,8 +156,9 @@ impl Unreliable {
         Err(error!(Exhausted, "every UDP port of {} is in use", PORTS.name))
     }
 
-    fn open_card(choice: &Choice, info: &Info) -> Result<Self> {
-        let opened = Self::open_as(choice, info).map_err(|code| failure(choice, code))?;
+    fn open_card(choice: &Choice, info: &Info, endpoints: usize) -> Result<Self> {
+        let opened =
+            Self::open_as(choice, info, endpoints).map_err(|code| failure(choice, code))?;
         // Its address starts with the GID and the queue pair, and then has the LID.
         let is_stranded = opened.name.starts_with(&[0xfe, 0x80])
             && opened.name.get(20..22).is_some_and(|lid| lid == [0, 0]);
@@ -163,17 +171,19 @@ impl Unreliable {
         Ok(opened)
     }
 
-    fn open_as(choice: &Choice, info: &Info) -> Result<Self, c_int> {
+    fn open_as(choice: &Choice, info: &Info, endpoints: usize) -> Result<Self, c_int> {
         let (transmit, receive, limits, attributes) = info.attributes();
         let software = choice.provider.is_software();
-        let mut buffers = Buffers::new(Layout {
+        let wanted = Layout {
             receives: if software { SOCKET_DEPTH } else { DEPTH.min(receive.size) },
             sends: if software { 0 } else { DEPTH.min(transmit.size) },
             max_len: max_len(info),
             receive_prefix: limits.msg_prefix_size,
             // verbs would send the prefix along.
             send_prefix: if choice.provider.core() == "verbs" { 0 } else { limits.msg_prefix_size },
-        });
+        };
+        let layout = if software { Some(wanted) } else { wanted.affordable(endpoints) };
+        let mut buffers = Buffers::new(layout.ok_or(libc::ENOMEM)?);
         let domain = Arc::new(Domain::open(choice.library, info)?);
         let waiting = Queue::open(&domain, 2 * DEPTH, FI_WAIT_FD);
         let waitable = waiting.is_ok();
@@ -217,6 +227,7 @@ impl Unreliable {
             idle: (0..buffers.layout().receives).collect(),
             buffers,
             entries: Handles::default(),
+            absentees: Absentees::default(),
             vector,
             _events: events,
             queue,
@@ -284,8 +295,13 @@ impl Unreliable {
             FI_EAGAIN | libc::EINTR => Refusal::Again,
             _ => Refusal::Failed(library.failure(&format!("send a datagram to rank {peer}"), code)),
         };
-        let insert =
-            || Entry::insert(&self.vector, &name().map_err(Refusal::Failed)?).map_err(refusal);
+        let insert = || {
+            let name = name().map_err(Refusal::Failed)?;
+            // A card's address starts with its GID.
+            let host = name.first_chunk().copied().unwrap_or_default();
+            let entry = self.absentees.attempt(host, || Entry::insert(&self.vector, &name));
+            entry.unwrap_or(Err(libc::EHOSTUNREACH)).map_err(refusal)
+        };
         let entry = self.entries.get(peer, insert)?;
         let to = entry.number;
         let code = if self.region.is_none() {

@@ -13,13 +13,14 @@ use photon_core::backend::{
 };
 use photon_core::{Error, Result, error, make};
 use photon_sys::backend::{Context, MOST_RETRIES, patient_ack_timeout};
+use photon_sys::datagrams::{Layout, MAX_LEN};
 use photon_sys::lock;
 use photon_sys::settings::{Setting, Settings, lock_limit_text, size_text, wrong};
 use rustix::process::{Resource, getrlimit};
 
 use crate::choice::Candidate;
 use crate::counters::{Counters, NotReady};
-use crate::handshake::Address;
+use crate::handshake::{Address, Hello};
 use crate::ibv::{
     self, CompletionQueue, Domain, Memory, Path, PortFacts, QueuePair, ReceiveQueue, Timers,
 };
@@ -155,7 +156,7 @@ pub(crate) fn datagrams(
     let wanted = settings.switch(&MULTICAST)? == Some(true);
     let network = wanted.then(|| Network::of(device, gid, partition.key)).flatten();
     let support = DatagramSupport {
-        max_len: photon_sys::datagrams::MAX_LEN.min(128 << mtu(port, facts, settings)?),
+        max_len: MAX_LEN.min(128 << mtu(port, facts, settings)?),
         multicast: network.is_some(),
         subnet: network.map_or(0, Network::subnet),
     };
@@ -204,7 +205,15 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
     let (mut datagrams, network) = datagrams(&device, &port, &facts, settings)?;
     // Every rank of the host may join one group.
     datagrams.multicast &= context.local_size <= limits.max_mcast_qp_attach.max(0) as usize;
-    let depths = Depths::new(&device, context)?;
+    let mut depths = Depths::new(&device, context)?;
+    let wanted = Layout::of_queue_pair(depths.datagram as usize, datagrams.max_len);
+    if let Some(layout) = wanted.affordable(context.endpoints) {
+        datagrams.max_len = layout.max_len;
+    } else {
+        // The queue pair then serves only the handshake.
+        datagrams = DatagramSupport { max_len: size_of::<Hello>(), ..Default::default() };
+        depths.datagram = depths.datagram.min(16.max(4 * context.size as u32));
+    }
     let tune = |retries: u64| -> Result<_> {
         let retries = settings.number(&RETRY_COUNT)?.unwrap_or(retries);
         // Soft-RoCE outlasts any timeout with the most retries, so it need not wait longer for each.

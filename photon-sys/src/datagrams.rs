@@ -2,10 +2,14 @@
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::time::Duration;
 
 use lru::LruCache;
 use photon_core::backend::Attribute;
-use photon_core::backend::datagram::DatagramSupport;
+use photon_core::backend::datagram::{DatagramSupport, MIN_PACKET};
+use rustix::process::{Resource, getrlimit};
+
+use crate::clock::Moment;
 
 /// The longest datagram that a port takes. Longer ones would make every program pin more memory.
 pub const MAX_LEN: usize = 2048;
@@ -23,6 +27,38 @@ pub fn lacking(reason: &str) -> Attribute {
     let mut attribute = DatagramSupport::default().attribute();
     attribute.value += &format!(" ({reason})");
     attribute
+}
+
+/// How much of a limit each of a process's `endpoints` may take for datagrams, which its program may never
+/// use: an eighth in all.
+pub fn allowance(resource: Resource, endpoints: usize) -> usize {
+    let limit = getrlimit(resource).current.and_then(|limit| usize::try_from(limit).ok());
+    limit.map_or(usize::MAX, |limit| limit / 8 / endpoints.max(1))
+}
+
+/// The hosts for which a handle could not be made. On RoCE that waits for ARP, so after a failure a host is
+/// left alone for ten times as long as it took.
+#[derive(Default)]
+pub struct Absentees(Vec<([u8; 16], Moment)>);
+
+impl Absentees {
+    /// Calls `make` for the host with this `gid`, unless that is being left alone.
+    pub fn attempt<H, E>(
+        &mut self,
+        gid: [u8; 16],
+        make: impl FnOnce() -> Result<H, E>,
+    ) -> Option<Result<H, E>> {
+        let start = Moment::now();
+        // Entries are thus few: each has cost a tenth of its time.
+        self.0.retain(|&(_, until)| start < until);
+        self.0.iter().all(|&(absent, _)| absent != gid).then(|| {
+            make().inspect_err(|_| {
+                let took = start.elapsed();
+                self.0
+                    .extend((took >= Duration::from_millis(10)).then(|| (gid, start + 11 * took)));
+            })
+        })
+    }
 }
 
 /// The address handles of the peers that were last sent to. One that is evicted lasts until its sends have left.
@@ -60,6 +96,44 @@ pub struct Layout {
     pub send_prefix: usize,
 }
 
+impl Layout {
+    /// That of a queue pair with `depth` receives and as many sends.
+    pub fn of_queue_pair(depth: usize, max_len: usize) -> Self {
+        Self {
+            receives: depth,
+            sends: depth,
+            max_len,
+            receive_prefix: GLOBAL_HEADER,
+            send_prefix: 0,
+        }
+    }
+
+    fn offset(self, number: usize) -> usize {
+        let Self { receives, max_len, receive_prefix, send_prefix, .. } = self;
+        let sends = number.saturating_sub(receives);
+        let long = sends.min(LONG_SENDS);
+        let room = |len: usize| len.next_multiple_of(64);
+        number.min(receives) * room(receive_prefix + max_len)
+            + long * room(send_prefix + max_len)
+            + (sends - long) * room(send_prefix + SHORT_LEN.min(max_len))
+    }
+
+    fn bytes(self) -> usize {
+        self.offset(self.receives + self.sends)
+    }
+
+    fn within(self, bytes: usize) -> Option<Self> {
+        let halves = std::iter::successors(Some(self.max_len), |len| Some(len / 2));
+        let layouts = halves.take_while(|&len| len >= MIN_PACKET);
+        layouts.map(|max_len| Self { max_len, ..self }).find(|layout| layout.bytes() <= bytes)
+    }
+
+    /// The same for the longest datagrams, if any, whose buffers each of so many `endpoints` may pin.
+    pub fn affordable(self, endpoints: usize) -> Option<Self> {
+        self.within(allowance(Resource::Memlock, endpoints))
+    }
+}
+
 /// A buffer as the device is given it, with its prefix.
 #[derive(Clone, Copy)]
 pub struct Buffer {
@@ -84,9 +158,8 @@ pub struct Buffers<H> {
 impl<H> Buffers<H> {
     /// Buffers of which none is in use.
     pub fn new(layout: Layout) -> Self {
-        let mut buffers =
-            Self { memory: Vec::new(), layout, sending: Vec::new(), unused: Default::default() };
-        buffers.memory = vec![0; buffers.offset(buffers.count())];
+        let memory = vec![0; layout.bytes()];
+        let mut buffers = Self { memory, layout, sending: Vec::new(), unused: Default::default() };
         buffers.reset();
         buffers
     }
@@ -101,18 +174,8 @@ impl<H> Buffers<H> {
         self.layout
     }
 
-    fn offset(&self, number: usize) -> usize {
-        let Layout { receives, max_len, receive_prefix, send_prefix, .. } = self.layout;
-        let sends = number.saturating_sub(receives);
-        let long = sends.min(LONG_SENDS);
-        let room = |len: usize| len.next_multiple_of(64);
-        number.min(receives) * room(receive_prefix + max_len)
-            + long * room(send_prefix + max_len)
-            + (sends - long) * room(send_prefix + SHORT_LEN)
-    }
-
     fn buffer(&mut self, number: usize, len: usize) -> Buffer {
-        let offset = self.offset(number);
+        let offset = self.layout.offset(number);
         Buffer { number, start: self.memory.as_mut_ptr().wrapping_add(offset), len }
     }
 
@@ -199,6 +262,29 @@ mod tests {
         assert!(next <= end && !buffers.is_idle());
         all[3..].iter().for_each(|buffer| buffers.release(buffer.number));
         assert!(buffers.is_idle());
+    }
+
+    #[test]
+    fn datagrams_shrink_to_what_may_be_pinned() {
+        let longest =
+            |depth, bytes| Some(Layout::of_queue_pair(depth, MAX_LEN).within(bytes)?.max_len);
+        assert_eq!(
+            [1 << 20, 128 << 10, 8 << 10].map(|it| longest(128, it)),
+            [Some(2048), Some(512), None]
+        );
+        assert_eq!(longest(512, 1 << 20), Some(1024));
+    }
+
+    #[test]
+    fn a_host_that_was_slow_to_fail_is_left_alone() {
+        let mut absentees = Absentees::default();
+        let slow = || {
+            std::thread::sleep(Duration::from_millis(200));
+            Err::<(), _>(())
+        };
+        assert_eq!(absentees.attempt([1; 16], slow), Some(Err(())));
+        assert_eq!(absentees.attempt([1; 16], slow), None);
+        assert_eq!(absentees.attempt([2; 16], || Ok::<_, ()>(5)), Some(Ok(5)));
     }
 
     #[test]

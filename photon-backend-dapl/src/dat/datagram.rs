@@ -13,7 +13,7 @@ use bytemuck::Zeroable;
 use libloading::os::unix::Library;
 use photon_sys::ForkGuard;
 use photon_sys::clock::Deadline;
-use photon_sys::datagrams::{Buffer, Buffers, GLOBAL_HEADER, Handles, Layout, MAX_LEN};
+use photon_sys::datagrams::{Buffer, Buffers, Handles, Layout, MAX_LEN};
 
 use super::abi::{self, AddressHandle, Event, Segment, VerbsHandle, VerbsPath};
 use super::{Adapter, Endpoint, Failure, Listener, Memory, Outcome, Queues, Request, check};
@@ -54,6 +54,12 @@ pub(crate) struct DatagramLink {
 }
 
 impl DatagramLink {
+    /// Whether each of so many `endpoints` may pin its buffers.
+    pub fn is_affordable(&self, endpoints: usize) -> bool {
+        let layout = Layout::of_queue_pair(DEPTH, self.max_len).affordable(endpoints);
+        layout.is_some_and(|layout| layout.max_len == self.max_len)
+    }
+
     /// That of `adapter`, or why it has none.
     pub fn of(adapter: &Adapter) -> Result<Self, &'static str> {
         let value = |name| Some(&*adapter.traits.iter().find(|(known, _)| known == name)?.1);
@@ -125,13 +131,7 @@ impl Datagrams {
         cookies: u64,
         (message, timeout): (&[u8], Duration),
     ) -> Outcome<Self> {
-        let mut buffers = Buffers::new(Layout {
-            receives: DEPTH,
-            sends: DEPTH,
-            max_len: link.max_len,
-            receive_prefix: GLOBAL_HEADER,
-            send_prefix: 0,
-        });
+        let mut buffers = Buffers::new(Layout::of_queue_pair(DEPTH, link.max_len));
         let (start, len) = buffers.memory();
         // SAFETY: the buffers never move, and nothing uses the region once the endpoint is gone.
         let memory = unsafe { Memory::new(&queues.adapter, start, len, abi::LOCAL_ACCESS) }?;

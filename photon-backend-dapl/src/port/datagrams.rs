@@ -22,6 +22,11 @@ pub(super) fn open(
     listener: &Listener,
 ) -> Option<Box<Datagrams>> {
     let (link, context) = (shared.plan.datagrams.ok()?, &shared.context);
+    if !link.is_affordable(context.endpoints) {
+        tracing::info!("datagrams use connections: `ulimit -l` is too low for their buffers");
+        shared.lacks_datagrams.store(true, Relaxed);
+        return None;
+    }
     let message = wireup_message(context.job, context.rank);
     let made = Datagrams::new((queues, listener), link, DATAGRAM, (&message, HANDSHAKE));
     let note = |cause: &_| {

@@ -68,3 +68,14 @@ fn one_ranks_setting_takes_all_datagrams_through_a_firewall_that_passes_no_udp()
         photon.finalize()
     });
 }
+
+#[test]
+fn endpoints_that_just_fit_the_limit_of_descriptors_leave_datagrams_to_connections() {
+    on_hosts(&[0, 1], |rank| {
+        let limit = rustix::process::Rlimit { current: Some(128), maximum: Some(128) };
+        rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
+        let photon = rank.init(Config::new().set("PHOTON_ENDPOINTS", "4"))?;
+        assert!(gossip(&photon, &rank)?);
+        photon.finalize()
+    });
+}

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ibverbs_sys::*;
 use photon_core::backend::Access;
-use photon_sys::datagrams::{Buffer, Buffers, GLOBAL_HEADER, Layout};
+use photon_sys::datagrams::{Buffer, Buffers, Layout};
 
 use super::queues::provider;
 use super::{CompletionQueue, Domain, GroupAddress, Memory, Owned, Path, QueuePair, check};
@@ -78,13 +78,7 @@ impl Datagrams {
         (depth, max_len): (u32, usize),
         ids: u64,
     ) -> io::Result<Self> {
-        let mut buffers = Buffers::new(Layout {
-            receives: depth as usize,
-            sends: depth as usize,
-            max_len,
-            receive_prefix: GLOBAL_HEADER,
-            send_prefix: 0,
-        });
+        let mut buffers = Buffers::new(Layout::of_queue_pair(depth as usize, max_len));
         let (start, len) = buffers.memory();
         // SAFETY: the buffers never move, and are dropped after the region.
         let memory = unsafe { Memory::new(&completions.domain, start, len, Access::Local) }?;

@@ -10,6 +10,7 @@ use photon_core::{Error, error};
 use super::VerbsPort;
 use crate::backend::failure;
 use crate::counters::Count;
+use crate::handshake::Address;
 use crate::ibv::{Purpose, Route};
 use crate::multicast::{Groups, Home};
 
@@ -23,9 +24,17 @@ impl VerbsPort {
     ) -> io::Result<bool> {
         let route = self.routes.get(peer, || {
             let address = self.directory.glance(peer).map_err(io::Error::other)?;
-            let address =
+            let address: &Address =
                 bytemuck::try_from_bytes(&address).map_err(|_| io::ErrorKind::AddrNotAvailable)?;
-            let route = Route::new(&self.shared.domain, &self.shared.path, address);
+            let make = || Route::new(&self.shared.domain, &self.shared.path, address);
+            // A handshake has pauses of its own, and a time limit.
+            let route = match purpose {
+                Purpose::Handshake => make(),
+                Purpose::Program => self
+                    .absentees
+                    .attempt(address.gid, make)
+                    .ok_or(io::ErrorKind::HostUnreachable)?,
+            };
             route.inspect(|_| self.counters.add(Count::AddressHandles, 1))
         })?;
         self.datagrams.send(route, purpose, bytes)

@@ -16,7 +16,7 @@ use photon_core::backend::{
 };
 use photon_core::{Result, error};
 use photon_sys::clock::Moment;
-use photon_sys::datagrams::Handles;
+use photon_sys::datagrams::{Absentees, Handles};
 use photon_sys::send_queue::{Budget, Verb, token_of};
 use rustix::event::epoll;
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
@@ -47,6 +47,7 @@ pub(crate) struct VerbsPort {
     groups: Option<Groups>,
     datagrams: Datagrams,
     routes: Handles<Route>,
+    absentees: Absentees,
     links: Vec<Option<Box<Link>>>,
     receives: ReceiveQueue,
     completions: Arc<CompletionQueue>,
@@ -96,6 +97,7 @@ impl VerbsPort {
             groups: shared.network.map(Groups::new),
             datagrams: Datagrams::new(&completions, &shared.path, room, DATAGRAM_IDS)?,
             routes: Handles::default(),
+            absentees: Absentees::default(),
             links: (0..context.size).map(|_| None).collect(),
             receives: ReceiveQueue::new(&shared.domain, depths.receive, RECEIVE_ID)?,
             completions,

@@ -4,6 +4,7 @@ use photon_core::backend::datagram::{Destination, GroupId, MAX_GROUPS};
 use photon_core::backend::{Directory, Refusal};
 use photon_sys::backend::Context;
 use photon_sys::datagrams::HANDLES;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::rig::{Rig, context, is_verbs};
 
@@ -98,6 +99,18 @@ fn more_peers_than_address_handles_are_all_reached() {
     }
     // Rank 1 was evicted, and rank `HANDLES` was not.
     assert!(!is_verbs() || rig.0[0].count("address_handles") == HANDLES as u64 + 2);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn under_a_low_lock_limit_they_give_way_to_the_rest() {
+    let limit = getrlimit(Resource::Memlock);
+    let low = limit.current.unwrap_or(u64::MAX).min(64 << 20);
+    setrlimit(Resource::Memlock, Rlimit { current: Some(low), ..limit }).unwrap();
+    let mut rig = Rig::of((0..2).map(|rank| Context { endpoints: 256, ..context(rank, 2, &[]) }));
+    setrlimit(Resource::Memlock, limit).unwrap();
+    assert!(!rig.0[0].backend.datagrams().is_usable());
+    rig.introduce(0, 1);
 }
 
 mod multicast {
