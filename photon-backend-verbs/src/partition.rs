@@ -3,7 +3,7 @@
 use photon_core::{Result, error};
 use photon_sys::settings::{Settings, wrong};
 
-use crate::options::PKEY;
+use crate::options::{DEVICE, PKEY};
 
 /// The bit of a full member. Two limited members drop each other's packets.
 const FULL: u16 = 0x8000;
@@ -13,6 +13,13 @@ const FULL: u16 = 0x8000;
 pub(crate) struct Partition {
     pub index: u16,
     pub key: u16,
+}
+
+/// Whether the user has named verbs or its ports, and so may know that the other hosts are full members.
+fn is_asked_for(settings: &Settings) -> bool {
+    settings.given().any(|(name, value)| {
+        name == DEVICE.name || name == "PHOTON_BACKEND" && value.eq_ignore_ascii_case("verbs")
+    })
 }
 
 impl Partition {
@@ -38,7 +45,9 @@ impl Partition {
             Some(key) => others.into_iter().find(is_wanted).ok_or_else(|| {
                 wrong(&PKEY, &format!("{key:#x}"), format_args!("a key of {port}: {keys}"))
             }),
-            None if others.is_empty() => Ok(Self::default()),
+            None if others.is_empty() || is_asked_for(settings) => {
+                Ok(others.first().copied().unwrap_or_default())
+            }
             None => Err(error!(
                 Unavailable,
                 "it is only a limited member of its partitions ({keys}), and two of those cannot talk. \
@@ -72,6 +81,16 @@ mod tests {
         assert_eq!(chosen(&[0xffff], ""), Ok((0, 0xffff)));
         let why = chosen(&[0x7fff], "").unwrap_err();
         assert!(why.contains("limited member of its partitions (0x7fff)"), "{why}");
+    }
+
+    #[test]
+    fn a_limited_member_serves_a_job_that_asks_for_it() {
+        for (name, value) in [("PHOTON_BACKEND", "Verbs"), (DEVICE.name, "mlx5_0")] {
+            let mut settings = Settings::default();
+            settings.set(name, value);
+            let chosen = Partition::choose([(0, 0x7fff)].into_iter(), "mlx5_0:1", &settings);
+            assert_eq!(chosen, Ok(Partition { index: 0, key: 0x7fff }));
+        }
     }
 
     #[test]

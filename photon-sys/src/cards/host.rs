@@ -119,7 +119,11 @@ impl Host {
             return offered().filter(|_| shared);
         }
         // The ranks cannot confer again. Where libfabric differs from what was foreseen, it is taken to do so on all hosts.
-        let own = || Route::new(kind, vec![entries(&best_first(self.cards.iter(), kind))]);
+        let own = || {
+            let mut route = Route::new(kind, vec![entries(&best_first(self.cards.iter(), kind))])?;
+            route.is_confirmed = false;
+            Some(route)
+        };
         match self.foreseen & kind.bit() != 0 {
             false if self.is_detour(kind) => None,
             false => own(),

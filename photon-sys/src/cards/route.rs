@@ -75,7 +75,8 @@ impl Shared {
 
     fn is_equal(&self, other: &Self) -> bool {
         let worth = |it: &Self| (it.merit.reach, it.merit.megabits, it.merit.alike, it.equals);
-        worth(self) == worth(other)
+        // A firewall may open only the way out by default.
+        worth(self) == worth(other) && self.merit.default_route == other.merit.default_route
     }
 }
 
@@ -89,6 +90,8 @@ pub(super) struct Route {
     subnets: Vec<Shared>,
     /// An address that several hosts have, as behind NAT, leads to none of the others.
     ambiguous: BTreeSet<IpAddr>,
+    /// Whether other hosts have told of their subnets. If not, only the first is taken to be theirs too.
+    pub is_confirmed: bool,
 }
 
 impl Route {
@@ -137,12 +140,13 @@ impl Route {
             }
         }
         let plausible = undivided || first.subnet != Subnet::Any;
-        Some(Self { kind, plausible, named, subnets, ambiguous })
+        Some(Self { kind, plausible, named, subnets, ambiguous, is_confirmed: true })
     }
 
     /// How many of the subnets are as good as the first.
     pub fn equal_subnets(&self) -> usize {
-        self.subnets.iter().take_while(|it| it.is_equal(&self.subnets[0])).count()
+        let equal = self.subnets.iter().take_while(|it| it.is_equal(&self.subnets[0])).count();
+        if self.is_confirmed { equal } else { 1 }
     }
 
     /// What the slowest host can send.

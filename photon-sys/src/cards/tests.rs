@@ -259,6 +259,19 @@ fn endpoints_spread_over_equal_subnets_and_ranks_only_within_one() {
 }
 
 #[test]
+fn endpoints_keep_to_the_default_route_and_to_a_subnet_that_hosts_could_not_compare() {
+    let host = |kind, default_route: bool, n: usize| {
+        let wire = |wire| at(card(kind, &format!("eth{wire}"), 25), &format!("10.{wire}.0.{n}/16"));
+        let first = Card { merit: Merit { default_route, ..wire(0).merit }, ..wire(0) };
+        Table::new([first, wire(1)])
+    };
+    let cards = |kind, default| chosen(&[1, 2].map(|n| host(kind, default, n)), &[None], 2);
+    assert_eq!(cards(Tcp, false), "eth0 eth1, eth0 eth1");
+    assert_eq!(cards(Tcp, true), "eth0 eth0, eth0 eth0");
+    assert_eq!(cards(RxmOther, false), "eth0 eth0, eth0 eth0");
+}
+
+#[test]
 fn roce_cards_with_a_subnet_each_are_one_routed_network() {
     let host = |host| {
         let fast = |n| at(card(Roce, &format!("rail{n}"), 400), &format!("10.{n}.{host}.1/31"));

@@ -60,7 +60,7 @@ impl Slabs {
 
     /// Makes sure that the next [`cut`](Self::cut) succeeds.
     pub fn reserve(&mut self, env: &Env) -> Result<()> {
-        let wanted = if self.cut < self.most { self.most - self.cut } else { self.cut };
+        let wanted = self.most.saturating_sub(self.cut).max(1);
         let mut count = self.cut.max(self.first).min(wanted);
         while self.left == 0 {
             match env.registrar.allocate(&*env.host, count * self.piece_bytes, self.access) {
