@@ -108,7 +108,7 @@ impl Engine {
     /// datagrams wait to leave. Those keep a finalize for half the timeout at most.
     pub fn undrained(&self) -> Option<usize> {
         let mut busy = self.cx.scheduler.queue(Queue::Busy).iter().copied();
-        busy.find(|&rank| self.peers.get(rank).is_some_and(|peer| !peer.is_idle()))
+        busy.find(|&rank| self.peers.get(rank).is_some_and(|peer| !peer.is_drained()))
             .or(self.datagrams.has_unsent().then_some(self.cx.env.rank))
     }
 

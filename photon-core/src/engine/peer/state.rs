@@ -150,6 +150,16 @@ impl Peer {
         !self.has_queued() && self.channel.inflight.len() == 0 && self.channel.is_idle()
     }
 
+    /// Whether a finalize need not wait for it. Once a goodbye is answered the peer may close, and not
+    /// every device then reports the writes that it still holds.
+    pub fn is_drained(&self) -> bool {
+        self.is_idle()
+            || match self.channel.gone() {
+                Some(_) => !self.owes_replies() && self.channel.link.has_posted_control(),
+                None => !self.channel.is_heeded(),
+            }
+    }
+
     /// Whether this side can do nothing more until it hears from the peer or the device.
     #[inline(always)]
     pub fn only_waits(&self) -> bool {

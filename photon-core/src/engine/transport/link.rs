@@ -261,6 +261,11 @@ impl Link {
         if let Medium::Net(net) = &self.medium { net.sender.is_idle(&self.rings) } else { true }
     }
 
+    /// Whether it has a device, which needs nothing more to bring the peer every control record.
+    pub fn has_posted_control(&self) -> bool {
+        matches!(&self.medium, Medium::Net(net) if net.sender.has_posted_control(&self.rings))
+    }
+
     /// Takes in the credit that a neighbour has returned. A network's comes as news.
     #[inline(never)]
     pub fn collect_credit(&mut self) -> bool {

@@ -71,6 +71,8 @@ pub struct Sender {
     unmarked: bool,
     status_due: bool,
     statuses_sent: u32,
+    /// The control ring's mark in the last of them.
+    control_marked: u64,
     /// Whether records wait for the next probe.
     coalescing: bool,
     /// When it is too late for the first of them, by the host's clock.
@@ -134,6 +136,12 @@ impl Sender {
             && !self.status_due
             && self.outbound[0].landed == rings.ledger_out.written()
             && self.outbound[1].landed == rings.control_out.written()
+    }
+
+    /// Whether every control record has landed, and the device has been given its mark.
+    pub fn has_posted_control(&self, rings: &Rings) -> bool {
+        let marked = if self.scanned { self.control_marked } else { self.control_landed() };
+        marked == rings.control_out.written() && !self.unmarked
     }
 
     pub fn set_coalescing(&mut self, coalescing: bool) {
@@ -327,6 +335,9 @@ impl Sender {
         words.iter().zip(values).for_each(|(word, value)| word.store(guard(value), Relaxed));
         let run = Run { kind, from: self.mirror, len: STATUS_WORDS * 8, to, position: 0, coded };
         self.status_due = !self.post(run, net)?;
+        if !self.status_due {
+            self.control_marked = self.outbound[1].landed;
+        }
         Ok(!self.status_due)
     }
 
