@@ -1,4 +1,6 @@
-//! The conformance suite on libfabric's three TCP providers, over loopback.
+//! The conformance suite on libfabric's three TCP providers, over loopback, and on the stand-in for four others.
+
+mod standin;
 
 use photon_testkit::conformance;
 use photon_testkit::conformance::Target;
@@ -18,6 +20,26 @@ fn on(provider: &str) -> Option<Target> {
 conformance!(net, on("net"));
 conformance!(tcp_rxm, on("tcp;ofi_rxm").map(|target| target.scale(0.25)));
 conformance!(sockets, on("sockets").map(|target| target.scale(0.1)));
+
+/// In these a rank may make first contact with one that has gone, of which psm3 dies.
+const FATAL_ON_PSM3: &[&str] = &[
+    "a_death_mid_collective",
+    "a_death_fails_long_ones",
+    "a_member_that_nobody_has_met",
+    "a_member_that_has_finalized",
+];
+
+fn on_standin(provider: &str) -> Option<Target> {
+    // Where no failure is reported, what is open to a peer that has finalized ends after a fifth of this.
+    let target = Target::processes("fabric").env("PHOTON_TIMEOUT", "10s");
+    let target = target.env("PHOTON_FABRIC_PROVIDER", provider);
+    Some(target.env("PHOTON_FABRIC_LIBRARY", standin::library()?.display()).scale(0.02))
+}
+
+conformance!(standin_efa, on_standin("efa"));
+conformance!(standin_cxi, on_standin("cxi"));
+conformance!(standin_opx, on_standin("opx"));
+conformance!(standin_psm3, on_standin("psm3").map(|target| target.except(FATAL_ON_PSM3)));
 
 photon_testkit::trials!(trials, on("net").map(|target| target.scale(0.05)));
 // Unlike `net`, this provider has one queue for all peers, and a poll with a deep stack.

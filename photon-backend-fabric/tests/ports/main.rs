@@ -3,5 +3,8 @@
 mod datagrams;
 mod faults;
 mod guest;
+mod on_standin;
 mod rig;
+#[path = "../standin/mod.rs"]
+mod standin;
 mod transfers;

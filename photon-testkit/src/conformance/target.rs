@@ -106,4 +106,14 @@ impl Target {
     pub fn only(self, parts: &[&str]) -> Self {
         Self { only: parts.iter().map(|&part| part.to_owned()).collect(), ..self }
     }
+
+    /// Runs all cases but those whose full name contains one of `parts`.
+    #[must_use]
+    pub fn except(self, parts: &[&str]) -> Self {
+        let names = super::runs().into_iter().map(|run| run.to_string());
+        Self {
+            only: names.filter(|name| !parts.iter().any(|it| name.contains(it))).collect(),
+            ..self
+        }
+    }
 }

@@ -10,6 +10,7 @@ mod pair;
 mod ports;
 mod rails;
 mod rig;
+mod rxm;
 mod strict;
 mod verbs;
 
