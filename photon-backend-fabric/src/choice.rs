@@ -46,7 +46,7 @@ impl Choice {
             return Vec::new();
         }
         let mut all: Vec<Self> = Vec::new();
-        for info in provider.offers(library) {
+        for info in provider.offers(library, false) {
             if !all.iter().any(|known| known.is(&info)) {
                 let (domain, ip, nic) = (info.domain(), info.ip(), Nic::of(&info));
                 let capabilities = provider.capabilities(&info);
@@ -67,9 +67,13 @@ impl Choice {
         info.domain() == self.domain && info.ip() == self.ip
     }
 
-    /// A fresh description from which to open the device.
-    pub fn info(&self) -> Result<Info> {
-        let found = self.provider.offers(self.library).into_iter().find(|info| self.is(info));
+    /// A fresh description from which to open the device, in a job of `size` ranks.
+    pub fn info(&self, size: usize) -> Result<Info> {
+        let find =
+            |shares| self.provider.offers(self.library, shares).into_iter().find(|it| self.is(it));
+        // Not every card has a shared receive queue.
+        let found = self.provider.shares_receives(size).then(|| find(true)).flatten();
+        let found = found.or_else(|| find(false));
         found.ok_or_else(|| error!(Unavailable, "libfabric no longer offers {}", self.place()))
     }
 

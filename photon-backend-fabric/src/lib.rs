@@ -104,7 +104,7 @@ pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
     let choice = shielded(|| {
         let mut choice = Choice::make(&context.settings, context.one_host)?;
         if choice.capabilities.atomics != Atomics::None {
-            let domain = Domain::open(choice.library, &choice.info()?);
+            let domain = Domain::open(choice.library, &choice.info(context.size)?);
             let domain = domain.map_err(|code| pinning_failure(&choice, "open a domain", code))?;
             if !domain.has_atomics() {
                 choice.capabilities.atomics = Atomics::None;

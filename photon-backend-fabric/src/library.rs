@@ -257,11 +257,6 @@ impl Info {
         unsafe { c_text((*self.top().fabric_attr).name) }
     }
 
-    /// Whether it was asked for with one set of receives for all peers.
-    pub fn shares_receives(&self) -> bool {
-        self.shares_receives
-    }
-
     /// Runs `open`, which opens a domain or an endpoint from it, with the variable that it was asked for with.
     pub fn opening<T>(&self, open: impl FnOnce() -> T) -> T {
         if self.shares_receives {

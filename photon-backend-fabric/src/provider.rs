@@ -4,7 +4,6 @@ use photon_core::backend::{Atomics, Capabilities, Immediate};
 
 use crate::ffi::*;
 use crate::library::{Info, Library, Query};
-use crate::variables;
 
 /// Asks verbs to keep a registration out of its cache, where it would outlive `fi_close` and go
 /// stale after `munmap`. It is one of the bits reserved for providers, and others refuse it.
@@ -90,14 +89,16 @@ impl Provider {
     }
 
     /// `cxi` and `opx` state a width that, in most versions, only their sends carry. On verbs an
-    /// immediate uses up a receive. If that is the connection's own and the connection is closing,
-    /// `ofi_rxm` posts it again on what it has freed, and crashes.
-    fn has_immediates(&self, info: &Info) -> bool {
-        match self.core() {
-            "cxi" | "opx" => false,
-            "verbs" => info.shares_receives(),
-            _ => true,
-        }
+    /// immediate uses up a receive. If the connection is closing, `ofi_rxm` posts that again on what
+    /// it has freed, and crashes; with shared receives, none arrives on Soft-RoCE.
+    fn has_immediates(&self) -> bool {
+        !["cxi", "opx", "verbs"].contains(&self.core())
+    }
+
+    /// Whether a job of `size` ranks may pin less with one set of receives for all peers, which takes
+    /// 64 MiB, than with 2 MiB for each.
+    pub fn shares_receives(&self, size: usize) -> bool {
+        self.name == "verbs;ofi_rxm" && size > 32
     }
 
     /// Whether it aborts on an error that belongs to no operation, unless there is an event queue.
@@ -122,7 +123,7 @@ impl Provider {
     }
 
     /// The provider's devices, under the most demanding request that it accepts.
-    pub fn offers(&self, library: &'static Library) -> Vec<Info> {
+    pub fn offers(&self, library: &'static Library, shares_receives: bool) -> Vec<Info> {
         let connected = self.is_connected();
         let mut mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_ENDPOINT;
         // Given the choice of key, cxi caches registrations.
@@ -152,7 +153,7 @@ impl Provider {
             Some(plain),
             (!connected).then_some(receiving),
         ];
-        let ask = |query, shares_receives| {
+        let ask = |query| {
             let mut offers = library.offers_with(&query, shares_receives);
             // The answer also holds utility providers stacked on the one that was named. On
             // `efa-direct` no write reaches a rank that has not made contact itself.
@@ -161,10 +162,7 @@ impl Provider {
             });
             Some(offers).filter(|offers| !offers.is_empty())
         };
-        let best = |shares| queries.into_iter().flatten().find_map(|query| ask(query, shares));
-        // Not every card has a shared receive queue.
-        let shares = self.name == "verbs;ofi_rxm" && variables::may_share_receives();
-        shares.then(|| best(true)).flatten().or_else(|| best(false)).unwrap_or_default()
+        queries.into_iter().flatten().find_map(ask).unwrap_or_default()
     }
 
     /// What the provider can do on the device that `info` describes.
@@ -177,8 +175,8 @@ impl Provider {
         let atomics = self.has_atomics() && info.top().caps & FI_ATOMIC != 0;
         Capabilities {
             immediate: match domain.cq_data_size {
-                8.. if self.has_immediates(info) => Immediate::Bits64,
-                4.. if self.has_immediates(info) => Immediate::Bits32,
+                8.. if self.has_immediates() => Immediate::Bits64,
+                4.. if self.has_immediates() => Immediate::Bits32,
                 _ => Immediate::None,
             },
             // efa's inject size is for sends: its writes may take less, or nothing.

@@ -8,12 +8,6 @@ use std::time::Duration;
 /// whenever it is asked, or opens a domain or an endpoint.
 pub const SHARED_RECEIVES: &CStr = c"FI_OFI_RXM_USE_SRX=1";
 
-/// Whether the user has left [`SHARED_RECEIVES`] in force.
-pub fn may_share_receives() -> bool {
-    let is_on = |text: String| ["1", "on", "true", "yes"].contains(&&*text.to_ascii_lowercase());
-    std::env::var("FI_OFI_RXM_USE_SRX").ok().is_none_or(is_on)
-}
-
 /// What bears on the defaults.
 #[derive(Clone, Copy)]
 struct Facts {

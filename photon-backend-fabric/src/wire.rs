@@ -48,7 +48,7 @@ pub struct Wire {
 impl Wire {
     pub fn open(choice: &Choice, context: &Context) -> Result<(Self, Registrar)> {
         let open = |port| {
-            let mut info = choice.info()?;
+            let mut info = choice.info(context.size)?;
             info.set_port(port);
             Self::open_as(choice, context, info)
                 .map_err(|code| pinning_failure(choice, "open an endpoint", code))

@@ -300,7 +300,14 @@ impl RkeyCache {
     /// Forgets the regions of `peer`, or of all, and so unmaps them.
     pub fn forget(&mut self, peer: Option<usize>) {
         self.recent.fill(Rkey::NONE);
-        self.known.retain(|_, known| peer.is_some_and(|peer| peer != known.peer));
+        let forgotten =
+            self.known.extract_if(|_, known| peer.is_none_or(|peer| peer == known.peer));
+        self.evicted.retain(|evicted| evicted.strong_count() > 0);
+        for (_, known) in forgotten {
+            if known.handle.is_some() && Arc::strong_count(&known) > 1 {
+                self.evicted.push(Arc::downgrade(&known));
+            }
+        }
         self.ages.retain(|key| self.known.contains_key(key));
     }
 }
@@ -310,14 +317,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_recall_reaches_an_operation_whose_rkey_was_asked_for_twice_or_evicted() {
+    fn a_recall_reaches_an_operation_whose_rkey_was_asked_for_twice_evicted_or_forgotten() {
         let described = |handle| Mapped::described(1, [handle, 1], [0, 8], RemotePlace::default());
-        for others in [0, KNOWN as u64] {
+        for (others, finalizes) in [(0, false), (KNOWN as u64, false), (0, true)] {
             let mut cache = RkeyCache::default();
             cache.insert_recallable(described(1));
             let held = cache.get([1, 1]).unwrap();
             (1..=1 + others).for_each(|handle| cache.insert_recallable(described(handle)));
             assert_eq!((held.is_live(), cache.get([1, 1]).is_some()), (true, others == 0));
+            if finalizes {
+                cache.forget(None);
+            }
+            assert!(held.is_live());
             cache.remove([1, 1]);
             assert!(!held.is_live() && cache.get([1, 1]).is_none());
         }

@@ -1,8 +1,8 @@
-//! What `verbs;ofi_rxm` makes of its shared receives.
+//! What `verbs;ofi_rxm` pins for its receives.
 
-use photon::{Event, Notify};
+use std::sync::atomic::Ordering::SeqCst;
 
-use crate::pair::pair;
+use crate::rig::{Rig, context};
 
 /// The MiB that this process has pinned.
 fn pinned() -> u64 {
@@ -13,21 +13,26 @@ fn pinned() -> u64 {
 
 #[test]
 #[ignore = "needs an RDMA device"]
-fn ids_come_by_immediates_and_a_connection_pins_no_receives() {
-    pair(
-        |config, _| config,
-        |rank| {
-            let before = pinned();
-            rank.barrier.wait();
-            for peer in [rank.other, 1 - rank.other] {
-                rank.endpoint.notify(peer, Notify::remote(7)).unwrap();
-                assert!(matches!(rank.next(), Event::Remote { id: 7, .. }));
-            }
-            rank.barrier.wait();
-            // Six ends of connections would take 2 MiB each, from two pools of 18 MiB.
-            let after = pinned();
-            assert!(after < before + 6, "{before} MiB, and then {after}");
-            assert_ne!(rank.attribute("immediates"), "0");
-        },
-    );
+fn a_large_job_pins_its_receives_once_and_a_small_one_for_each_peer() {
+    // The MiB of an endpoint as it opens, and for its first peer. Sends take a pool of 16 MiB.
+    for (size, at_first, for_a_peer) in [(32, 0..2, 30..38), (33, 62..70, 0..20)] {
+        let before = pinned();
+        let mut rig = Rig::of([0, 1].map(|rank| context(rank, size, &[])));
+        let opened = pinned();
+        for (from, to, word) in [(0, 1, 1), (1, 0, 2)] {
+            let (write, value) = (rig.copy(from, to, word), rig.0[from].words[word].load(SeqCst));
+            rig.0[from].port.connect(to).unwrap();
+            rig.run_until(|sides| {
+                sides.iter_mut().for_each(|side| side.port.poll(&mut Vec::new()));
+                // SAFETY: the words outlive the port.
+                _ = unsafe { sides[from].port.write(&write) };
+                sides[to].words[word].load(SeqCst) == value
+            });
+        }
+        let found = [opened - before, pinned() - opened].map(|both| both / 2);
+        assert!(
+            at_first.contains(&found[0]) && for_a_peer.contains(&found[1]),
+            "{size}: {found:?}"
+        );
+    }
 }
