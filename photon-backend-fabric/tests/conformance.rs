@@ -25,6 +25,7 @@ conformance!(sockets, on("sockets").map(|target| target.scale(0.1)));
 const FATAL_ON_PSM3: &[&str] = &[
     "a_death_mid_collective",
     "a_death_fails_long_ones",
+    "a_death_disturbs_no_group",
     "a_member_that_nobody_has_met",
     "a_member_that_has_finalized",
 ];

@@ -480,6 +480,11 @@ impl Op {
         self.next()
     }
 
+    /// Whether it is a flush whose command has left.
+    pub fn has_asked(&self) -> bool {
+        matches!(&self.work, Work::Flush(flush) if flush.has_asked())
+    }
+
     /// Notes, for a flush, that an earlier operation has ended.
     pub fn end_earlier(&mut self) {
         if let Work::Flush(flush) = &mut self.work {

@@ -488,7 +488,9 @@ impl Peer {
         while let Some(id) = self.ordering.next_flush(after) {
             after = self.ordering.op(id).sequence();
             let is_bye = self.ordering.op(id).as_flush() == Some(Kind::Bye);
-            if !(is_bye && self.has_rendezvous()) && self.issue(id, &mut 0, cx) {
+            // The peer gives up an offer that crosses the goodbye.
+            let waits = is_bye && self.has_rendezvous() && !self.ordering.op(id).has_asked();
+            if !waits && self.issue(id, &mut 0, cx) {
                 if is_bye {
                     self.channel.part();
                 }

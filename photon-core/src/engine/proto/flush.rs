@@ -38,6 +38,10 @@ impl Flush {
         self.earlier > 0
     }
 
+    pub fn has_asked(&self) -> bool {
+        self.asked
+    }
+
     pub fn wait_for(&mut self, earlier: usize) {
         self.earlier = earlier;
     }

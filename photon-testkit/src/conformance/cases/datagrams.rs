@@ -249,4 +249,9 @@ fn a_death_disturbs_no_group(r: &mut Rank) {
         assert_eq!(r.endpoint.probe(Filter::REMOTE.without_datagrams().peer(victim)), Ok(None));
         assert_eq!(r.endpoint.peer_state(victim), Ok(PeerState::Untouched));
     }
+    // Where only silence shows the death, a finalize would run out of time first.
+    r.spin(|r| {
+        r.arrived();
+        (r.endpoint.peer_state(victim) != Ok(PeerState::Active)).then_some(())
+    });
 }
