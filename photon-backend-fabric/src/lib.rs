@@ -101,7 +101,7 @@ pub const SETTINGS: &[Setting] = &[PROVIDER, INTERFACE, PORTS, DATAGRAMS, LIBRAR
 /// Loads libfabric and chooses a provider and a device.
 pub fn open(context: &Context) -> Result<Box<dyn Backend>> {
     choice::ports(&context.settings)?;
-    let choice = shielded(|| {
+    let choice = shielded(|| -> Result<_> {
         let mut choice = Choice::make(&context.settings, context.one_host)?;
         if choice.capabilities.atomics != Atomics::None {
             let domain = Domain::open(choice.library, &choice.info(context.size)?);
