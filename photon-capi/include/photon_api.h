@@ -139,7 +139,7 @@ int photon_get_dev_name(char **dev_name);
  * group's. If its first byte is from 224 to 239, as in IPv4, only the first four count.
  * af is AF_UNSPEC, AF_INET or AF_INET6, and makes no difference. flags is not read. */
 
-/* Sends a copy of up to photon_max_datagram() bytes of any memory, and never waits. The request is
+/* Sends a copy of up to photon_max_datagram() bytes of any memory, without waiting for addr. The request is
  * complete at once, and a test or a wait frees it. With NULL there is none. */
 int photon_send(photonAddr addr, void *ptr, uint64_t size, int flags, photon_rid *request);
 

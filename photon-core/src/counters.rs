@@ -27,18 +27,19 @@ pub enum PeerState {
 }
 
 macro_rules! counters {
-    ($($(#[$doc:meta])* $name:ident: $stat:ident,)*) => {
+    ($($(#[$doc:meta])* $name:ident: $stat:ident,)* ; $($(#[$own_doc:meta])* $own:ident,)*) => {
         /// An endpoint's traffic, with one peer or with all. Only accepted posts are counted.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct Counters {
             $($(#[$doc])* pub $name: u64,)*
+            $($(#[$own_doc])* pub $own: u64,)*
         }
 
         impl Counters {
             /// Each counter's name and value.
             pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
-                [$((stringify!($name), self.$name)),*].into_iter()
+                [$((stringify!($name), self.$name),)* $((stringify!($own), self.$own),)*].into_iter()
             }
 
             pub(crate) fn add(&mut self, other: &Self) {
@@ -46,7 +47,7 @@ macro_rules! counters {
             }
 
             fn of(stats: &Stats) -> Self {
-                Self { $($name: stats.0[Stat::$stat as usize],)* }
+                Self { $($name: stats.0[Stat::$stat as usize],)* $($own: 0,)* }
             }
         }
 
@@ -54,6 +55,8 @@ macro_rules! counters {
         pub(crate) enum Stat {
             $($stat,)*
         }
+
+        const STATS: usize = [$(Stat::$stat),*].len();
     };
 }
 
@@ -104,19 +107,21 @@ counters! {
     nudges: RemoteWakeUps,
     /// Times that the endpoint was armed for sleep. It is 0 for a single peer.
     sleeps: Sleeps,
+    // These are no `Stat`s, so a peer has no room for them.
+    ;
     /// Datagrams and multicasts sent. This and the next three are 0 for a single peer.
-    datagrams: Datagrams,
+    datagrams,
     /// Those that have arrived, whether or not a probe has taken them.
-    datagrams_received: DatagramsReceived,
+    datagrams_received,
     /// Those that this endpoint had no room for, because its program did not probe.
-    datagrams_dropped: DatagramsDropped,
+    datagrams_dropped,
     /// Those that it could not send, because their receiver had gone or was taking none.
-    datagrams_unsent: DatagramsUnsent,
+    datagrams_unsent,
 }
 
 /// The counters as the engine has them. It can only add to them, so they decide nothing.
 #[derive(Default)]
-pub(crate) struct Stats([u64; size_of::<Counters>() / 8]);
+pub(crate) struct Stats([u64; STATS]);
 
 impl Stats {
     pub fn add(&mut self, stat: Stat, count: usize) {

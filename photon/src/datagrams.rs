@@ -33,7 +33,8 @@ macro_rules! datagrams {
 
         /// Sends a copy of `from` to `peer`, which may be this rank.
         ///
-        /// It never waits, and is never refused with `Busy`. Nor does it fail because `peer` has gone.
+        /// It never waits for `peer`, and is never refused with `Busy`. Nor does it fail because `peer` has
+        /// gone. On a network it may have to ask the launcher or the device for the way there.
         $v fn send_datagram<'a>(
             &$($m)? self,
             peer: usize,

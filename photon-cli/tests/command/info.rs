@@ -22,6 +22,10 @@ fn it_reports_backends_routes_and_settings_even_in_a_slurm_step() {
     let timeout = named(&info["settings"], "PHOTON_TIMEOUT");
     assert_eq!((&timeout["value"], &timeout["set"]), (&json!("5s"), &json!(true)));
     assert_eq!(named(&info["attributes"], "timeout_ms")["value"], "5000");
+    assert_eq!(named(&info["attributes"], "max_datagram")["value"], "4064");
+    for device in named(&info["backends"], "fabric")["devices"].as_array().unwrap() {
+        assert!(device["attributes"]["datagrams"].is_string(), "{device}");
+    }
     let warning = "PHOTON_TIMOUT is not a setting of Photon; did you mean PHOTON_TIMEOUT?";
     assert_eq!(info["warnings"][0], warning);
 }

@@ -4,10 +4,9 @@ use std::collections::VecDeque;
 
 use super::env::Env;
 use super::scheduler::{Flag, Scheduler};
-use crate::counters::{Stat, Stats};
 use crate::coverage::Path;
-use crate::wire::datagram::{Addressee, Head};
-use crate::{Data, Event, MulticastAddress, Payload};
+use crate::wire::datagram::{Addressee, Head, identity_on};
+use crate::{Counters, Data, Event, MulticastAddress, Payload, Route};
 
 #[derive(Default)]
 pub struct Arrivals {
@@ -15,17 +14,23 @@ pub struct Arrivals {
     queue: VecDeque<Event>,
     groups: Vec<MulticastAddress>,
     /// All that is counted of datagrams, which is for no peer.
-    pub stats: Stats,
+    pub counters: Counters,
 }
 
 impl Arrivals {
-    /// Takes in packets from outside. Those that are not for this endpoint are ignored.
+    /// Takes in packets that have come by `route`. Those that are not for this endpoint are ignored.
     #[inline(never)]
-    pub fn accept(&mut self, mut packets: &[u8], env: &Env, scheduler: &mut Scheduler) {
+    pub fn accept(
+        &mut self,
+        mut packets: &[u8],
+        route: Route,
+        env: &Env,
+        scheduler: &mut Scheduler,
+    ) {
         while let Some((head, bytes, rest)) = Head::parse(packets) {
             let sender = head.identity as u16 as usize;
             // A device may hand a multicast back to its sender, who has had it.
-            if head.identity >> 16 == env.registrar.identity >> 16
+            if head.identity >> 16 == identity_on(route, env.registrar.identity) >> 16
                 && head.endpoint == env.index
                 && sender < env.layout.ranks
                 && sender != env.rank
@@ -51,9 +56,10 @@ impl Arrivals {
         };
         if self.queue.len() >= env.limits.queue_depth || self.queue.try_reserve(1).is_err() {
             Path::DatagramDropped.taken();
-            return self.stats.count(Stat::DatagramsDropped);
+            self.counters.datagrams_dropped += 1;
+            return;
         }
-        self.stats.count(Stat::DatagramsReceived);
+        self.counters.datagrams_received += 1;
         self.queue.push_back(Event::Datagram {
             peer,
             group,
@@ -61,6 +67,10 @@ impl Arrivals {
         });
         scheduler.set(Flag::Arrivals, true);
         scheduler.note_activity();
+    }
+
+    pub fn count_unsent(&mut self, count: usize) {
+        self.counters.datagrams_unsent += count as u64;
     }
 
     pub fn has(&self, wanted: impl Fn(&Event) -> bool) -> bool {

@@ -227,7 +227,12 @@ fn take_other(peer: &mut Peer, control: Control<'_>, number: u32, cx: &mut Conte
         }
         Control::Datagrams(packets) => {
             // SAFETY: the record stays unconsumed meanwhile, and its writer leaves it alone.
-            cx.arrivals.accept(unsafe { packets.as_slice() }, &cx.env, &mut cx.scheduler);
+            cx.arrivals.accept(
+                unsafe { packets.as_slice() },
+                link.route(),
+                &cx.env,
+                &mut cx.scheduler,
+            );
             return Some(());
         }
         // Replies can outlive the commands and the transfers of a peer that was given up.

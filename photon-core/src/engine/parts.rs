@@ -181,8 +181,9 @@ impl Engine {
     /// The traffic with `peer`, or with all.
     pub fn counters(&self, peer: Option<usize>) -> Counters {
         let mut total = Counters::default();
-        for own in [&self.stats, &self.cx.arrivals.stats].into_iter().filter(|_| peer.is_none()) {
-            total.add(&own.read(Route::Network));
+        if peer.is_none() {
+            total = self.cx.arrivals.counters;
+            total.add(&self.stats.read(Route::Network));
         }
         let ranks = peer.as_ref().map_or(self.contacted(), std::slice::from_ref);
         for Peer { channel, .. } in ranks.iter().filter_map(|&rank| self.peers.get(rank)) {

@@ -71,7 +71,8 @@ impl Engine {
         round
     }
 
-    #[inline(never)]
+    /// In line, since a collective's frames are the deepest that a call has.
+    #[inline(always)]
     fn advance_flagged(&mut self) {
         if self.cx.scheduler.is_raised(Flag::Collectives) {
             self.advance_collectives();

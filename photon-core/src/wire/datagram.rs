@@ -1,15 +1,30 @@
 //! A datagram as it travels: a *packet*. Anybody on a network can send one, so nothing in it is trusted.
 //!
-//! Its words are the sender's [identity](crate::regions::identity), then the receiver's rank, the endpoint's
+//! Its words are the sender's [identity](identity_on), then the receiver's rank, the endpoint's
 //! index and the length, then for a multicast the group. Packets to a neighbour may follow each other in one message.
 
-use crate::MulticastAddress;
 use crate::memory::Span;
+use crate::regions::identity;
+use crate::{MulticastAddress, Route};
 
 /// The most bytes of a packet that are not the program's.
 pub const HEAD: usize = 32;
 /// In place of the receiver's rank.
 const TO_GROUP: u64 = u32::MAX as u64;
+
+/// In place of the job's number.
+const NEIGHBOURS: u64 = u64::from_be_bytes(*b"\0\0PHOTON");
+
+/// The identity that a rank gives on `route`. A neighbour's random address shows the job well enough.
+/// Anybody can take that address once the neighbour has ended, and must not learn the job's number so.
+pub fn identity_on(route: Route, own: u64) -> u64 {
+    if route == Route::SharedMemory { identity(NEIGHBOURS, own as u16 as usize) } else { own }
+}
+
+/// Replaces the identity in a packet.
+pub fn sign(packet: &mut [u8], identity: u64) {
+    packet[..8].copy_from_slice(&identity.to_ne_bytes());
+}
 
 /// Whom a datagram is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

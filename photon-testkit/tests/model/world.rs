@@ -193,6 +193,7 @@ impl SharedPort for Sockets {
         } else if listener.datagrams.len() == 3 {
             return Err(Refusal::Again);
         }
+        assert_ne!(u64::from_ne_bytes(*bytes.first_chunk().unwrap()) >> 16, 7, "it names the job");
         listener.datagrams.push_back(bytes.to_vec());
         self.machines[peer].called.fetch_or(!listener.is_polled, Relaxed);
         Ok(())

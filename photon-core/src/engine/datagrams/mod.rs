@@ -6,6 +6,7 @@ mod carriage;
 mod membership;
 mod outbox;
 mod polling;
+mod stalls;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -14,14 +15,15 @@ use self::carriage::{Outcome, carry};
 use self::membership::{Membership, id_of};
 use self::outbox::{Outbox, Parcel};
 use self::polling::Polling;
+use self::stalls::Stalls;
 use super::context::Context;
 use super::peer::Peers;
 use super::scheduler::Flag;
+use crate::Route;
 use crate::backend::datagram::Destination;
-use crate::counters::Stat;
 use crate::coverage::Path;
 use crate::memory::Span;
-use crate::wire::datagram::{Addressee, Head};
+use crate::wire::datagram::{Addressee, Head, identity_on, sign};
 
 /// How many ranks a fan-out reaches in one call, and how many of the outbox's lanes one round tries.
 const BATCH: usize = 32;
@@ -40,6 +42,7 @@ pub struct Datagrams {
     pub polling: Polling,
     pub membership: Membership,
     outbox: Outbox,
+    stalls: Stalls,
     /// At most `PHOTON_QUEUE_DEPTH`.
     fan_outs: VecDeque<FanOut>,
     /// Room for the packet that is being sent.
@@ -55,14 +58,15 @@ impl Datagrams {
         packet.clear();
         Head { identity: cx.env.registrar.identity, endpoint: cx.env.index, to }
             .write(bytes, &mut packet);
-        cx.arrivals.stats.count(Stat::Datagrams);
+        cx.arrivals.counters.datagrams += 1;
+        self.stalls.begin_call();
         let own_copy = &packet[packet.len() - bytes.len..];
         cx.arrivals.add((rank, to), own_copy, &cx.env, &mut cx.scheduler);
         match to {
             Addressee::Rank(peer) if peer == rank => {}
-            Addressee::Rank(peer) => self.dispatch(Destination::Rank(peer), &packet, peers, cx),
+            Addressee::Rank(peer) => self.dispatch(Destination::Rank(peer), &mut packet, peers, cx),
             Addressee::Group(group) if cx.transport.datagrams().multicast => {
-                self.dispatch(Destination::Group(id_of(group, &cx.env)), &packet, peers, cx)
+                self.dispatch(Destination::Group(id_of(group, &cx.env)), &mut packet, peers, cx)
             }
             Addressee::Group(_) => self.start_fan_out(packet.clone(), cx),
         }
@@ -74,11 +78,23 @@ impl Datagrams {
         }
     }
 
-    fn dispatch(&mut self, to: Destination, packet: &[u8], peers: &mut Peers, cx: &mut Context) {
+    fn dispatch(
+        &mut self,
+        to: Destination,
+        packet: &mut [u8],
+        peers: &mut Peers,
+        cx: &mut Context,
+    ) {
+        let route = if let Destination::Rank(rank) = to {
+            cx.transport.route(rank)
+        } else {
+            Route::Network
+        };
+        sign(packet, identity_on(route, cx.env.registrar.identity));
         if self.outbox.has_lane(to) || self.try_to_send(to, (packet, 1), peers, cx).is_none() {
             Path::DatagramKept.taken();
             let is_kept = self.outbox.push(to, packet, carriage::longest_parcel(to, cx), &cx.env);
-            cx.arrivals.stats.add(Stat::DatagramsUnsent, (!is_kept).into());
+            cx.arrivals.count_unsent((!is_kept).into());
         }
     }
 
@@ -90,21 +106,41 @@ impl Datagrams {
         peers: &mut Peers,
         cx: &mut Context,
     ) -> Option<()> {
-        match (carry(to, packets, peers, cx), to) {
+        match (self.carry_timed(to, packets, peers, cx), to) {
             (Outcome::Sent(None), _) => {}
             (Outcome::Sent(Some(route)), _) => self.polling.note_use(route, cx),
             (Outcome::Again, _) => return None,
             (Outcome::Failed, Destination::Group(_)) => self.start_fan_out(packets.to_vec(), cx),
-            (Outcome::Failed, _) => cx.arrivals.stats.add(Stat::DatagramsUnsent, count),
+            (Outcome::Failed, _) => cx.arrivals.count_unsent(count),
         }
         Some(())
+    }
+
+    fn carry_timed(
+        &mut self,
+        to: Destination,
+        packets: &[u8],
+        peers: &mut Peers,
+        cx: &mut Context,
+    ) -> Outcome {
+        let rank = match to {
+            Destination::Rank(rank) if cx.transport.route(rank) == Route::Network => rank,
+            _ => return carry(to, packets, peers, cx),
+        };
+        let start = cx.env.host.now();
+        if self.stalls.is_paused(rank, start) {
+            return Outcome::Failed;
+        }
+        let outcome = carry(to, packets, peers, cx);
+        self.stalls.note(rank, [start, cx.env.host.now()], matches!(outcome, Outcome::Failed));
+        outcome
     }
 
     fn start_fan_out(&mut self, packet: Vec<u8>, cx: &mut Context) {
         if self.fan_outs.len() < cx.env.limits.queue_depth {
             self.fan_outs.push_back(FanOut { packet, reached: 0 });
         } else {
-            cx.arrivals.stats.add(Stat::DatagramsUnsent, cx.env.layout.ranks - 1);
+            cx.arrivals.count_unsent(cx.env.layout.ranks - 1);
         }
     }
 
@@ -113,13 +149,13 @@ impl Datagrams {
         let (ranks, mut budget) = (cx.env.layout.ranks, BATCH);
         while let Some(mut oldest) = self.fan_outs.pop_front() {
             while oldest.reached < ranks - 1 {
-                if budget == 0 || self.outbox.is_full(&cx.env) {
+                if budget == 0 || self.stalls.has_stalled() || self.outbox.is_full(&cx.env) {
                     return self.fan_outs.push_front(oldest);
                 }
                 Path::FanOut.taken();
                 (oldest.reached, budget) = (oldest.reached + 1, budget - 1);
                 let to = Destination::Rank((cx.env.rank + oldest.reached) % ranks);
-                self.dispatch(to, &oldest.packet, peers, cx);
+                self.dispatch(to, &mut oldest.packet, peers, cx);
                 cx.scheduler.note_activity();
             }
         }
@@ -130,8 +166,10 @@ impl Datagrams {
     }
 
     /// The work of a round, while [`Flag::Datagrams`] is raised.
+    #[inline(never)]
     pub fn advance(&mut self, peers: &mut Peers, cx: &mut Context) {
         let now = cx.env.host.now();
+        self.stalls.begin_call();
         self.polling.poll(now, cx);
         if cx.scheduler.is_raised(Flag::Closed) {
             let patience = LAST_CALL.min(cx.env.limits.timeout / 2);
@@ -148,10 +186,13 @@ impl Datagrams {
 
     fn empty_lane(&mut self, to: Destination, now: Duration, peers: &mut Peers, cx: &mut Context) {
         for _ in 0..BATCH {
+            if self.stalls.has_stalled() {
+                return;
+            }
             let Some(Parcel { packets, count }) = self.outbox.take_first(to) else { return };
             if self.try_to_send(to, (&packets, count), peers, cx).is_none() {
                 let expired = self.outbox.put_back(to, Parcel { packets, count }, now, &cx.env);
-                return cx.arrivals.stats.add(Stat::DatagramsUnsent, expired);
+                return cx.arrivals.count_unsent(expired);
             }
             self.outbox.confirm(to, count, now);
             cx.scheduler.note_activity();
@@ -162,6 +203,6 @@ impl Datagrams {
     pub fn give_up(&mut self, cx: &mut Context) {
         let unreached = |fan_out: FanOut| cx.env.layout.ranks - 1 - fan_out.reached;
         let unsent = self.outbox.clear() + self.fan_outs.drain(..).map(unreached).sum::<usize>();
-        cx.arrivals.stats.add(Stat::DatagramsUnsent, unsent);
+        cx.arrivals.count_unsent(unsent);
     }
 }

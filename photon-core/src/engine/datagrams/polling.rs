@@ -100,13 +100,13 @@ impl Polling {
         self.parcel.resize(MAX_PARCEL, 0);
         let len = cx.transport.shared_port()?.receive_datagrams(&mut self.parcel)?;
         self.routes[Route::SharedMemory as usize].has_brought = true;
-        cx.arrivals.accept(&self.parcel[..len], &cx.env, &mut cx.scheduler);
+        cx.arrivals.accept(&self.parcel[..len], Route::SharedMemory, &cx.env, &mut cx.scheduler);
         Some(())
     }
 
     /// Takes in what the network has brought.
     pub fn take_packet(&mut self, packet: &[u8], cx: &mut Context) {
         self.routes[Route::Network as usize].has_brought = true;
-        cx.arrivals.accept(packet, &cx.env, &mut cx.scheduler);
+        cx.arrivals.accept(packet, Route::Network, &cx.env, &mut cx.scheduler);
     }
 }

@@ -212,11 +212,23 @@ pub fn no_call_needs_16_kib_of_stack(launch: &Launch) {
     });
     check("questions", &mut |r| drop((r.photon.attributes(), r.endpoint.counters(None))));
     launch.barrier();
+    check("datagrams", &mut |r| {
+        let (group, bytes) =
+            (photon::MulticastAddress::new(1), vec![1u8; r.endpoint.max_datagram()]);
+        r.endpoint.join_multicast(group).unwrap();
+        r.endpoint.send_multicast(group, &bytes).unwrap();
+        r.endpoint.send_datagram(r.next, &bytes).unwrap();
+        while r.endpoint.wait_for(Filter::DATAGRAMS, Duration::from_millis(5)).unwrap().is_some() {}
+        r.endpoint.leave_multicast(group).unwrap();
+    });
+    launch.barrier();
     if launch.me == 2 {
         launch.retire();
         processes[2].kill();
     }
-    check("a death", &mut |r| assert!(matches!(r.event(), Event::PeerLost { peer: 2, .. })));
+    check("a death", &mut |r| {
+        assert_eq!(r.take(|event| matches!(event, Event::PeerLost { .. })).peer(), Some(2));
+    });
     check("recovery", &mut |r| {
         r.endpoint.barrier(&Group::ALL).unwrap_err();
         assert_eq!(r.endpoint.agree(&Group::ALL, 0).unwrap().lost, [2]);
