@@ -75,10 +75,7 @@ impl Device {
     /// The ports of the rank that has it to itself.
     pub fn start(self, routes: Routes) -> Result<Vec<Box<dyn Port>>> {
         let own = [self.node];
-        Ok(self
-            .trunks(routes, &own)?
-            .into_iter()
-            .map(|it| Box::new(DirectPort::new(it)) as _)
-            .collect())
+        let wrap = |trunk| DirectPort::new(trunk).map(|port| Box::new(port) as _);
+        self.trunks(routes, &own)?.into_iter().map(wrap).collect()
     }
 }

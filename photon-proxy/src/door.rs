@@ -79,6 +79,23 @@ impl fmt::Display for Address {
     }
 }
 
+/// Fails where this process cannot tell its own user from others: a socket gives all users that its
+/// namespace does not map as one number.
+pub(crate) fn check_user() -> Result<()> {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let own = rustix::process::geteuid().as_raw().to_string();
+    if own != read("/proc/sys/kernel/overflowuid").trim()
+        || read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
+    {
+        return Ok(());
+    }
+    Err(error!(
+        Unavailable,
+        "a proxy is for one user, and this process cannot tell users apart: it is user {own}, as is \
+         everybody whom its user namespace does not map. Map it to another number"
+    ))
+}
+
 /// A socket that listens for this user's clients. Dropping it removes its file.
 pub struct Door {
     pub(crate) socket: Socket,
@@ -88,6 +105,7 @@ pub struct Door {
 impl Door {
     /// Listens at `address`, in place of a dead proxy if need be.
     pub fn open(address: &Address) -> Result<Self> {
+        check_user()?;
         address.sweep();
         let socket =
             address.socket().and_then(|name| Socket::listen(&name)).map_err(

@@ -48,6 +48,8 @@ pub struct Membership {
 pub struct Choice {
     /// Its value of `PHOTON_BACKEND`.
     pub backend: String,
+    /// That of `PHOTON_RAILS`, or nothing.
+    pub rails: String,
     /// The cards of its proxies, and of its ranks that have none.
     pub offers: BTreeSet<Offer>,
 }

@@ -102,8 +102,21 @@ impl<S: Serialize, R: DeserializeOwned> Line<S, R> {
         PIPE_BYTES.saturating_sub(used)
     }
 
-    /// Sends what there is room for, and wakes the other side if it waits for what this one has done.
+    /// Sends what there is room for, and wakes the other side if it waits for what this one has done. If
+    /// something is left, the bell will ring when there is room: whoever sleeps on it knows nothing of that.
     pub fn flush(&mut self) {
+        self.send();
+        while !self.outbox.is_empty() {
+            self.sides().0.wishes.0.fetch_or(ROOM, Relaxed);
+            fence(SeqCst);
+            if self.room() == 0 {
+                return;
+            }
+            self.send();
+        }
+    }
+
+    fn send(&mut self) {
         if !self.outbox.is_empty() {
             let (len, own) = (self.outbox.len().min(self.room()), self.sides().0);
             let written = own.written.0.load(Relaxed);
@@ -262,6 +275,17 @@ mod tests {
             assert!(client.answer_bell());
         }
         assert_eq!(received, sent);
+    }
+
+    #[test]
+    fn a_side_that_fell_asleep_earlier_is_woken_to_send_the_rest() {
+        let (mut client, mut relay) = ends();
+        assert!(client.arm(false));
+        client.push(&"x".repeat(2 * PIPE_BYTES));
+        client.flush();
+        assert!(!rings(&client) && relay.fetch());
+        relay.flush();
+        assert!(rings(&client));
     }
 
     #[test]

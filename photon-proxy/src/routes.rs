@@ -1,5 +1,7 @@
 //! At which node of the network each rank is.
 
+use std::time::Duration;
+
 use photon_core::backend::{Capabilities, Directory, Immediate, RemotePlace};
 use photon_core::{Result, error};
 use serde::{Deserialize, Serialize};
@@ -34,17 +36,19 @@ pub struct Routes {
     /// Whether nodes can send each other notices. If not, the job does without immediates, since a relay
     /// could not tell which client each is for.
     pub(crate) has_notices: bool,
+    /// How long a node may leave a notice unanswered.
+    pub(crate) timeout: Duration,
 }
 
 impl Routes {
     /// Checks the entries of a job whose ranks have so many `endpoints`.
-    pub fn new(entries: Vec<Entry>, endpoints: usize) -> Result<Self> {
+    pub fn new(entries: Vec<Entry>, endpoints: usize, timeout: Duration) -> Result<Self> {
         let has_ports =
             |it: &Entry| entries.get(it.node).is_some_and(|it| it.ports.len() == endpoints);
         if let Some(rank) = entries.iter().position(|entry| !has_ports(entry)) {
             return Err(error!(Bootstrap, "rank {rank} sent no network address").with_peer(rank));
         }
-        Ok(Self { has_notices: entries.iter().all(|entry| entry.has_notices), entries })
+        Ok(Self { has_notices: entries.iter().all(|entry| entry.has_notices), entries, timeout })
     }
 
     pub(crate) fn node(&self, rank: usize) -> usize {

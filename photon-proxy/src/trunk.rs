@@ -4,6 +4,8 @@
 //! send each other *notices*, in an RCQ code that the core leaves free. One *selects* the slot that
 //! the sender's next immediates are for, which is 0 at first. The other *cuts* the sender off from
 //! that slot, where a rank with a connection of its own would close it.
+//!
+//! A node answers a cut by repeating its selection. That tells a silent node from one whose ranks are.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,6 +13,7 @@ use std::sync::Arc;
 use photon_core::backend::{Port, PortEvent, Refusal, Report, Write};
 use photon_core::rcq::{Code32, Cursor};
 use photon_core::{Error, Result, error};
+use photon_sys::clock::Moment;
 
 use crate::Routes;
 use crate::device::Sink;
@@ -21,6 +24,12 @@ pub const NOTICE_BYTES: usize = 8;
 pub const MAX_SLOTS: usize = 4096;
 /// In a notice's cursor, in place of a slot.
 const CUT: u64 = MAX_SLOTS as u64;
+
+#[derive(Clone, Copy)]
+enum Notice {
+    Cut,
+    Answer,
+}
 
 #[derive(Default)]
 struct Node {
@@ -44,8 +53,10 @@ pub struct Trunk {
     nodes: HashMap<usize, Node>,
     /// By sender: the slot here that it has selected.
     selected: HashMap<u16, Slot>,
-    /// The pairs whose notice has yet to be posted.
-    cuts: Vec<(Slot, usize)>,
+    /// The notices that have yet to be posted, each from a slot to a peer.
+    owed: Vec<(Slot, usize, Notice)>,
+    /// The nodes from which nothing has come since a cut, and the time of that.
+    doubted: HashMap<usize, Moment>,
     /// Losses that no poll has reported yet.
     losses: Vec<(Slot, PortEvent)>,
     events: Vec<PortEvent>,
@@ -61,8 +72,20 @@ impl Trunk {
     ) -> Result<Self> {
         port.start(routes.directory(index))?;
         let (sink, routes, ranks) = (sink.clone(), routes.clone(), ranks.clone());
-        let (nodes, selected, cuts, losses, events) = Default::default();
-        Ok(Self { port, index, sink, routes, ranks, nodes, selected, cuts, losses, events })
+        let (nodes, selected, owed, doubted, losses, events) = Default::default();
+        Ok(Self {
+            port,
+            index,
+            sink,
+            routes,
+            ranks,
+            nodes,
+            selected,
+            owed,
+            doubted,
+            losses,
+            events,
+        })
     }
 
     pub fn routes(&self) -> &Routes {
@@ -86,7 +109,13 @@ impl Trunk {
         node.pairs.entry((slot, peer)).or_default();
         if let Some(cause) = &node.lost {
             self.losses.push((slot, loss(&self.routes, peer, cause)));
-        } else if !node.dialled {
+        }
+        self.dial(name)
+    }
+
+    fn dial(&mut self, name: usize) -> Result<()> {
+        let node = self.nodes.entry(name).or_default();
+        if !node.dialled && node.lost.is_none() {
             self.port.connect(name)?;
             node.dialled = true;
         }
@@ -105,7 +134,8 @@ impl Trunk {
         let node = self.nodes.get_mut(&self.routes.node(peer));
         let cut = node.and_then(|node| node.pairs.get_mut(&(slot, peer)));
         if cut.is_some_and(|cut| !std::mem::replace(cut, true)) && self.routes.has_notices {
-            self.cuts.push((slot, peer));
+            self.owed.push((slot, peer, Notice::Cut));
+            self.doubted.entry(self.routes.node(peer)).or_insert_with(Moment::now);
         }
     }
 
@@ -117,7 +147,7 @@ impl Trunk {
 
     /// Whether a notice waits for room.
     pub fn is_behind(&self) -> bool {
-        !self.cuts.is_empty()
+        !self.owed.is_empty()
     }
 
     /// Whether `slot` has given `peer` up, or the connection has broken.
@@ -169,15 +199,19 @@ impl Trunk {
 
     /// Posts the notices that there is room for. One that fails leaves its peer to the timeout.
     #[inline(never)]
-    pub fn send_cuts(&mut self) {
-        let mut cuts = std::mem::take(&mut self.cuts);
-        cuts.retain(|&(slot, peer)| {
+    pub fn send_notices(&mut self) {
+        let mut owed = std::mem::take(&mut self.owed);
+        owed.retain(|&(slot, peer, notice)| {
             let node = self.routes.node(peer);
-            let sent = self.select(slot, peer).and_then(|()| self.notify(slot, node, CUT));
+            let cursor = match notice {
+                Notice::Cut => CUT,
+                Notice::Answer => self.routes.slot(peer).unwrap_or(0).into(),
+            };
+            let sent = self.select(slot, peer).and_then(|()| self.notify(slot, node, cursor));
             matches!(sent, Err(Refusal::Again))
                 && self.nodes.get(&node).is_some_and(|it| it.dialled && it.lost.is_none())
         });
-        self.cuts = cuts;
+        self.owed = owed;
         self.port.submit();
     }
 
@@ -185,7 +219,7 @@ impl Trunk {
     #[inline(always)]
     pub fn poll(&mut self, news: &mut impl FnMut(Slot, PortEvent)) {
         if self.is_behind() {
-            self.send_cuts();
+            self.send_notices();
         }
         self.port.poll(&mut self.events);
         self.sort(news);
@@ -194,12 +228,24 @@ impl Trunk {
     /// The same for [`Port::slow_progress`].
     pub fn slow_progress(&mut self, news: &mut impl FnMut(Slot, PortEvent)) -> bool {
         let again = self.port.slow_progress(&mut self.events);
+        let timeout = self.routes.timeout;
+        for (name, _) in
+            Vec::from_iter(self.doubted.extract_if(|_, since| since.elapsed() > timeout))
+        {
+            self.lose(
+                name,
+                error!(PeerLost, "rank {name} has been silent for PHOTON_TIMEOUT ({timeout:?})"),
+            );
+        }
         self.sort(news);
         again || self.is_behind()
     }
 
     /// As [`Port::arm`].
     pub fn arm(&mut self) -> bool {
+        if self.is_behind() {
+            self.send_notices();
+        }
         self.losses.is_empty() && (self.port.descriptor().is_none() || self.port.arm())
     }
 
@@ -230,12 +276,20 @@ impl Trunk {
 
     fn take_immediate(&mut self, bits: u64, news: &mut impl FnMut(Slot, PortEvent)) {
         let code = Code32::decode(bits as u32);
-        let (slot, peer) = (self.selected.get(&code.rank).copied().unwrap_or(0), code.rank.into());
+        let (slot, peer) =
+            (self.selected.get(&code.rank).copied().unwrap_or(0), usize::from(code.rank));
+        let Some(name) = self.routes.entries.get(peer).map(|entry| entry.node) else { return };
+        if !self.doubted.is_empty() {
+            self.doubted.remove(&name);
+        }
         match (code.notify, code.packed && code.two_puts, code.cursor.get()) {
             (false, true, CUT) => {
                 let error =
                     error!(PeerLost, "lost rank {peer}: it has ended, or given this rank up");
                 news(slot, PortEvent::Lost(peer, error.with_peer(peer)));
+                if self.dial(name).is_ok() {
+                    self.owed.push((slot, peer, Notice::Answer));
+                }
             }
             (false, true, chosen) if chosen < self.ranks.len() as u64 => {
                 self.selected.insert(code.rank, chosen as Slot);

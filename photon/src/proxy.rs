@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use photon_backend_rails::RAILS;
 use photon_core::Result;
 use photon_core::backend::Backend;
 use photon_proxy::{Address, Choice, Network};
@@ -81,6 +82,8 @@ impl Network for Lender {
     }
 
     fn open(&self, context: &Context, choice: &Choice) -> Result<Box<dyn Backend>> {
-        cards::choose(&mut self.survey(&choice.backend), &choice.offers, context)?.open(context)
+        let mut context = context.clone();
+        context.settings.set(RAILS.name, &choice.rails);
+        cards::choose(&mut self.survey(&choice.backend), &choice.offers, &context)?.open(&context)
     }
 }

@@ -134,6 +134,10 @@ fn photon_check_passes_between_containers_on_two_hosts() {
             3 | 4) PHOTON_PROXY=./door exec unshare --net "$@" ;;
             *) exec "$@" ;;
         esac' sh "$PHOTON" check --time 100ms --max-size 256K atomics connect fan-in transaction collectives
+        # Each rank picks itself, and so the job keeps the device's datagrams.
+        FAR=$far PHOTON_PROXY=yes PHOTON_PROXY_FOLDER=/nowhere "$PHOTON" run -n 2 sh -c \
+            '[ $PMI_RANK = 0 ] || set -- nsenter --net --target $FAR "$@"; exec "$@"' \
+            sh "$PHOTON" check --time 100ms datagrams
         rm ready"#;
     if !is_possible() {
         return;
@@ -225,6 +229,29 @@ fn the_proxys_death_is_a_loss_of_the_peers_behind_it() {
     assert_eq!(r.attribute("proxy").is_some(), r.me >= 2);
     r.barrier();
     r.photon.finalize().unwrap();
+}
+
+/// Nothing then passes between rank 0 and the proxy for longer than the timeout.
+#[test]
+fn a_proxy_is_not_given_up_with_a_silent_client() {
+    if !is_rank() {
+        let daemon = is_possible().then(|| Daemon::start(""));
+        let (own, alone) = ("PHOTON_TIMEOUT=3s", "PHOTON_TIMEOUT=3s PHOTON_PROXY=$DOOR $ALONE");
+        return daemon.iter().for_each(|it| drop(run(Some(it), &[own, alone, alone]).success()));
+    }
+    let mut r = Rank::join();
+    let ids = r.photon.allgather_bytes(&getpid().as_raw_pid().to_ne_bytes()).unwrap();
+    if r.me > 0 {
+        return while !matches!(r.event(), Event::Remote { .. } | Event::PeerLost { .. }) {};
+    }
+    let silent = Pid::from_raw(i32::from_ne_bytes(ids[1][..].try_into().unwrap())).unwrap();
+    r.add(1).unwrap();
+    kill_process(silent, Signal::STOP).unwrap();
+    assert!(matches!(r.event(), Event::PeerLost { peer: 1, .. }));
+    std::thread::sleep(Duration::from_secs(4));
+    r.talk_to([2]);
+    r.endpoint.notify(2, Notify::remote(0)).unwrap();
+    kill_process(silent, Signal::CONT).unwrap();
 }
 
 /// Rank 3 is a client that has stopped, and rank 1 has stopped with a device of its own.
@@ -360,6 +387,8 @@ fn only_the_same_user_is_served() {
     }
     // An abstract socket has no rights that would refuse first.
     let name = format!("photon-test-{}", std::process::id());
+    let unmapped = format!("--user {PHOTON} proxy @{name}");
+    finish(&mut command("unshare", &unmapped)).fails(1, "cannot tell users apart");
     let mut proxy = start(&mut photon(&format!("proxy @{name}")));
     proxy.line();
     let as_user = move |user| {

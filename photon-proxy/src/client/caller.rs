@@ -14,6 +14,7 @@ use rustix::net::{Shutdown, shutdown};
 use serde::de::DeserializeOwned;
 
 use crate::Address;
+use crate::door::check_user;
 use crate::messages::{Outcome, Request, receive, send};
 
 /// The pause between calls to a proxy that cannot take one yet.
@@ -32,6 +33,7 @@ pub struct Caller {
 impl Caller {
     /// Connects to the proxy at `address`, and waits for it to listen if it is rank `neighbour`.
     pub fn call(address: &Address, neighbour: Option<usize>, timeout: Duration) -> Result<Self> {
+        check_user()?;
         let deadline = Deadline::after(timeout);
         let socket = loop {
             let errno = match address.connect() {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use photon_core::backend::{LocalPlace, PortEvent, Refusal, Report, Write};
+use photon_core::rcq::Code32;
 use photon_core::{Error, error};
 use slab::Slab;
 
@@ -15,17 +16,24 @@ use crate::trunk::Trunk;
 /// A client that has left this many bytes of news unread hears of no more device events.
 const MOST_UNREAD: usize = 256 << 10;
 
+/// How many posts in a row may fail before the peer counts as lost.
+const MAX_FAILURES: u32 = 16;
+
 /// One client's port.
 pub struct Extension {
     /// Until it has closed.
     pub line: Option<Line<News, Command>>,
     /// By peer: what waits for the device. Other peers' commands pass it.
     backlogs: BTreeMap<usize, VecDeque<Command>>,
+    /// The peer whose backlog has the next turn.
+    next: usize,
+    /// By peer: how often in a row the device has failed its next write.
+    failures: BTreeMap<usize, u32>,
 }
 
 impl Extension {
     pub fn new(line: Line<News, Command>) -> Self {
-        Self { line: Some(line), backlogs: BTreeMap::new() }
+        Self { line: Some(line), backlogs: BTreeMap::new(), next: 0, failures: BTreeMap::new() }
     }
 
     fn tell(&mut self, news: &News) {
@@ -106,15 +114,7 @@ impl Exchange {
     fn serve(&mut self, slot: Slot, member: &Member) -> bool {
         let (at, mut worked) = (usize::from(slot), false);
         if !self.extensions[at].backlogs.is_empty() {
-            let mut backlogs = std::mem::take(&mut self.extensions[at].backlogs);
-            backlogs.retain(|_, backlog| {
-                while backlog.front().is_some_and(|first| self.carry_out(slot, first, member)) {
-                    backlog.pop_front();
-                    worked = true;
-                }
-                !backlog.is_empty()
-            });
-            self.extensions[at].backlogs = backlogs;
+            worked = self.retry(slot, member);
         }
         if self.extensions[at].line.as_mut().is_some_and(Line::fetch) {
             while let Some(command) = self.extensions[at].line.as_mut().and_then(Line::next) {
@@ -126,6 +126,26 @@ impl Exchange {
             self.trunk.port.submit();
         }
         self.extensions[at].line.iter_mut().for_each(Line::flush);
+        worked
+    }
+
+    /// Takes the backlogs in turn, a command at a time: peers at one node share its room in the queue.
+    fn retry(&mut self, slot: Slot, member: &Member) -> bool {
+        let (at, mut worked) = (usize::from(slot), false);
+        let (mut backlogs, next) =
+            (std::mem::take(&mut self.extensions[at].backlogs), self.extensions[at].next);
+        let mut turns: VecDeque<_> =
+            backlogs.range(next..).chain(backlogs.range(..next)).map(|it| *it.0).collect();
+        while let Some(peer) = turns.pop_front() {
+            let backlog = backlogs.entry(peer).or_default();
+            if backlog.front().is_some_and(|first| self.carry_out(slot, first, member)) {
+                backlog.pop_front();
+                turns.push_back(peer);
+                (self.extensions[at].next, worked) = (peer + 1, true);
+            }
+        }
+        backlogs.retain(|_, backlog| !backlog.is_empty());
+        self.extensions[at].backlogs = backlogs;
         worked
     }
 
@@ -159,10 +179,16 @@ impl Exchange {
             Ok(()) => {}
             Err(Refusal::Again) => return false,
             Err(Refusal::Failed(error)) => {
+                let failures = extension.failures.entry(peer).or_default();
+                *failures += 1;
+                if *failures < MAX_FAILURES {
+                    return false;
+                }
                 extension.tell(&News::Lost(peer, error.into()));
                 self.trunk.cut(slot, peer);
             }
         }
+        extension.failures.remove(&peer);
         extension.line.iter_mut().for_each(|line| line.count_taken(peer));
         true
     }
@@ -223,10 +249,10 @@ impl Exchange {
         for (slot, event) in events.drain(..) {
             let extension = &mut self.extensions[usize::from(slot)];
             match event {
-                PortEvent::Immediate(bits) if extension.line.is_some() => {
-                    extension.tell(&News::Immediate(bits))
+                PortEvent::Immediate(bits) => {
+                    extension.tell(&News::Immediate(bits));
+                    self.meet_caller(slot, Code32::decode(bits as u32));
                 }
-                PortEvent::Immediate(bits) => self.turn_away(slot, (bits as u16).into()),
                 PortEvent::Done(token, result) => {
                     if let Some((slot, number)) = self.open.try_remove(token as usize) {
                         self.extensions[usize::from(slot)]
@@ -250,11 +276,14 @@ impl Exchange {
         true
     }
 
-    /// Tells a rank that makes first contact with a client that this has gone.
-    fn turn_away(&mut self, slot: Slot, peer: usize) {
-        let is_new = peer < self.trunk.routes().entries.len() && !self.trunk.knows(slot, peer);
-        if is_new && self.trunk.connect(slot, peer).is_ok() {
-            self.trunk.cut(slot, peer);
+    /// Notes a rank that makes first contact with a client, so that it hears when that has gone.
+    fn meet_caller(&mut self, slot: Slot, code: Code32) {
+        let (peer, is_wireup) = (usize::from(code.rank), code.packed && !code.notify);
+        if is_wireup && peer < self.trunk.routes().entries.len() && !self.trunk.knows(slot, peer) {
+            self.connect(slot, peer);
+            if self.extensions[usize::from(slot)].line.is_none() {
+                self.trunk.cut(slot, peer);
+            }
         }
     }
 }

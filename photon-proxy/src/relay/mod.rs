@@ -96,6 +96,7 @@ struct Relay {
     members: Vec<Member>,
     backend: Arc<dyn Backend>,
     endpoints: usize,
+    timeout: Duration,
     poller: Poller,
     inbox: Arc<Inbox>,
     /// Whether a port wants slow progress at every tick.
@@ -136,7 +137,18 @@ impl Relay {
         poller.add(&inbox.alarm, Source::Inbox.token(), EventFlags::IN)?;
         let (lines, exchanges, members, timers) = Default::default();
         let inbox = inbox.clone();
-        Ok(Self { device, lines, exchanges, members, backend, endpoints, poller, inbox, timers })
+        Ok(Self {
+            device,
+            lines,
+            exchanges,
+            members,
+            backend,
+            endpoints,
+            timeout,
+            poller,
+            inbox,
+            timers,
+        })
     }
 
     fn serve(mut self) {

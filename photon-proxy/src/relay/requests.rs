@@ -101,7 +101,7 @@ impl Relay {
         let bytes = unsafe { std::slice::from_raw_parts(memory.start().as_ptr(), len) };
         let entries = postcard::from_bytes(bytes)
             .map_err(|error| error!(InvalidArgument, "the routes cannot be read: {error}"))?;
-        let routes = Routes::new(entries, self.endpoints)?;
+        let routes = Routes::new(entries, self.endpoints, self.timeout)?;
         if let Some(slot) = self.lines.iter().position(|lines| lines.len() < self.endpoints) {
             return Err(error!(Unavailable, "rank {} has gone", self.members[slot].rank));
         }

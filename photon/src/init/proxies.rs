@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
+use photon_backend_rails::RAILS;
 use photon_bootstrap::Bootstrap;
 use photon_core::backend::{Backend, Port};
 use photon_core::{Result, error};
@@ -43,7 +44,8 @@ pub fn open(
     let joined = Plan::new(context, backend, stances).carry_out();
     let entry = joined.as_ref().map(|(opened, _)| opened.entry()).map_err(Clone::clone);
     let entries = round(bootstrap, entry)?.collect::<Result<_>>()?;
-    let (routes, (opened, hosting)) = (Routes::new(entries, context.endpoints)?, joined?);
+    let (routes, (opened, hosting)) =
+        (Routes::new(entries, context.endpoints, context.timeout)?, joined?);
     Ok(Some((opened.start(routes)?, hosting)))
 }
 
@@ -79,8 +81,9 @@ impl Plan {
         let cards: Vec<_> = holders.map(|(_, it)| &it.cards).collect();
         let one_host = cards.iter().all(|it| it.stack == cards[0].stack);
         let offers = cards.iter().map(|it| it.offer.clone()).collect();
+        let rails = context.settings.text(&RAILS).unwrap_or_default().to_owned();
         let (context, backend) = (Context { one_host, ..context.clone() }, backend.to_owned());
-        Self { context, choice: Choice { backend, offers }, stances, servers }
+        Self { context, choice: Choice { backend, rails, offers }, stances, servers }
     }
 
     fn carry_out(self) -> Result<(Opened, Option<Hosting>)> {
