@@ -567,9 +567,10 @@ impl Peer {
             return;
         };
         let Some((_, &mut Awaited::Data { to, left })) = inflight.get(number) else { return };
-        let all = (to.wrapping_sub(len - left), len);
+        // Only the rest: if this read does not count, the owner's answer overwrites no more than that.
+        let rest = (&rkey, offset + (len - left) as u64);
         // SAFETY: the open operation holds those bytes.
-        if unsafe { link.read_through_kernel((&rkey, offset), all, &mut cx.transport) }
+        if unsafe { link.read_through_kernel(rest, (to, left), &mut cx.transport) }
             && let Owner::Itself(head, memory) = inflight.disown(number)
         {
             drop(memory);

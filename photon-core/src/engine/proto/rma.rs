@@ -18,6 +18,7 @@ use crate::coverage::Path;
 use crate::engine::channel::{Channel, Stop, Try};
 use crate::engine::context::Context;
 use crate::engine::inflight::{Awaited, Owner};
+use crate::engine::readers::KERNEL_READS;
 use crate::engine::transport::{Link, Net, SLOT_BYTES, Transport, piece};
 use crate::memory::{Span, copy};
 use crate::regions::Accessor;
@@ -371,8 +372,10 @@ fn write_by_device(
 pub fn read_by_cpu(all: Extent<'_>, link: &mut Link, via: &mut Transport) -> bool {
     let Some(from) = all.rkey.mapped(all.offset) else {
         // SAFETY: a get's local bytes may be written.
-        let read =
-            unsafe { link.read_through_kernel((all.rkey, all.offset), (all.local, all.len), via) };
+        let read = KERNEL_READS.contains(&all.len)
+            && unsafe {
+                link.read_through_kernel((all.rkey, all.offset), (all.local, all.len), via)
+            };
         return read.then(|| Path::KernelRead.taken()).is_some();
     };
     Path::MappedRead.taken();

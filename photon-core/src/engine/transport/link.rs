@@ -15,7 +15,6 @@ use crate::backend::RemotePlace;
 use crate::copier::Copier;
 use crate::counters::{Stat, Stats};
 use crate::doorbell::Watch;
-use crate::engine::readers::KERNEL_READS;
 use crate::engine::rkeys::{Mapped, Rkey, RkeyCache};
 use crate::exclusion::Pass;
 use crate::host::SharedPort;
@@ -489,7 +488,7 @@ impl Link {
     }
 
     /// Reads `len` bytes at `offset` of a neighbour's own memory through the kernel, if that is
-    /// allowed and worth it. After a failure, the bytes at `to` may have changed.
+    /// allowed. After a failure, the bytes at `to` may have changed.
     ///
     /// # Safety
     /// They may be written.
@@ -500,8 +499,8 @@ impl Link {
         (to, len): (*mut u8, usize),
         transport: &mut Transport,
     ) -> bool {
-        let worth_it = KERNEL_READS.contains(&len) && self.shm().is_some();
-        let Some(port) = transport.shm.as_mut().filter(|_| worth_it) else { return false };
+        let is_near = self.shm().is_some();
+        let Some(port) = transport.shm.as_mut().filter(|_| is_near) else { return false };
         // SAFETY: the caller's.
         let read = unsafe { port.read(self.peer, rkey.address(offset), to, len) };
         // The bytes count only if the region was still there after they were read.
