@@ -40,8 +40,6 @@ pub struct FabricPort {
     address: Vec<u8>,
     descriptor: Option<OwnedFd>,
     provider: Provider,
-    /// Whether each peer has a connection of its own.
-    connected: bool,
     capabilities: Capabilities,
     /// Whether a write may be held.
     holding: bool,
@@ -77,7 +75,6 @@ impl FabricPort {
             lock: Arc::new(DomainLock::new(traffic, registrar, bell)),
             descriptor,
             provider: choice.provider.clone(),
-            connected: choice.provider.is_connected(),
             capabilities: choice.capabilities,
             holding: false,
             armed: false,
@@ -221,21 +218,14 @@ impl Port for FabricPort {
         if self.polls_datagrams {
             self.with_datagrams(|side| side.endpoint.poll(events));
         }
-        // The default TCP provider's poll fits the caller's stack, and is too frequent to leave it.
-        if !self.connected {
-            return self.with(|traffic| {
-                traffic.poll();
-                events.append(&mut traffic.news);
-            });
-        }
-        let mut guard = self.lock.lock_for_port();
-        let Some(traffic) = guard.as_mut() else { return };
-        traffic.poll();
-        match (traffic.news.is_empty(), events.is_empty()) {
-            (true, _) => {}
-            (false, true) => std::mem::swap(events, &mut traffic.news),
-            (false, false) => events.append(&mut traffic.news),
-        }
+        self.with(|traffic| {
+            traffic.poll();
+            match (traffic.news.is_empty(), events.is_empty()) {
+                (true, _) => {}
+                (false, true) => std::mem::swap(events, &mut traffic.news),
+                (false, false) => events.append(&mut traffic.news),
+            }
+        });
     }
 
     fn slow_progress(&mut self, events: &mut Vec<PortEvent>) -> bool {
