@@ -119,6 +119,14 @@ pub fn round<T: Serialize + DeserializeOwned>(
     mine: Result<T>,
 ) -> Result<impl Iterator<Item = Result<T>> + use<T>> {
     let all = bootstrap.allgather(&encode(&mine)?);
+    if let (Err(gone), Err(own)) = (&all, &mine)
+        && gone.kind() == ErrorKind::PeerLost
+        && own.kind() != ErrorKind::Setting
+    {
+        // A neighbour that has died looks like a rank of another host, which may be all that went wrong here.
+        let both = error!(PeerLost, "{gone}. This rank could not start either: {own}");
+        return Err(gone.peer().into_iter().fold(both, Error::with_peer));
+    }
     mine?;
     Ok(all?.into_iter().enumerate().map(|(rank, bytes)| decode(rank, &bytes)))
 }
@@ -165,6 +173,30 @@ mod tests {
         let bytes = [&MAGIC[..], &7u32.to_ne_bytes(), &[0, 1]].concat();
         let text = decode::<u8>(3, &bytes).unwrap_err().to_string();
         assert!(text.starts_with("rank 3 speaks version 7 of Photon's protocol"), "{text}");
+    }
+
+    #[test]
+    fn a_death_is_named_before_a_failure_that_it_may_have_caused() {
+        struct Bereft;
+        impl Bootstrap for Bereft {
+            fn name(&self) -> &'static str {
+                "bereft"
+            }
+            fn rank(&self) -> usize {
+                0
+            }
+            fn size(&self) -> usize {
+                2
+            }
+            fn allgather(&mut self, _: &[u8]) -> Result<Vec<Vec<u8>>> {
+                Err(error!(PeerLost, "rank 1 has exited").with_peer(1))
+            }
+        }
+        let failure = |own| round::<u8>(&mut Bereft, Err(own)).err().unwrap();
+        let both = failure(error!(Unavailable, "no network"));
+        assert_eq!((both.kind(), both.peer()), (ErrorKind::PeerLost, Some(1)));
+        assert!(both.to_string().ends_with("no network"), "{both}");
+        assert_eq!(failure(error!(Setting, "a wrong value")).kind(), ErrorKind::Setting);
     }
 
     #[test]
