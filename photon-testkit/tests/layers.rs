@@ -17,7 +17,10 @@ fn text_of(path: &Path) -> String {
 
 /// The names that follow `prefix` in `text`, outside comments.
 fn names_after<'a>(prefix: &'a str, text: &'a str) -> impl Iterator<Item = &'a str> {
-    let code = text.lines().filter(|line| !line.trim_start().starts_with("//"));
+    // A file's tests import that file.
+    let is_code =
+        |line: &&str| !line.trim_start().starts_with("//") && *line != "    use super::*;";
+    let code = text.lines().filter(is_code);
     let rests = code.flat_map(move |line| line.split(prefix).skip(1));
     rests.filter_map(|rest| rest.split(|c: char| !c.is_alphanumeric() && c != '_').next())
 }

@@ -6,22 +6,13 @@
 //!
 //! [fragile keys]: crate::backend::Capabilities::fragile_keys
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::replies::Reply;
-use super::state::Peer;
+use super::state::{Peer, Recalls};
 use crate::engine::context::Context;
 use crate::regions::{Recall, identity};
 use crate::wire::Control;
-
-#[derive(Default)]
-pub struct Recalls {
-    /// This side's. The peer has been asked about the first.
-    asked: VecDeque<Arc<Recall>>,
-    /// The device's fragments for which the answer to the peer's waits.
-    awaited: Vec<u32>,
-}
 
 impl Peer {
     /// Has the peer forget a key. The recall is dropped when it has, or has gone.

@@ -1,12 +1,12 @@
 //! One contacted rank, and taking its operations through their stages.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::admission::{Admission, Need};
 use super::backlog::{Backlog, Turn, overhead};
 use super::op::{Next, Op};
 use super::ordering::Ordering;
-use super::recall::Recalls;
 use super::replies::{Replies, Reply};
 use crate::counters::Stat;
 use crate::engine::channel::Channel;
@@ -22,6 +22,7 @@ use crate::engine::readers::Asked;
 use crate::engine::scheduler::{Flag, Queue};
 use crate::engine::transport::Link;
 use crate::memory::{Memory, Span, copy};
+use crate::regions::Recall;
 use crate::wire::{Bulk, collective};
 use crate::{Error, ErrorKind, PeerState, Result};
 
@@ -32,6 +33,15 @@ const KEPT_OPS: usize = 8;
 /// How many posts leave the backlog at a time, and how often they do in one call.
 const BATCH: usize = 32;
 const BATCHES_PER_CALL: usize = 32;
+
+/// The keys that are being taken back, in either direction.
+#[derive(Default)]
+pub(super) struct Recalls {
+    /// This side's. The peer has been asked about the first.
+    pub asked: VecDeque<Arc<Recall>>,
+    /// The device's fragments for which the answer to the peer's waits.
+    pub awaited: Vec<u32>,
+}
 
 /// Aligned, because one thread may allocate the peers of several endpoints side by side.
 #[repr(align(64))]

@@ -17,6 +17,8 @@ fn operations_bytes_paths_refusals_and_sleeps_add_up(r: &mut Rank) {
     r.endpoint.get(next, &mut [0u8; 50], place).unwrap();
     r.endpoint.atomic(next, place.offset(4096), AtomicOp::Add(1)).unwrap();
     (0..4).for_each(|_| drop(r.event()));
+    // A record is counted when it is written, which may wait for an earlier put's delivery.
+    r.endpoint.flush(next).unwrap();
 
     let (c, shm) = (r.endpoint.counters(next), r.is_on_shared_memory());
     assert_eq!((c.puts, c.gets, c.atomics, c.messages), (3, 1, 1, 1), "{c}");
