@@ -7,7 +7,7 @@
 //! [`host::Host`] for pages, time and fences.
 
 // Under loom there is no engine, so much is unused.
-#![cfg_attr(loom, allow(dead_code))]
+#![cfg_attr(loom, allow(dead_code, unused_imports))]
 
 mod address;
 mod atomic;
