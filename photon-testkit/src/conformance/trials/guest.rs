@@ -54,7 +54,8 @@ pub fn signals_files_and_listeners_are_as_a_guest_leaves_them(launch: &Launch) {
         assert!(threads.contains_key(&thread) || deaf == [true; 4], "a thread blocks {mask:x}");
         // A fault of the progress thread, which copies the program's memory, reaches its handler.
         let name = read_to_string(format!("/proc/self/task/{thread}/comm")).unwrap_or_default();
-        assert!(name != "photon\n" || !blocks(libc::SIGSEGV));
+        // Its mask is read after its name, since a thread that has yet to start blocks every signal.
+        assert!(name != "photon\n" || masks()[&thread] >> (libc::SIGSEGV - 1) & 1 == 0);
     }
     for number in process::descriptors_since(&descriptors) {
         let Ok(path) = read_link(format!("/proc/self/fd/{number}")) else { continue };
