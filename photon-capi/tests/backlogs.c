@@ -115,8 +115,10 @@ static void pile_up(struct kind kind, long room)
     retire();
     limit_footprint(RLIM_INFINITY);
     barrier();
+    /* The heap keeps up to 16 MiB idle. Requests, which are many small blocks, can leave over half of their 47. */
+    long left = SLACK + (kind.post == announce ? 12 * MIB : 0);
     /* The copies of long messages go when they have lain idle for a second or two. */
-    for (int naps = 0; footprint() - before >= SLACK; naps++) {
+    for (int naps = 0; footprint() - before >= left; naps++) {
         CHECK(naps < 3000);
         usleep(10000);
     }
